@@ -1,0 +1,19 @@
+"""A plugin model zoo of PyPTO kernels. Importing it loads neither torch nor pypto."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from zoo_core.catalog import Family, NamedModel
+from zoo_core.errors import ZooError
+from zoo_core.hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    from zoo_core.api import launch, load, validate
+
+__all__ = ["Family", "NamedModel", "ZooError", "hookimpl", "launch", "load", "validate"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(import_module("zoo_core.api"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,78 @@
+"""The launches that a step would make, found by running the runner on shapes alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+
+from zoo_core.arguments import whole_number
+from zoo_core.checkpoint.reader import ShapesOnly
+from zoo_core.errors import ZooError
+from zoo_core.graph.call import Call
+from zoo_core.network import Network
+from zoo_core.platforms import Platform
+from zoo_core.source import Source
+from zoo_core.step import Chunk, pages_for
+
+Launch = tuple[str, Call]
+Phase = Literal["decode", "prefill"]
+
+
+class _Dry(Platform):
+    name = "dry"
+
+    def run(self, call: Call) -> None:
+        pass
+
+    def blank(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(tuple(shape), dtype=dtype, device="meta")
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.contiguous()
+
+
+def dry_network(source: Source, dtype: str) -> Network:
+    return Network(source.plugin, source.config, dtype, _Dry())
+
+
+class DryStep:
+    """`batch` sequences of `context` tokens: all of them in prefill, the last in decode."""
+
+    def __init__(self, network: Network, phase: Phase, batch: int, context: int) -> None:
+        if phase not in ("decode", "prefill"):
+            raise ZooError(f"unknown stage {phase!r}: choose decode or prefill")
+        whole_number("batch", batch, 1)
+        whole_number("context", context, 1, network.config.context_limit)
+        self._network = network
+        self._checkpoint = ShapesOnly(network.layout)
+        self._pages = batch * (each := pages_for(context))
+        start = context - 1 if phase == "decode" else 0
+        tokens = [0] * (context - start)
+        chunks = [Chunk(tokens, start, range(n * each, (n + 1) * each)) for n in range(batch)]
+        self._step = network.step(chunks)
+        self.embedding = self._record(self._embed)
+
+    def _embed(self) -> None:
+        weights = self._network.weights(self._checkpoint, "embedding")
+        self._hidden = self._network.runner.embed(weights, self._step)
+
+    def layer(self, layer: int) -> list[Launch]:
+        network = self._network
+        weights = network.weights(self._checkpoint, layer)
+        caches = network.new_caches(layer, self._pages)
+        return self._record(
+            lambda: network.run_layer(layer, self._hidden, weights, caches, self._step)
+        )
+
+    def head(self, rows: int) -> list[Launch]:
+        runner, weights = self._network.runner, self._network.weights(self._checkpoint, "head")
+        hidden = self._hidden[:rows]
+        return self._record(
+            lambda: runner.pick(runner.logits(hidden, weights), runner.config.vocab_size)
+        )
+
+    def _record(self, run: Callable[[], object]) -> list[Launch]:
+        launches: list[Launch] = []
+        self._network.launch.before_launch = lambda name, call: launches.append((name, call))
+        run()
+        return launches

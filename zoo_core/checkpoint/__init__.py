@@ -1,0 +1,1 @@
+"""Configs, safetensors and synthetic weights."""

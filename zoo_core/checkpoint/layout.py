@@ -1,0 +1,63 @@
+"""What a checkpoint should hold, and the parts that are the same in most."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+import torch
+
+from zoo_core.checkpoint.config import DecoderConfig
+
+if TYPE_CHECKING:
+    from zoo_core.checkpoint.reader import Checkpoint
+
+Part: TypeAlias = int | Literal["embedding", "head"]
+
+_EMBEDDING, _NORM, _HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stored:
+    """One tensor. Synthetic weights draw it from a normal distribution."""
+
+    shape: tuple[int, ...]
+    mean: float = 0.0
+    std: float = 1.0
+    optional: bool = False
+
+
+Layout: TypeAlias = Mapping[str, Stored]
+
+
+def matrix(outputs: int, inputs: int, *, optional: bool = False) -> Stored:
+    """Drawn so that its outputs are as large as its inputs."""
+    return Stored(shape=(outputs, inputs), std=inputs**-0.5, optional=optional)
+
+
+def scale(width: int) -> Stored:
+    """A norm's weight. Drawn well away from 1, where dropping it would go unseen."""
+    return Stored(shape=(width,), mean=1.0, std=0.3)
+
+
+def end_layout(config: DecoderConfig) -> dict[str, Stored]:
+    """The embedding, the final norm and the LM head, under transformers' usual names."""
+    sizes = (config.vocab_size, config.hidden_size)
+    return {
+        _EMBEDDING: matrix(*sizes),
+        _NORM: scale(config.hidden_size),
+        _HEAD: matrix(*sizes, optional=config.tie_word_embeddings),
+    }
+
+
+def end_weights(
+    checkpoint: "Checkpoint", part: Part, dtype: torch.dtype
+) -> dict[str, torch.Tensor]:
+    """The tensors of `end_layout`, as `Runner` wants them."""
+    if part == "embedding":
+        return {"table": checkpoint.read(_EMBEDDING, dtype)}
+    # As in transformers, a stored head is used even if the config says that it is tied.
+    head = _HEAD if _HEAD in checkpoint else _EMBEDDING
+    return {
+        "norm": checkpoint.read(_NORM, torch.float32)[None],
+        "lm_head": checkpoint.read(head, dtype),
+    }

@@ -1,0 +1,97 @@
+"""The commands, and those that need no weights."""
+
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Annotated, Literal
+
+import typer
+from typer import Option
+
+from zoo_core.cli import options, render, terminal
+from zoo_core.cli.run import run
+from zoo_core.registry import Registry
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        terminal.say(f"zoo {version('zoo-core')}")
+        raise typer.Exit
+
+
+@app.callback()
+def zoo(
+    _: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """PyPTO kernels for Ascend NPUs: run, validate and profile them, with or without a card."""
+
+
+app.command()(run)
+
+
+@app.command("list")
+def list_models(json: options.Json = False) -> None:
+    """List the installed plugins' models."""
+    registry = Registry()
+    for name, reason in registry.broken.items():
+        terminal.warn(f"Plugin {name} did not load: {reason}")
+    models = [
+        {"name": model.name, "plugin": plugin.distribution, "repository": model.repository}
+        for plugin, model in registry.models()
+    ]
+    if json:
+        terminal.print_json(models)
+    elif models:
+        rows = ([cell or "" for cell in model.values()] for model in models)
+        terminal.table(["model", "plugin", "weights on the hub"], rows)
+    else:
+        terminal.say("No models: each family is a plugin, and none is installed.")
+
+
+@app.command()
+def info(
+    model: options.Model,
+    weights: options.Weights = None,
+    revision: options.Revision = None,
+    dtype: options.Dtype = "bfloat16",
+    json: options.Json = False,
+) -> None:
+    """Show a model's sizes and kernels."""
+    from zoo_core.analysis.describing import describe
+    from zoo_core.source import resolve
+
+    description = describe(resolve(model, weights, revision), dtype)
+    if json:
+        terminal.print_json(asdict(description))
+    else:
+        render.description(description)
+
+
+@app.command()
+def profile(
+    model: options.Model,
+    stage: Annotated[Literal["decode", "prefill"], Option(help="The kind of step.")] = "decode",
+    batch: Annotated[
+        int | None, Option(min=1, help="Sequences.", show_default="16 in decode, 1 in prefill")
+    ] = None,
+    context: Annotated[
+        int | None, Option(min=1, help="Tokens a sequence.", show_default="2048, 512 in prefill")
+    ] = None,
+    weights: options.Weights = None,
+    revision: options.Revision = None,
+    dtype: options.Dtype = "bfloat16",
+    json: options.Json = False,
+) -> None:
+    """Simulate each kernel on PyPTO's cost model of a 910B. Needs no weights."""
+    from zoo_core.analysis.profiling import profile_model
+    from zoo_core.source import resolve
+
+    with terminal.showing_progress():
+        result = profile_model(resolve(model, weights, revision), dtype, stage, batch, context)
+    if json:
+        terminal.print_json(asdict(result))
+    else:
+        render.profile(result)

@@ -1,0 +1,19 @@
+"""Options that several commands take."""
+
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A name from `zoo list`, a checkpoint folder or a hub id.")
+]
+Weights = Annotated[
+    str | None, Option(metavar="DIR|HUB_ID", help="The checkpoint to use for a listed name.")
+]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
+Platform = Annotated[
+    Literal["auto", "npu", "emu", "sim"], Option(help="auto is npu if there is a card, else emu.")
+]
+Device = Annotated[int | None, Option(min=0, help="Which Ascend card.")]
+Dtype = Annotated[Literal["bfloat16", "float32"], Option(help="Of weights and matmul inputs.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]

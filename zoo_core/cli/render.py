@@ -1,0 +1,136 @@
+"""Results as a person reads them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rich.filesize import decimal as size
+from rich.text import Text
+
+from zoo_core.cli.terminal import say, table, warn
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from zoo_core.analysis.compiling import Compiled
+    from zoo_core.analysis.describing import Description
+    from zoo_core.analysis.profiling import KernelProfile, LayerProfile, Profile
+    from zoo_core.engine.model import Completion
+    from zoo_core.validation.report import Check, Report
+
+_PLATFORMS = {
+    "emu": "emu (PyPTO's graph, emulated on the CPU; no Ascend card was used)",
+    "sim": "sim (PyPTO's interpreter on the CPU; no Ascend card was used)",
+}
+
+
+def report(report: Report) -> None:
+    inputs = report.inputs
+    synthetic = report.weights == "synthetic"
+    facts = [
+        ("model", f"{report.model} ({report.plugin}), {report.dtype}"),
+        ("platform", _PLATFORMS.get(report.platform, report.platform)),
+        (
+            "weights",
+            f"synthetic (seed {inputs.seed}), not trained" if synthetic else report.weights,
+        ),
+        *(("reduced", f"{r.key}: {r.used}, in place of {r.published}") for r in report.reductions),
+        (
+            "input",
+            f"{inputs.kind}; prompts of {', '.join(map(str, inputs.prompt_lengths))} tokens, "
+            f"then {inputs.decode_steps} cached decode steps",
+        ),
+        ("reference", f"transformers {report.versions['transformers']}, float32"),
+    ]
+    table(["", ""], facts)
+    say()
+    table(["layer", "stage", "measure", "worst", "limit", ""], map(_check_row, report.checks))
+    say()
+    if any(check.limit is None for check in report.checks):
+        say("The BF16 logit figures were not judged: their limits are for a whole, trained model.")
+    if failure := report.first_failure:
+        say(f"FAIL: {_failure(failure)}", "bold red")
+    else:
+        judged = sum(check.limit is not None for check in report.checks)
+        caveats = ["synthetic weights"] * synthetic + ["a reduced model"] * bool(report.reductions)
+        suffix = f", with {' and '.join(caveats)}" if caveats else ""
+        say(f"PASS: {judged} checks within their limits on {report.platform}{suffix}", "bold green")
+
+
+def _check_row(check: Check) -> list[str | Text]:
+    if not check.passed:
+        mark = Text("FAIL", "bold red")
+    else:
+        mark = Text("not judged", "dim") if check.limit is None else Text("ok", "green")
+    layer = "" if check.layer is None else str(check.layer)
+    limit = "" if check.limit is None else f"{check.limit:g}"
+    return [layer, check.stage, check.metric, f"{check.error:.2e}", limit, mark]
+
+
+def _failure(check: Check) -> str:
+    text = f"first wrong at {'' if check.layer is None else f'layer {check.layer}, '}"
+    text += f"stage {check.stage}"
+    if check.position is not None:
+        text += f", token {check.position} of sequence {check.sequence}"
+    if check.detail:
+        return f"{text}: {check.detail}"
+    limit = "" if check.limit is None else f", limit {check.limit:g}"
+    return f"{text}: {check.metric} reaches {check.error:.3g}{limit}"
+
+
+def end_of_completion(completion: Completion) -> None:
+    say()
+    if completion.finish_reason == "length":
+        warn(f"Cut off after {len(completion.token_ids)} tokens, by --max-tokens or the context.")
+
+
+def description(model: Description) -> None:
+    facts = {
+        "model": model.name,
+        "plugin": model.plugin,
+        "model_type": model.model_type,
+        "weights on the hub": model.repository,
+        "parameters": f"{model.parameters:,}",
+        f"weights in {model.dtype}": size(model.weight_bytes),
+        "cache a token": size(model.cache_bytes_per_token),
+        "layers": ", ".join(f"{count} {kind}" for kind, count in model.layers.items()),
+        "hidden size": f"{model.hidden_size:,}",
+        "vocabulary": f"{model.vocabulary:,}",
+        "context limit": f"{model.context_limit:,}",
+        "kernels": ", ".join(model.kernels),
+    }
+    table(["", ""], ((name, value) for name, value in facts.items() if value))
+
+
+def compiled(kernels: list[Compiled], dumped_to: Path | None) -> None:
+    rows = ([kernel.name, kernel.stage, f"{kernel.seconds:.1f} s"] for kernel in kernels)
+    table(["kernel", "tiled for", "compile time"], rows)
+    say()
+    say(f"All {len(kernels)} went through every PyPTO pass. Nothing was run.", "bold green")
+    if dumped_to:
+        say(f"Each pass's graphs are in {dumped_to}")
+
+
+def profile(profile: Profile) -> None:
+    from zoo_core.analysis.profiling import CYCLES_PER_MICROSECOND
+
+    say(
+        f"{profile.model}, {profile.dtype}: {profile.stage}, batch {profile.batch}, "
+        f"context {profile.context:,}"
+    )
+    say("Simulated cycles, from PyPTO's cost model of a 910B. Not measured on hardware.", "yellow")
+    for layer in profile.layers:
+        microseconds = layer.estimate_cycles / CYCLES_PER_MICROSECOND
+        say()
+        say(f"One of {layer.count} {layer.kind} layers: {microseconds:,.0f} µs, simulated", "bold")
+        rows = [
+            [kernel.name, f"{kernel.model_cycles:,}", size(kernel.bytes), *_against_floor(kernel)]
+            for kernel in layer.kernels
+        ]
+        headings = ["kernel", "cost model", "moved", "estimate", "floor", "ratio"]
+        table(headings, [*rows, ["whole layer", "", "", *_against_floor(layer)]])
+
+
+def _against_floor(item: KernelProfile | LayerProfile) -> list[str]:
+    ratio = item.estimate_cycles / max(item.floor_cycles, 1)
+    return [f"{item.estimate_cycles:,}", f"{item.floor_cycles:,}", f"{ratio:,.2f}x"]

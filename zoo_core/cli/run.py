@@ -1,0 +1,129 @@
+"""`zoo run`: validate, generate or compile."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+import zoo_core
+from zoo_core.cli import options, render, terminal
+from zoo_core.errors import ZooError
+
+_VALIDATE, _GENERATE, _COMPILE = "Validate", "Generate", "Compile"
+_RUNNING = ("platform", "device", "seed")
+# What each mode takes, beyond the model, its weights and its dtype.
+_MODE_OPTIONS = {
+    "validate": (*_RUNNING, "layers", "batch", "prompt_len", "decode_steps"),
+    "prompt": (*_RUNNING, "max_tokens", "temperature", "top_p", "top_k", "raw"),
+    "compile_only": ("platform", "dump_passes"),
+}
+
+
+def _option(panel: str, text: str, *flags: str, **settings: Any) -> Any:
+    return Option(*flags, help=text, rich_help_panel=panel, **settings)
+
+
+def run(
+    context: typer.Context,
+    model: options.Model,
+    validate: Annotated[
+        bool, _option(_VALIDATE, "Compare with transformers, layer by layer.", "--validate")
+    ] = False,
+    layers: Annotated[int | None, _option(_VALIDATE, "Only the first N layers.", min=1)] = None,
+    batch: Annotated[int | None, _option(_VALIDATE, "Sequences.", min=1, show_default="3")] = None,
+    prompt_len: Annotated[
+        int | None, _option(_VALIDATE, "The longest prompt.", min=1, show_default="520")
+    ] = None,
+    decode_steps: Annotated[
+        int | None, _option(_VALIDATE, "Cached steps after it.", min=0, show_default="4")
+    ] = None,
+    prompt: Annotated[str | None, _option(_GENERATE, "Answer this text.")] = None,
+    max_tokens: Annotated[int, _option(_GENERATE, "The most new tokens.", min=1)] = 128,
+    temperature: Annotated[float, _option(_GENERATE, "0 is greedy.", min=0)] = 0.0,
+    top_p: Annotated[float, _option(_GENERATE, "Sample within this much probability.")] = 1.0,
+    top_k: Annotated[int, _option(_GENERATE, "Sample among this many; 0 is all.", min=0)] = 0,
+    raw: Annotated[bool, _option(_GENERATE, "Use no chat template.", "--raw")] = False,
+    compile_only: Annotated[
+        bool, _option(_COMPILE, "Lower every kernel. Needs no weights.", "--compile-only")
+    ] = False,
+    dump_passes: Annotated[
+        Path | None, _option(_COMPILE, "Keep each pass's graphs here.", metavar="DIR")
+    ] = None,
+    weights: options.Weights = None,
+    revision: options.Revision = None,
+    platform: options.Platform = "auto",
+    device: options.Device = None,
+    dtype: options.Dtype = "bfloat16",
+    seed: Annotated[int | None, Option(min=0, help="For synthetic data, or sampling.")] = None,
+    json: options.Json = False,
+) -> None:
+    """Validate a model, generate with it, or compile its kernels."""
+    _check_mode(context)
+    where: dict[str, Any] = {"platform": platform, "revision": revision, "device": device}
+    if validate:
+        with terminal.showing_progress():
+            report = zoo_core.validate(
+                model,
+                weights,
+                dtype=dtype,
+                layers=layers,
+                batch=batch,
+                prompt_len=prompt_len,
+                decode_steps=decode_steps,
+                seed=seed or 0,
+                **where,
+            )
+        terminal.print_json(report.to_json()) if json else render.report(report)
+        raise typer.Exit(0 if report.verdict == "pass" else 1)
+    if prompt is not None:
+        from zoo_core.engine.sampling import Sampling
+
+        sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+        Sampling(max_tokens=max_tokens, seed=seed, **sampling)  # refuse before any download
+        with terminal.showing_progress():
+            loaded = zoo_core.load(model, weights, dtype=dtype, **where)
+        on_text = None if json else lambda _, text: terminal.stream(text)
+        (completion,) = loaded.generate(
+            [prompt], max_tokens, seed=seed, chat=not raw, on_text=on_text, **sampling
+        )
+        if json:
+            terminal.print_json({"platform": loaded.platform, **asdict(completion)})
+        else:
+            render.end_of_completion(completion)
+        return
+    _compile(model, weights, revision, dtype, dump_passes, json)
+
+
+def _compile(
+    model: str, weights: str | None, revision: str | None, dtype: str, to: Path | None, json: bool
+) -> None:
+    from zoo_core.analysis.compiling import compile_model
+    from zoo_core.source import resolve
+
+    with terminal.showing_progress():
+        source = resolve(model, weights, revision)
+        kernels = compile_model(source, dtype, to)
+    if json:
+        terminal.print_json({"model": source.name, "kernels": [asdict(k) for k in kernels]})
+    else:
+        render.compiled(kernels, to)
+
+
+def _check_mode(context: typer.Context) -> None:
+    """An option that would be ignored is refused, so that no run does less than was asked."""
+
+    def flag(name: str) -> str:
+        return "--" + name.replace("_", "-")
+
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    given = [name for name, source in sources.items() if source and source.name != "DEFAULT"]
+    modes = [mode for mode in _MODE_OPTIONS if mode in given]
+    if len(modes) != 1:
+        raise ZooError("give exactly one of --validate, --prompt TEXT and --compile-only")
+    for name in given:
+        owners = [mode for mode, names in _MODE_OPTIONS.items() if name in names]
+        if owners and modes[0] not in owners:
+            goes_with = " or ".join(map(flag, owners))
+            raise ZooError(f"{flag(name)} goes with {goes_with}, not {flag(modes[0])}")

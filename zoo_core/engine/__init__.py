@@ -1,0 +1,1 @@
+"""Generation: pages, scheduling and sampling, for the runner of any plugin."""

@@ -1,0 +1,15 @@
+"""The exceptions that zoo raises on purpose."""
+
+
+class ZooError(Exception):
+    """Bad input or a missing part of the environment. The message names the cause."""
+
+
+class KernelError(ZooError):
+    """A kernel went wrong as it ran. In a validation that is a verdict, not a failure to run."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut to the line that a user needs."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return lines[0] if lines else type(error).__name__

@@ -1,0 +1,68 @@
+"""The whole plugin contract.
+
+A plugin is a module of `@zoo_core.hookimpl` functions, named by an entry point in the group
+"zoo". It implements every hook below, and may leave out arguments that it does not need. All but
+`list_models` are called only on the plugin that owns the model.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from pathlib import Path
+
+    from zoo_core.catalog import Family
+    from zoo_core.plugin import (
+        Checkpoint,
+        Kernel,
+        Launcher,
+        Layout,
+        Part,
+        Reference,
+        Runner,
+        Spec,
+        Tensors,
+    )
+
+hookimpl = pluggy.HookimplMarker("zoo")
+_hookspec = pluggy.HookspecMarker("zoo")(firstresult=True)
+
+
+@_hookspec
+def list_models() -> Family:
+    """The named models, and the `model_type`s served. Must import neither torch nor pypto."""
+
+
+@_hookspec
+def checkpoint_layout(spec: Spec) -> Layout:
+    """Every tensor that a checkpoint of this config stores, by name.
+
+    A checkpoint is held to it before any work starts, and synthetic weights are drawn from it.
+    """
+
+
+@_hookspec
+def build_kernels(spec: Spec) -> Mapping[str, Kernel]:
+    """Named `@pypto.frontend.jit` kernels, specialised for the config and dtype."""
+
+
+@_hookspec
+def load_weights(spec: Spec, checkpoint: Checkpoint, part: Part) -> Tensors:
+    """The tensors of one part (a layer's number, "embedding" or "head") in the kernels' layouts."""
+
+
+@_hookspec
+def reference_forward(folder: Path, sequences: Sequence[Sequence[int]], layers: int) -> Reference:
+    """transformers' FP32 activations and logits, from the checkpoint's first `layers` layers.
+
+    It reads the folder by its own route, and shares no code with the loader or the kernels.
+    """
+
+
+@_hookspec
+def runner_for(spec: Spec, launch: Launcher) -> Runner:
+    """The object that lays out the caches, and launches the kernels for one step of a batch."""

@@ -1,0 +1,51 @@
+"""Bind a model's named kernels to a platform."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo_core.errors import ZooError
+from zoo_core.graph.call import Call, Kernel, Parameter, signature_of
+from zoo_core.platforms import Platform
+
+# A ragged tile costs the card as much as a full one, so decoding has its own, the cube's smallest.
+_SHORT_TILE, _TALL_TILE = 16, 128
+
+
+class BoundKernels:
+    """The `Launcher` that runners are given."""
+
+    def __init__(self, kernels: Mapping[str, Kernel], platform: Platform) -> None:
+        self.kernels = kernels
+        self.platform = platform
+        self.before_launch: Callable[[str, Call], None] = lambda name, call: None
+
+    def __call__(self, name: str, *tensors: Tensor, **options: object) -> Any:
+        if name not in self.kernels:
+            raise ZooError(f"the runner launches {name!r}, which build_kernels did not return")
+        signature = signature_of(self.kernels[name])
+        rows = len(tensors[0])
+        outputs = [self._output(name, p, rows) for p in signature.tensors[len(tensors) :]]
+        if "tile_rows" in signature.options:
+            options.setdefault("tile_rows", _SHORT_TILE if rows <= _SHORT_TILE else _TALL_TILE)
+        call = Call.bind(self.kernels[name], *tensors, *outputs, **options)
+        self.before_launch(name, call)
+        self.platform.run(call)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _output(self, kernel: str, parameter: Parameter, rows: int) -> Tensor:
+        unknown = parameter.sizes.count(None)
+        if parameter.dtype is None or parameter.open_rank or unknown > 1:
+            raise ZooError(
+                f"pass {parameter.name} to kernel {kernel}: its annotation does not fix its shape"
+            )
+        shape = [rows if size is None else size for size in parameter.sizes]
+        return self.blank(shape, parameter.dtype)
+
+    def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self.platform.blank(shape, dtype)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return self.platform.place(tensor)

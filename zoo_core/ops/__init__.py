@@ -1,0 +1,10 @@
+"""PyPTO building blocks that families share.
+
+The names exported here are public. The modules behind them change as kernels are tuned.
+"""
+
+import zoo_core.graph  # noqa: F401  (imports pypto quietly)
+from zoo_core.ops.blocks import GatedMlp, GroupedQueryAttention
+from zoo_core.ops.decoder import Block, Decoder, Layer
+
+__all__ = ["Block", "Decoder", "GatedMlp", "GroupedQueryAttention", "Layer"]

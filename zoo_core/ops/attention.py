@@ -1,0 +1,157 @@
+"""Causal grouped-query attention over the paged cache, with an online softmax."""
+
+from functools import lru_cache
+
+import pypto
+import torch
+from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
+
+from zoo_core.graph.call import Kernel
+from zoo_core.ops.kv_cache import read_pages
+from zoo_core.ops.tiles import (
+    Index,
+    Tile,
+    pypto_dtype,
+    set_cube_tile,
+    set_vector_tile,
+    with_rows,
+)
+
+KEYS_PER_TILE = 512
+PREFILL_TOKENS = 128  # the cube's tallest tile
+MASKED = -1e30  # finite, so that no infinities are subtracted
+
+
+@lru_cache(maxsize=4)
+def causal_mask(device: torch.device) -> torch.Tensor:
+    """Every mask that a prefill tile can need, as a window of one table: see `_mask_window`."""
+    keys = torch.arange(2 * KEYS_PER_TILE + PREFILL_TOKENS) - KEYS_PER_TILE
+    return torch.where(keys <= torch.arange(PREFILL_TOKENS)[:, None], 0.0, MASKED).to(device)
+
+
+def _mask_window(mask: Tile, lead: Index, valid: list[Index]) -> Tile:
+    """The mask of a tile whose first query is `lead` positions after its first key."""
+    column = (KEYS_PER_TILE - lead).max(0)
+    return pypto.view(mask, [PREFILL_TOKENS, KEYS_PER_TILE], [0, column], valid_shape=valid)
+
+
+def query_tile(tiles: Tile, index: Index) -> list[Index]:
+    """A row of `Step.decode_tiles` or `Step.prefill_tiles`, as scalars."""
+    return [tiles[index, field] for field in range(4)]
+
+
+def scores_of(queries: Tile, keys: Tile, scale: float) -> Tile:
+    set_cube_tile(queries.shape[0], queries.shape[1], keys.shape[0], keys.dtype)
+    product = pypto.matmul(queries, keys, DT_FP32, b_trans=True)
+    set_vector_tile(product.shape)
+    # Lowering loses a product's valid shape unless a view states it.
+    valid = [queries.valid_shape[0], keys.valid_shape[0]]
+    return pypto.view(product, product.shape, [0, 0], valid_shape=valid) * scale
+
+
+class OnlineSoftmax:
+    """softmax(scores) @ values, summed over the iterations of a loop on tiles of keys."""
+
+    def __init__(self, rows: int, width: int, valid_rows: Index) -> None:
+        self._valid_rows = valid_rows
+        self._peak = pypto.tensor([rows, 1], DT_FP32, "peak")
+        self._total = pypto.tensor([rows, 1], DT_FP32, "total")
+        self._mix = pypto.tensor([rows, width], DT_FP32, "mix")
+
+    def add(self, scores: Tile, values: Tile, iteration: Index) -> tuple[Tile, Tile]:
+        """Returns the weighted values and the sum of the weights so far: divide at the end."""
+        set_vector_tile(scores.shape)
+        peak = pypto.amax(scores, -1, keepdim=True)
+        first = bool(pypto.cond(pypto.is_loop_begin(iteration)))
+        if not first:
+            peak = pypto.maximum(peak, self._carried(self._peak))
+        weights = pypto.exp(scores - peak)
+        total = pypto.sum(weights, -1, keepdim=True)
+        rounded = pypto.cast(weights, values.dtype)
+        set_cube_tile(scores.shape[0], *values.shape, values.dtype)
+        mix = pypto.matmul(rounded, values, DT_FP32)
+        set_vector_tile(mix.shape)
+        if not first:
+            decay = pypto.exp(self._carried(self._peak) - peak)
+            total = total + self._carried(self._total) * decay
+            mix = mix + self._carried(self._mix) * decay
+        self._peak[:], self._total[:], self._mix[:] = peak, total, mix
+        return self._carried(self._mix), self._carried(self._total)
+
+    def _carried(self, state: Tile) -> Tile:
+        return with_rows(state, self._valid_rows)
+
+
+def decode_attention(
+    heads: int, kv_heads: int, head_dim: int, scale: float, dtype: torch.dtype
+) -> Kernel:
+    """(queries, key cache, value cache, block table, `Step.decode_tiles`, out).
+
+    Queries and output have a row a head. The heads of a group share one load of their keys.
+    """
+    element, group = pypto_dtype(dtype), heads // kv_heads
+    kv_tile = [KEYS_PER_TILE, head_dim]
+
+    @pypto.frontend.jit()
+    def decode_attention(
+        queries: pypto.Tensor([DYNAMIC, head_dim], element),
+        key_cache: pypto.Tensor([DYNAMIC, kv_heads * head_dim], element),
+        value_cache: pypto.Tensor([DYNAMIC, kv_heads * head_dim], element),
+        block_table: pypto.Tensor([DYNAMIC, DYNAMIC], DT_INT32),
+        tiles: pypto.Tensor([DYNAMIC, 4], DT_INT32),
+        out: pypto.Tensor([DYNAMIC, head_dim], element),
+    ):
+        for tile in pypto.loop(tiles.shape[0]):
+            token, _, sequence, position = query_tile(tiles, tile)
+            for kv_head in pypto.loop(kv_heads):
+                row = token * heads + kv_head * group
+                softmax = OnlineSoftmax(group, head_dim, group)
+                for block in pypto.loop(position // KEYS_PER_TILE + 1):
+                    start = block * KEYS_PER_TILE
+                    length = (position + 1 - start).min(KEYS_PER_TILE)
+                    pages = (block_table, sequence, start, length, kv_tile, kv_head * head_dim)
+                    q = pypto.view(
+                        queries, [group, head_dim], [row, 0], valid_shape=[group, head_dim]
+                    )
+                    scores = scores_of(q, read_pages(key_cache, *pages), scale)
+                    mix, total = softmax.add(scores, read_pages(value_cache, *pages), block)
+                    if pypto.is_loop_end(block):
+                        out[row:, 0:] = pypto.cast(mix / total, element)
+
+    return decode_attention
+
+
+def prefill_attention(
+    heads: int, kv_heads: int, head_dim: int, scale: float, dtype: torch.dtype
+) -> Kernel:
+    """(queries, key cache, value cache, block table, `Step.prefill_tiles`, causal mask, out)."""
+    element, group = pypto_dtype(dtype), heads // kv_heads
+    q_tile, kv_tile = [PREFILL_TOKENS, head_dim], [KEYS_PER_TILE, head_dim]
+
+    @pypto.frontend.jit()
+    def prefill_attention(
+        queries: pypto.Tensor([DYNAMIC, heads * head_dim], element),
+        key_cache: pypto.Tensor([DYNAMIC, kv_heads * head_dim], element),
+        value_cache: pypto.Tensor([DYNAMIC, kv_heads * head_dim], element),
+        block_table: pypto.Tensor([DYNAMIC, DYNAMIC], DT_INT32),
+        tiles: pypto.Tensor([DYNAMIC, 4], DT_INT32),
+        mask: pypto.Tensor([STATIC, STATIC], DT_FP32),
+        out: pypto.Tensor([DYNAMIC, heads * head_dim], element),
+    ):
+        for tile in pypto.loop(tiles.shape[0]):
+            row, tokens, sequence, position = query_tile(tiles, tile)
+            for head in pypto.loop(heads):
+                column, kv_column = head * head_dim, head // group * head_dim
+                softmax = OnlineSoftmax(PREFILL_TOKENS, head_dim, tokens)
+                for block in pypto.loop(pypto.ceildiv(position + tokens, KEYS_PER_TILE)):
+                    start = block * KEYS_PER_TILE
+                    length = (position + tokens - start).min(KEYS_PER_TILE)
+                    pages = (block_table, sequence, start, length, kv_tile, kv_column)
+                    q = pypto.view(queries, q_tile, [row, column], valid_shape=[tokens, head_dim])
+                    scores = scores_of(q, read_pages(key_cache, *pages), scale)
+                    scores = scores + _mask_window(mask, position - start, [tokens, length])
+                    mix, total = softmax.add(scores, read_pages(value_cache, *pages), block)
+                    if pypto.is_loop_end(block):
+                        out[row:, column:] = pypto.cast(mix / total, element)
+
+    return prefill_attention

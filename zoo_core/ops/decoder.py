@@ -1,0 +1,119 @@
+"""A decoder whose layers are an attention and an MLP, each after an RMSNorm."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from zoo_core.checkpoint.config import DecoderConfig
+from zoo_core.checkpoint.layout import Part, Stored, end_layout, end_weights, scale
+from zoo_core.checkpoint.reader import Checkpoint
+from zoo_core.graph.call import Kernel
+from zoo_core.ops.vocabulary import end_kernels
+from zoo_core.runner import Runner, Stage
+from zoo_core.step import Cache, Launcher, Step, Tensors
+
+
+class Block(Protocol):
+    """A layer's attention or its MLP. `prefix` starts the names of its stored tensors."""
+
+    def layout(self, prefix: str) -> Mapping[str, Stored]: ...
+
+    def weights(self, checkpoint: Checkpoint, prefix: str) -> Tensors: ...
+
+    def kernels(self) -> Mapping[str, Kernel]: ...
+
+    def caches(self) -> Mapping[str, Cache]: ...
+
+    def __call__(
+        self,
+        launch: Launcher,
+        x: Tensor,
+        residual: Tensor,
+        weights: Tensors,
+        caches: Tensors,
+        step: Step,
+    ) -> Tensor:
+        """residual + block(x), where x is the normalised stream."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention: Block
+    mlp: Block
+    kind: str = "decoder"
+
+    def parts(self, number: int) -> list[tuple[str, str, str, Block]]:
+        """Each stage's name, stored norm, stored prefix and block."""
+        prefix = f"model.layers.{number}"
+        return [
+            (
+                "attention",
+                f"{prefix}.input_layernorm.weight",
+                f"{prefix}.self_attn",
+                self.attention,
+            ),
+            ("mlp", f"{prefix}.post_attention_layernorm.weight", f"{prefix}.mlp", self.mlp),
+        ]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Answers four of a plugin's hooks, for a checkpoint with transformers' usual names."""
+
+    config: DecoderConfig
+    dtype: torch.dtype
+    layers: list[Layer]
+
+    def layout(self) -> dict[str, Stored]:
+        layout = end_layout(self.config)
+        for number, layer in enumerate(self.layers):
+            for _, norm, prefix, block in layer.parts(number):
+                layout |= {norm: scale(self.config.hidden_size), **block.layout(prefix)}
+        return layout
+
+    def weights(self, checkpoint: Checkpoint, part: Part) -> Tensors:
+        if not isinstance(part, int):
+            return end_weights(checkpoint, part, self.dtype)
+        weights: Tensors = {}
+        for stage, norm, prefix, block in self.layers[part].parts(part):
+            weights[f"{stage}_norm"] = checkpoint.read(norm, torch.float32)[None]
+            weights |= block.weights(checkpoint, prefix)
+        return weights
+
+    def kernels(self) -> dict[str, Kernel]:
+        config = self.config
+        kernels = end_kernels(
+            config.vocab_size, config.hidden_size, config.rms_norm_eps, self.dtype
+        )
+        for layer in {layer.kind: layer for layer in self.layers}.values():
+            kernels |= {**layer.attention.kernels(), **layer.mlp.kernels()}
+        return kernels
+
+    def runner(self, launch: Launcher) -> Runner:
+        return _DecoderRunner(self, launch)
+
+
+class _DecoderRunner(Runner):
+    def __init__(self, decoder: Decoder, launch: Launcher) -> None:
+        super().__init__(decoder.config, launch)
+        self._layers = decoder.layers
+
+    def stages(self, layer: int) -> dict[str, Stage]:
+        parts = self._layers[layer].parts(layer)
+        return {name: self._stage(name, block) for name, _, _, block in parts}
+
+    def _stage(self, name: str, block: Block) -> Stage:
+        def run(hidden: Tensor, weights: Tensors, caches: Tensors, step: Step) -> Tensor:
+            normed = self.launch("norm", hidden, weights[f"{name}_norm"])
+            return block(self.launch, normed, hidden, weights, caches, step)
+
+        return run
+
+    def caches(self, layer: int) -> dict[str, Cache]:
+        return {**self._layers[layer].attention.caches(), **self._layers[layer].mlp.caches()}
+
+    def layer_kind(self, layer: int) -> str:
+        return self._layers[layer].kind

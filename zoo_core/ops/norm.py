@@ -1,0 +1,34 @@
+"""RMSNorm."""
+
+import pypto
+import torch
+from pypto import DT_FP32, DYNAMIC
+
+from zoo_core.graph.call import Kernel
+from zoo_core.ops.tiles import Tile, pypto_dtype, rows_of, set_vector_tile
+
+
+def rms_normalize(x: Tile, eps: float) -> Tile:
+    """Over the last axis, in FP32. PyPTO's own rms_norm raises on a ragged tile."""
+    mean_square = pypto.sum(x * x, -1, keepdim=True) * (1.0 / x.shape[-1])
+    return x / pypto.sqrt(mean_square + eps)
+
+
+def rms_norm(width: int, eps: float, dtype: torch.dtype) -> Kernel:
+    """(x FP32, weight FP32 [1, width]) -> the normalised rows, in `dtype`."""
+    element = pypto_dtype(dtype)
+
+    @pypto.frontend.jit()
+    def rms_norm(
+        x: pypto.Tensor([DYNAMIC, width], DT_FP32),
+        weight: pypto.Tensor([1, width], DT_FP32),
+        out: pypto.Tensor([DYNAMIC, width], element),
+        tile_rows: int,
+    ):
+        for row in pypto.loop(0, x.shape[0], tile_rows):
+            set_vector_tile([tile_rows, width])
+            out[row:, 0:] = pypto.cast(
+                rms_normalize(rows_of(x, row, tile_rows), eps) * weight, element
+            )
+
+    return rms_norm

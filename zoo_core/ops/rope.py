@@ -1,0 +1,33 @@
+"""Rotary position embeddings: the tables, made at load time, and the rotation."""
+
+from functools import lru_cache
+
+import pypto
+import torch
+
+from zoo_core.checkpoint.rope import Rope
+from zoo_core.ops.tiles import Tile, with_rows
+from zoo_core.step import Step
+
+_SHORTEST_TABLE = 1024
+
+
+def rope_angles(rope: Rope, step: Step) -> torch.Tensor:
+    """[tokens, 1, 2 * dim] in FP32: the table's row for each token, looked up once a step."""
+    length = max(_SHORTEST_TABLE, 1 << (step.context - 1).bit_length())
+    return step.derived(rope, lambda: _table(rope, length, step.device)[step.positions])
+
+
+@lru_cache(maxsize=8)
+def _table(rope: Rope, positions: int, device: torch.device) -> torch.Tensor:
+    angles = torch.outer(torch.arange(positions, dtype=torch.float32), rope.frequencies())
+    cos, sin = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
+    return torch.cat([cos, cos, -sin, sin], dim=-1).unsqueeze(1).to(device)
+
+
+def rotate(x: Tile, angles: Tile) -> Tile:
+    """Rotate pairs (i, i + dim/2) of x [rows, heads, dim] by rows of `rope_angles`."""
+    dim = x.shape[-1]
+    swapped = pypto.concat([x[:, :, dim // 2 :], x[:, :, : dim // 2]], -1)
+    swapped = with_rows(swapped, x.valid_shape[0])
+    return x * angles[:, :, :dim] + swapped * angles[:, :, dim:]

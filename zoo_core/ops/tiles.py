@@ -1,0 +1,80 @@
+"""What kernels are written with: the 910B's sizes, tile shapes, and views of ragged tiles."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import pypto
+import torch
+
+Tile: TypeAlias = Any  # a pypto.Tensor inside a kernel
+Index: TypeAlias = Any  # an int, or a pypto.SymbolicScalar
+
+CUBE_CORES = 24
+VECTOR_CORES = 48
+# 32 KB of FP32: the 192 KB vector buffer then holds an op's operands, double-buffered.
+VECTOR_TILE_ELEMENTS = 8192
+# Half of the 64 KB L0 buffers, and a little over half of L1's 512 KB, so that loads overlap work.
+_L0_TILE_BYTES = 32 * 1024
+_L1_TILE_BYTES = 320 * 1024
+
+_PYPTO_DTYPES = {
+    torch.bfloat16: pypto.DT_BF16,
+    torch.float32: pypto.DT_FP32,
+    torch.int32: pypto.DT_INT32,
+}
+
+
+def pypto_dtype(dtype: torch.dtype) -> Any:
+    return _PYPTO_DTYPES[dtype]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
+
+
+def set_vector_tile(shape: Sequence[int], elements: int = VECTOR_TILE_ELEMENTS) -> None:
+    """Tile the vector ops that follow, for tensors of this shape: whole rows where they fit."""
+    *outer, width = shape
+    pieces = ceil_div(width, elements)
+    tile = [round_up(ceil_div(width, pieces), 16)]
+    room = elements // tile[0]
+    for size in reversed(outer):
+        tile.insert(0, max(1, min(size, room, 128)))  # a sum takes at most 255 rows
+        room //= tile[0]
+    pypto.set_vec_tile_shapes(*tile)
+
+
+def set_cube_tile(rows: int, depth: int, columns: int, dtype: Any) -> None:
+    """Tile the matmuls that follow: each task makes at most [rows, columns] of the product."""
+    item = pypto.bytes_of(dtype)
+    m, n = min(round_up(rows, 16), 128), round_up(columns, 16)
+    n0 = max(size for size in range(16, 257, 16) if n % size == 0)
+    k0 = min(round_up(depth, 16), _power_of_two_within(_L0_TILE_BYTES // (max(m, n0) * item)))
+    # Every load pays a fixed cost, so the L1 tile is as deep as fits.
+    deepest = _L1_TILE_BYTES // ((m + n) * item * k0)
+    k1 = k0 * max(1, min(deepest, ceil_div(depth, k0)))
+    pypto.set_cube_tile_shapes([m, m], [k0, k1], [n0, n])
+
+
+def _power_of_two_within(limit: int) -> int:
+    return 1 << (limit.bit_length() - 1)
+
+
+def rows_of(tensor: Tile, first: Index, count: int) -> Tile:
+    """`count` rows from `first`; fewer are valid where the tensor ends sooner."""
+    rest = list(tensor.shape[1:])
+    return pypto.view(tensor, [count, *rest], [first] + [0] * len(rest))
+
+
+def with_rows(tile: Tile, rows: Index) -> Tile:
+    """Say again how many rows are valid, which a concat or a loop's carried value forgets."""
+    shape = list(tile.shape)
+    return pypto.view(tile, shape, [0] * len(shape), valid_shape=[rows, *shape[1:]])
+
+
+def to_fp32(tile: Tile) -> Tile:
+    return pypto.cast(tile, pypto.DT_FP32)

@@ -1,0 +1,42 @@
+"""What every platform shares: all but the launch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+
+from zoo_core.errors import ZooError
+from zoo_core.graph.call import Call, Kernel
+
+
+def poison(dtype: torch.dtype) -> float:
+    """A value that spoils whatever is computed from it."""
+    if dtype.is_floating_point:
+        return torch.nan
+    return True if dtype == torch.bool else torch.iinfo(dtype).max
+
+
+class Platform(ABC):
+    name: str
+    device = torch.device("cpu")
+
+    def launch(self, kernel: Kernel, *args: object, **kwargs: object) -> None:
+        call = Call.bind(kernel, *args, **kwargs)
+        for parameter, tensor in zip(call.signature.tensors, call.tensors, strict=True):
+            if tensor.device.type != self.device.type:
+                raise ZooError(
+                    f"argument {parameter.name} of kernel {call.signature.name} is on "
+                    f"{tensor.device}, but platform {self.name} needs it on {self.device}"
+                )
+        self.run(call)
+
+    @abstractmethod
+    def run(self, call: Call) -> None:
+        """Execute the kernel, which writes its outputs in place."""
+
+    def blank(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Memory for a kernel to write. Poisoned, so that a part left unwritten cannot pass."""
+        return torch.full(tuple(shape), poison(dtype), dtype=dtype, device=self.device)
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device).contiguous()

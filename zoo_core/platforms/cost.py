@@ -1,0 +1,84 @@
+"""PyPTO's cost model of a 910B. Its figures are simulated."""
+
+import csv
+import json
+import math
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pypto
+import torch
+from pypto.cost_model import _cost_model_run_once_data_from_host
+
+from zoo_core.graph.call import Call
+from zoo_core.graph.child import flush_c_streams, run_in_child
+from zoo_core.graph.dtypes import torch_dtype
+from zoo_core.graph.recording import record, to_pypto
+from zoo_core.platforms.calculator import find_compiler
+
+_GLOBAL_MEMORY = 15
+
+
+@dataclass(frozen=True)
+class Cost:
+    cycles: int
+    bytes: int  # to and from global memory, by every task, with ragged tiles counted whole
+
+
+def simulate(call: Call) -> Cost:
+    """Only the integer arguments need values: the rest may be meta tensors."""
+    find_compiler("the cost model")
+
+    def run(folder: Path) -> Cost:
+        _disable_drawing(folder)
+        output = record(call, lower=True)
+        stand_ins = [
+            _stand_in(tensor, bool(parameter.dynamic_axes))
+            for parameter, tensor in zip(call.signature.tensors, call.tensors, strict=True)
+        ]
+        tensors = to_pypto(Call(call.kernel, call.signature, stand_ins, call.options))
+        _cost_model_run_once_data_from_host(tensors, [])
+        flush_c_streams()
+        report = (output / "CostModelSimulationOutput/_simulate.stat.report.txt").read_text()
+        return Cost(int(re.findall(r"Total Cycles\.*:\s*(\d+)", report)[0]), _bytes_moved(output))
+
+    return run_in_child(run, f"simulating kernel {call.signature.name}")
+
+
+def _disable_drawing(folder: Path) -> None:
+    """The simulator runs `python3` on drawing scripts that take seconds, and need matplotlib."""
+    pypto.set_global_config("simulation.draw_function_graph", False)
+    (folder / "python3").symlink_to("/bin/true")
+    os.environ["PATH"] = f"{os.environ['TILE_FWK_OUTPUT_DIR']}:{os.environ.get('PATH', '')}"
+
+
+def _stand_in(tensor: torch.Tensor, dynamic: bool) -> torch.Tensor:
+    """The simulator copies every argument, but reads only integers and dynamic shapes."""
+    if tensor.dtype == torch.int32:
+        return torch.zeros(tensor.shape, dtype=tensor.dtype) if tensor.is_meta else tensor
+    return torch.empty(tensor.shape if dynamic else [1] * tensor.dim(), dtype=tensor.dtype)
+
+
+def _bytes_moved(output: Path) -> int:
+    with (output / "dyn_topo.txt").open() as tasks:
+        runs = Counter(int(task["leafHash"]) for task in csv.DictReader(tasks))
+    functions = json.loads((output / "program.json").read_bytes())["functions"]
+    leaves = {int(function["hash"]): function for function in functions}
+    return sum(count * _task_bytes(leaves[leaf]) for leaf, count in runs.items() if leaf)
+
+
+def _task_bytes(leaf: dict[str, Any]) -> int:
+    """An op between global memory and a core moves its largest tile on the core's side."""
+    dtypes = {raw["rawmagic"]: torch_dtype(raw["datatype"]) for raw in leaf["rawtensors"]}
+    tensors = {tensor["magic"]: tensor for tensor in leaf["tensors"]}
+    total = 0
+    for op in leaf["operations"]:
+        operands = [tensors[magic] for magic in op["ioperands"] + op["ooperands"]]
+        on_core = [t for t in operands if t["mem_type"]["asis"] != _GLOBAL_MEMORY]
+        if 0 < len(on_core) < len(operands):
+            total += max(math.prod(t["shape"]) * dtypes[t["rawtensor"]].itemsize for t in on_core)
+    return total

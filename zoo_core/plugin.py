@@ -1,0 +1,30 @@
+"""What a plugin's heavy hooks are written with. Kernels and layers are in `zoo_core.ops`."""
+
+from zoo_core.checkpoint.config import DecoderConfig, GroupedQueryConfig, Size, Spec
+from zoo_core.checkpoint.layout import Layout, Part, Stored, matrix, scale
+from zoo_core.checkpoint.reader import Checkpoint
+from zoo_core.graph.call import Kernel
+from zoo_core.reference import Reference
+from zoo_core.runner import Runner, Stage
+from zoo_core.step import Cache, Launcher, Step, Tensors
+
+__all__ = [
+    "Cache",
+    "Checkpoint",
+    "DecoderConfig",
+    "GroupedQueryConfig",
+    "Kernel",
+    "Launcher",
+    "Layout",
+    "Part",
+    "Reference",
+    "Runner",
+    "Size",
+    "Spec",
+    "Stage",
+    "Step",
+    "Stored",
+    "Tensors",
+    "matrix",
+    "scale",
+]

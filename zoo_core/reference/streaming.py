@@ -1,0 +1,94 @@
+"""Build a transformers model that holds a module's weights only while the module runs."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from zoo_core.errors import ZooError, first_line
+
+_HEAD_ROWS = 8192
+
+
+class StoredTensors:
+    """A checkpoint's tensors under the names of transformers' modules."""
+
+    def __init__(self, folder: Path) -> None:
+        self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+        shards = {"model.safetensors"}
+        if not (folder / "model.safetensors").exists():
+            index = json.loads((folder / "model.safetensors.index.json").read_bytes())
+            shards = set(index["weight_map"].values())
+        self.files: dict[str, Path] = {}
+        for shard in shards:
+            with safe_open(folder / shard, "pt") as file:
+                self.files |= dict.fromkeys(file.keys(), folder / shard)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.files
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.files:
+            raise ZooError(f"the reference needs the tensor {name}, which the checkpoint lacks")
+        with safe_open(self.files[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+
+def streamed_model(tensors: StoredTensors, layers: int) -> Any:
+    """transformers' causal LM for the checkpoint, in FP32, cut to its first `layers` layers."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    settings = {k: v for k, v in tensors.config.items() if k != "auto_map"}
+    try:
+        config = AutoConfig.for_model(**settings)
+        with torch.device("meta"):
+            model: Any = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+                config, dtype=torch.float32, attn_implementation="eager"
+            )
+    except Exception as error:  # its config classes raise errors of many kinds
+        cause = first_line(error.__cause__ or error)
+        raise ZooError(f"transformers cannot build the reference model: {cause}") from error
+    model.base_model.layers = model.base_model.layers[:layers]
+    names = {module: name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    table, head_weight = f"{names[embedding]}.weight", f"{names[head]}.weight"
+    if head_weight not in tensors and config.tie_word_embeddings:
+        head_weight = table
+    # These two are gigabytes each in FP32, so they are widened only in pieces.
+    embedding.forward = lambda token_ids: tensors[table][token_ids].float()
+    head.forward = lambda x: torch.cat(
+        [nn.functional.linear(x, rows.float()) for rows in tensors[head_weight].split(_HEAD_ROWS)],
+        dim=-1,
+    )
+    for module, name in names.items():
+        if module not in (embedding, head):
+            _compute_unstored_buffers(model, module)
+            _load_while_running(module, name, tensors)
+    return model.eval()
+
+
+def _compute_unstored_buffers(model: Any, module: nn.Module) -> None:
+    """RoPE's frequencies, made as from_pretrained makes them."""
+    if module._non_persistent_buffers_set:
+        for name in module._non_persistent_buffers_set:
+            setattr(module, name, torch.full_like(getattr(module, name), torch.nan, device="cpu"))
+        model._init_weights(module)
+
+
+def _load_while_running(module: nn.Module, prefix: str, tensors: StoredTensors) -> None:
+    own = {name: value for name, value in module.state_dict().items() if "." not in name}
+
+    def load(*_: object) -> None:
+        stored = {name: tensors[f"{prefix}.{name}"].to(own[name].dtype) for name in own}
+        module.load_state_dict(stored, strict=False, assign=True)
+
+    def release(*_: object) -> None:
+        module.load_state_dict(own, strict=False, assign=True)
+
+    if own:
+        module.register_forward_pre_hook(load)
+        module.register_forward_hook(release)

@@ -1,0 +1,124 @@
+"""One step of a ragged batch: which tokens run, and where their sequences live in the cache."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+PAGE_SIZE = 128
+
+Tensors: TypeAlias = dict[str, Tensor]
+Derived = TypeVar("Derived")
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+class Launcher(Protocol):
+    """A model's kernels, bound to a platform."""
+
+    def __call__(self, name: str, *tensors: Tensor, **options: object) -> Any:
+        """Launch a kernel. Tensor parameters left out at the end are outputs, and are returned.
+
+        An output's dynamic axis gets as many rows as the first tensor has. A `tile_rows`
+        parameter is filled in to suit that number.
+        """
+
+    def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory on the device, for a kernel to write."""
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """The tensor on the device."""
+
+
+@dataclass(frozen=True)
+class Cache:
+    """A paged cache: a matrix with `PAGE_SIZE` rows for each page, one a token."""
+
+    width: int
+    dtype: torch.dtype
+
+    def shape(self, pages: int) -> tuple[int, int]:
+        return pages * PAGE_SIZE, self.width
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The tokens that one sequence adds in a step. The first `start` are already cached."""
+
+    token_ids: Sequence[int]
+    start: int
+    pages: Sequence[int]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+class Step:
+    """The chunks' tokens, packed row after row. Every table is INT32, on the device."""
+
+    def __init__(self, chunks: Sequence[Chunk], device: torch.device) -> None:
+        self.chunks = tuple(chunks)
+        self.device = device
+        self.first_rows = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)][:-1]
+        self.context = max(chunk.end for chunk in chunks)
+        self._derived: dict[Hashable, Any] = {}
+
+    def table(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32).to(self.device)
+
+    def derived(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
+        """Bookkeeping that is worked out once a step, and shared by all layers."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        value: Derived = self._derived[key]
+        return value
+
+    @cached_property
+    def token_ids(self) -> Tensor:
+        return self.table([token for chunk in self.chunks for token in chunk.token_ids])
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return self.table([p for chunk in self.chunks for p in range(chunk.start, chunk.end)])
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """[1, tokens]: the cache row that each token is written to."""
+        slots = [
+            chunk.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+            for chunk in self.chunks
+            for position in range(chunk.start, chunk.end)
+        ]
+        return self.table([slots])
+
+    @cached_property
+    def block_table(self) -> Tensor:
+        """[chunks, pages]: each sequence's pages in order, padded with page 0."""
+        width = pages_for(self.context)
+        return self.table([[*chunk.pages, *[0] * width][:width] for chunk in self.chunks])
+
+    @cached_property
+    def decode_tiles(self) -> Tensor:
+        """A tile for each chunk of one token: its row, token count, chunk and position."""
+        return self._tiles(1, lambda tokens: tokens == 1)
+
+    def prefill_tiles(self, tile_tokens: int) -> Tensor:
+        """The longer chunks, cut in tiles: first row, token count, chunk and first position."""
+        key = ("prefill_tiles", tile_tokens)
+        return self.derived(key, lambda: self._tiles(tile_tokens, lambda tokens: tokens > 1))
+
+    def _tiles(self, size: int, wanted: Callable[[int], bool]) -> Tensor:
+        tiles = [
+            (row + position - chunk.start, min(size, chunk.end - position), number, position)
+            for number, (chunk, row) in enumerate(zip(self.chunks, self.first_rows, strict=True))
+            if wanted(len(chunk.token_ids))
+            for position in range(chunk.start, chunk.end, size)
+        ]
+        return self.table(tiles)

@@ -1,0 +1,149 @@
+"""Run our side a layer at a time, and judge each stage against the reference."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from zoo_core import progress
+from zoo_core.checkpoint.reader import Checkpoint
+from zoo_core.errors import KernelError, ZooError
+from zoo_core.network import Network
+from zoo_core.reference import Reference
+from zoo_core.runner import Stage
+from zoo_core.step import Step, Tensors
+from zoo_core.validation import metrics
+from zoo_core.validation.report import Check
+from zoo_core.validation.workload import Workload
+
+
+class Comparison:
+    """Every stage runs twice: alone on the reference's input, and in a chain on our own."""
+
+    def __init__(
+        self, network: Network, checkpoint: Checkpoint, workload: Workload, reference: Reference
+    ) -> None:
+        self.network = network
+        self.checkpoint = checkpoint
+        self.workload = workload
+        self.reference = reference
+        self.steps = [(network.step(step.chunks), step.rows) for step in workload.steps]
+        self.limit = metrics.STAGE_LIMITS[network.spec.dtype]
+        self.layer: int | None = None
+        self.stage = "embedding"
+
+    def checks(self, *, trained: bool) -> list[Check]:
+        checks = []
+        try:
+            for check in self._checks(trained):
+                checks.append(check)  # noqa: PERF402  (those before a fault are kept)
+        except KernelError as error:
+            fault = self._judge("kernel fault", torch.empty(0), 0.0)
+            checks.append(replace(fault, detail=str(error)))
+        return checks
+
+    def _checks(self, trained: bool) -> Iterator[Check]:
+        expected, chained = self.reference.embedding, self._embed()
+        yield self._judge_rows(chained, expected)
+        for layer, references in enumerate(self.reference.layers):
+            progress.status(f"Checking layer {layer + 1} of {len(self.reference.layers)}")
+            stages = self.network.runner.stages(layer)
+            if list(stages) != list(references):
+                raise ZooError(
+                    f"layer {layer} has the stages {list(stages)} in the runner, "
+                    f"but {list(references)} in the reference"
+                )
+            weights = self.network.weights(self.checkpoint, layer)
+            caches = [self.network.new_caches(layer, self.workload.pages) for _ in range(2)]
+            for name, stage in stages.items():
+                self.layer, self.stage = layer, name
+                given, expected = expected, references[name].output
+                alone = self._run_stage(stage, given, weights, caches[0])
+                # Judged on what the stage adds: the residual stream would hide an error.
+                yield self._judge_rows(alone - given, expected - given)
+                chained = self._run_stage(stage, chained, weights, caches[1])
+            del weights, caches
+        yield from self._head_checks(expected, chained, trained)
+
+    def _embed(self) -> Tensor:
+        weights = self.network.weights(self.checkpoint, "embedding")
+        return self._over_steps(lambda step, _: self.network.runner.embed(weights, step))
+
+    def _run_stage(self, stage: Stage, hidden: Tensor, weights: Tensors, caches: Tensors) -> Tensor:
+        place = self.network.platform.place
+        return self._over_steps(
+            lambda step, rows: stage(place(hidden[rows]), weights, caches, step)
+        )
+
+    def _over_steps(self, run: Callable[[Step, Tensor], Tensor]) -> Tensor:
+        """Run every step in order, and put the rows back in the reference's order."""
+        result = None
+        for step, rows in self.steps:
+            output = run(step, rows).cpu()
+            if result is None:
+                result = output.new_full((len(self.workload.tokens), *output.shape[1:]), torch.nan)
+            result[rows] = output
+        assert result is not None
+        return result
+
+    def _head_checks(self, given: Tensor, chained: Tensor, trained: bool) -> Iterator[Check]:
+        progress.status("Checking the LM head")
+        runner, place = self.network.runner, self.network.platform.place
+        head = partial(runner.logits, weights=self.network.weights(self.checkpoint, "head"))
+        expected = self.reference.logits
+        self.layer, self.stage = None, "head"
+        yield self._judge_rows(self._over_steps(lambda _, rows: head(place(given[rows]))), expected)
+        logits = head(place(chained)).cpu()
+        self.stage = "pick"
+        picked = runner.pick(place(expected), expected.shape[1]).cpu().flatten()
+        yield self._judge("logit behind the best", metrics.regret(expected, picked), 0.0)
+        self.stage = "logits"
+        if self.network.spec.dtype == torch.float32:
+            errors = metrics.largest_difference(logits, expected)
+            yield self._judge("largest difference", errors, metrics.FP32_LOGIT_LIMIT)
+        else:
+            for check in self._logit_gate(logits, expected):
+                yield check if trained else replace(check, limit=None)
+
+    def _logit_gate(self, logits: Tensor, expected: Tensor) -> Iterator[Check]:
+        regret = metrics.regret(expected, logits.argmax(1))
+        yield self._judge("top token's regret", regret, metrics.TOP_TOKEN_REGRET_LIMIT)
+        differences = metrics.top_logprob_differences(logits, expected)
+        ranked = differences.flatten().sort().values
+        for name, value, limit in (
+            ("mean", ranked.mean(), metrics.MEAN_LOGPROB_LIMIT),
+            ("p99", ranked[(len(ranked) * 99 - 1) // 100], metrics.P99_LOGPROB_LIMIT),
+        ):
+            check = self._judge(f"top-8 logprob difference, {name}", differences.amax(1), limit)
+            yield replace(check, error=float(value))
+
+    def _judge_rows(self, ours: Tensor, expected: Tensor) -> Check:
+        if ours.shape != expected.shape:
+            raise KernelError(f"the output is {list(ours.shape)}, not {list(expected.shape)}")
+        check = self._judge("relative L2", metrics.relative_l2(ours, expected), self.limit)
+        if not expected.isfinite().all():
+            return replace(check, detail="the reference has NaN or Inf")
+        if not ours.isfinite().all():
+            return replace(check, detail="the output has NaN or Inf, or a part was never written")
+        if not expected.any():
+            return replace(check, rows=0, detail="the reference is all zero, which proves nothing")
+        return check
+
+    def _judge(self, metric: str, errors: Tensor, limit: float) -> Check:
+        sequence = position = None
+        if len(errors):
+            wrong = (~(errors <= limit)).nonzero().flatten().tolist() or [int(errors.argmax())]
+            tokens = (self.workload.tokens[row] for row in wrong)
+            sequence, position = min(tokens, key=lambda token: token[1])
+        return Check(
+            layer=self.layer,
+            stage=self.stage,
+            metric=metric,
+            error=float(errors.max()) if len(errors) else torch.inf,
+            limit=limit,
+            rows=len(errors),
+            sequence=sequence,
+            position=position,
+        )

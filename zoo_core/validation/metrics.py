@@ -1,0 +1,43 @@
+"""The errors that a verdict rests on, one for each token's row, and their fixed limits."""
+
+import torch
+from torch import Tensor
+
+# docs/validation.md says how these were calibrated.
+STAGE_LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.05}
+FP32_LOGIT_LIMIT = 1e-3
+TOP_TOKEN_REGRET_LIMIT = 0.20
+MEAN_LOGPROB_LIMIT = 0.06
+P99_LOGPROB_LIMIT = 0.20
+_TOP_TOKENS = 8
+
+
+def _infinite_where_not_finite(errors: Tensor, *sides: Tensor) -> Tensor:
+    for side in sides:
+        errors[~side.isfinite().flatten(1).all(1)] = torch.inf
+    return errors
+
+
+def relative_l2(ours: Tensor, reference: Tensor) -> Tensor:
+    """A row that should be zero has no error only if it is."""
+    distance = (ours - reference).flatten(1).norm(dim=1)
+    errors = torch.where(distance == 0, 0.0, distance / reference.flatten(1).norm(dim=1))
+    return _infinite_where_not_finite(errors, ours, reference)
+
+
+def largest_difference(ours: Tensor, reference: Tensor) -> Tensor:
+    return _infinite_where_not_finite((ours - reference).abs_().amax(1), ours, reference)
+
+
+def regret(logits: Tensor, chosen: Tensor) -> Tensor:
+    """How far, in nats, each row's chosen token is behind its best."""
+    known = (chosen >= 0) & (chosen < logits.shape[1])
+    behind = logits.amax(1) - logits.gather(1, (chosen * known).long()[:, None])[:, 0]
+    return _infinite_where_not_finite(torch.where(known, behind, torch.inf), logits)
+
+
+def top_logprob_differences(ours: Tensor, reference: Tensor) -> Tensor:
+    """[rows, 8], over our own top tokens."""
+    top = ours.topk(min(_TOP_TOKENS, ours.shape[1])).indices
+    first, second = (side.gather(1, top) - side.logsumexp(1, True) for side in (ours, reference))
+    return _infinite_where_not_finite((first - second).abs(), ours, reference)

@@ -1,0 +1,83 @@
+"""A validation's result."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    layer: int | None
+    """Counted from 0. None before the first layer and after the last."""
+    stage: str
+    metric: str
+    error: float
+    """The worst over the rows; infinite if a value was not finite."""
+    limit: float | None
+    """None if the figure is shown but not judged."""
+    rows: int
+    sequence: int | None = None
+    position: int | None = None
+    """The first token past the limit or, if there is none, the worst."""
+    detail: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        within = self.limit is None or self.error <= self.limit
+        return self.rows > 0 and math.isfinite(self.error) and within
+
+    def to_json(self) -> dict[str, Any]:
+        error = self.error if math.isfinite(self.error) else None
+        return {**asdict(self), "error": error, "passed": self.passed}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reduction:
+    """One way in which what ran is not the whole, published model."""
+
+    key: str
+    published: Any
+    used: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    kind: Literal["text", "random ids"]
+    prompt_lengths: list[int]
+    decode_steps: int
+    seed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    model: str
+    plugin: str
+    platform: str
+    dtype: str
+    weights: str
+    """"synthetic", or where the checkpoint is."""
+    reductions: list[Reduction]
+    inputs: Inputs
+    versions: dict[str, str]
+    checks: list[Check]
+
+    @property
+    def first_failure(self) -> Check | None:
+        return next((check for check in self.checks if not check.passed), None)
+
+    @property
+    def verdict(self) -> Literal["pass", "fail"]:
+        judged = any(check.limit is not None for check in self.checks)
+        return "pass" if judged and self.first_failure is None else "fail"
+
+    def to_json(self) -> dict[str, Any]:
+        failure = self.first_failure
+        return {
+            "format_version": FORMAT_VERSION,
+            "verdict": self.verdict,
+            **asdict(self),
+            "checks": [check.to_json() for check in self.checks],
+            "first_failure": failure.to_json() if failure else None,
+        }
