@@ -4,6 +4,7 @@ import json
 import math
 import zlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,20 +20,25 @@ from zoo_core.checkpoint.shards import INDEX_FILE
 from zoo_core.errors import ZooError, first_line
 
 _SHARD_ELEMENTS = 2**28
-_DRAW_ELEMENTS = 2**20
+_DRAW_ELEMENTS = 2**16
+_WRITERS = 2  # each holds a shard in memory
 
 
 def write_synthetic(folder: Path, config: Mapping[str, Any], layout: Layout, seed: int) -> None:
     shards = list(_shards(layout))
-    weight_map = {}
+    files = [f"model-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)]
+    weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+
+    def write(file: str, names: list[str]) -> None:
+        tensors = {name: _draw(name, layout[name], seed) for name in names}
+        save_file(tensors, folder / file, metadata={"format": "pt"})
+
+    progress.status("Drawing synthetic weights")
     try:
         (folder / "config.json").write_text(json.dumps(dict(config), indent=2))
-        for number, names in enumerate(shards, start=1):
-            progress.status(f"Drawing synthetic weights: shard {number} of {len(shards)}")
-            file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-            tensors = {name: _draw(name, layout[name], seed) for name in names}
-            save_file(tensors, folder / file, metadata={"format": "pt"})
-            weight_map |= dict.fromkeys(names, file)
+        with ThreadPoolExecutor(_WRITERS) as pool:
+            for number, _ in enumerate(pool.map(write, files, shards), start=1):
+                progress.status(f"Drawing synthetic weights: {number} of {len(shards)} shards done")
         (folder / INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     except (OSError, SafetensorError) as error:
         raise ZooError(f"cannot write weights to {folder}: {first_line(error)}") from error

@@ -15,6 +15,8 @@ _COULD_NOT_RUN = 2
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # torch then asks for huge pages: faulting gigabytes in 4 KB at a time outweighs the arithmetic.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Unwind, so that children are stopped and scratch folders removed.

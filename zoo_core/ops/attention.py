@@ -68,7 +68,7 @@ class OnlineSoftmax:
         weights = pypto.exp(scores - peak)
         total = pypto.sum(weights, -1, keepdim=True)
         rounded = pypto.cast(weights, values.dtype)
-        set_cube_tile(scores.shape[0], *values.shape, values.dtype)
+        set_cube_tile(scores.shape[0], values.shape[0], values.shape[1], values.dtype)
         mix = pypto.matmul(rounded, values, DT_FP32)
         set_vector_tile(mix.shape)
         if not first:

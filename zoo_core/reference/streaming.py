@@ -1,6 +1,7 @@
 """Build a transformers model that holds a module's weights only while the module runs."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from zoo_core.errors import ZooError, first_line
 
-_HEAD_ROWS = 8192
+_PIECE_ELEMENTS = 2**21
 
 
 class StoredTensors:
@@ -58,17 +59,25 @@ def streamed_model(tensors: StoredTensors, layers: int) -> Any:
     table, head_weight = f"{names[embedding]}.weight", f"{names[head]}.weight"
     if head_weight not in tensors and config.tie_word_embeddings:
         head_weight = table
-    # These two are gigabytes each in FP32, so they are widened only in pieces.
     embedding.forward = lambda token_ids: tensors[table][token_ids].float()
-    head.forward = lambda x: torch.cat(
-        [nn.functional.linear(x, rows.float()) for rows in tensors[head_weight].split(_HEAD_ROWS)],
-        dim=-1,
-    )
     for module, name in names.items():
-        if module not in (embedding, head):
+        if type(module) is nn.Linear and module.bias is None:
+            weight = head_weight if module is head else f"{name}.weight"
+            module.forward = partial(_project, tensors=tensors, name=weight)  # type: ignore
+        elif module is not embedding:
             _compute_unstored_buffers(model, module)
             _load_while_running(module, name, tensors)
     return model.eval()
+
+
+def _project(x: Tensor, tensors: StoredTensors, name: str) -> Tensor:
+    """nn.Linear, with the weight widened in pieces: an LM head is gigabytes in FP32."""
+    weight = tensors[name]
+    pieces = torch.split(weight, max(1, _PIECE_ELEMENTS // weight.shape[1]))
+    if not torch.backends.mkldnn.is_available() or not x.numel():
+        return torch.cat([x @ piece.float().T for piece in pieces], dim=-1)
+    linear = torch.ops.mkldnn._linear_pointwise  # the same FP32 product, up to twice as fast
+    return torch.cat([linear(x, piece.float(), None, "none", [], "") for piece in pieces], dim=-1)
 
 
 def _compute_unstored_buffers(model: Any, module: nn.Module) -> None:

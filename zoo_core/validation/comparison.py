@@ -18,6 +18,8 @@ from zoo_core.validation import metrics
 from zoo_core.validation.report import Check
 from zoo_core.validation.workload import Workload
 
+_HEAD_ROWS = 133  # a tall tile and a ragged one, then a launch as short as a decode step
+
 
 class Comparison:
     """Every stage runs twice: alone on the reference's input, and in a chain on our own."""
@@ -30,7 +32,6 @@ class Comparison:
         self.workload = workload
         self.reference = reference
         self.steps = [(network.step(step.chunks), step.rows) for step in workload.steps]
-        self.limit = metrics.STAGE_LIMITS[network.spec.dtype]
         self.layer: int | None = None
         self.stage = "embedding"
 
@@ -94,7 +95,10 @@ class Comparison:
         head = partial(runner.logits, weights=self.network.weights(self.checkpoint, "head"))
         expected = self.reference.logits
         self.layer, self.stage = None, "head"
-        yield self._judge_rows(self._over_steps(lambda _, rows: head(place(given[rows]))), expected)
+        # The head costs as much as several layers, and the chain below runs it on every row.
+        launches = torch.split(given[:_HEAD_ROWS], _HEAD_ROWS - 3)
+        alone = torch.cat([head(place(rows)).cpu() for rows in launches])
+        yield self._judge_rows(alone, expected[:_HEAD_ROWS])
         logits = head(place(chained)).cpu()
         self.stage = "pick"
         picked = runner.pick(place(expected), expected.shape[1]).cpu().flatten()
@@ -122,7 +126,8 @@ class Comparison:
     def _judge_rows(self, ours: Tensor, expected: Tensor) -> Check:
         if ours.shape != expected.shape:
             raise KernelError(f"the output is {list(ours.shape)}, not {list(expected.shape)}")
-        check = self._judge("relative L2", metrics.relative_l2(ours, expected), self.limit)
+        limit = metrics.stage_limit(self.stage, self.network.spec.dtype)
+        check = self._judge("relative L2", metrics.relative_l2(ours, expected), limit)
         if not expected.isfinite().all():
             return replace(check, detail="the reference has NaN or Inf")
         if not ours.isfinite().all():

@@ -3,13 +3,18 @@
 import torch
 from torch import Tensor
 
-# docs/validation.md says how these were calibrated.
-STAGE_LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.05}
 FP32_LOGIT_LIMIT = 1e-3
 TOP_TOKEN_REGRET_LIMIT = 0.20
 MEAN_LOGPROB_LIMIT = 0.06
 P99_LOGPROB_LIMIT = 0.20
 _TOP_TOKENS = 8
+
+
+def stage_limit(stage: str, dtype: torch.dtype) -> float:
+    """On the relative L2 error. docs/validation.md says how these were calibrated."""
+    if dtype == torch.float32:
+        return 1e-3
+    return 0.05 if stage == "attention" else 0.03
 
 
 def _infinite_where_not_finite(errors: Tensor, *sides: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 from zoo_core import progress
 from zoo_core.arguments import checked_seed, whole_number
 from zoo_core.cache import scratch_dir
+from zoo_core.checkpoint.reader import Checkpoint
 from zoo_core.checkpoint.synthetic import write_synthetic
 from zoo_core.checkpoint.tokenizer import Tokenizer, has_tokenizer
 from zoo_core.errors import ZooError
@@ -34,7 +35,20 @@ class Settings:
     seed: int
 
 
-def run_validation(source: Source, platform: Platform, settings: Settings) -> Report:
+@dataclass(frozen=True)
+class Prepared:
+    """Everything that is settled, and checked, before either side runs."""
+
+    network: Network
+    layers: int
+    folder: Path
+    checkpoint: Checkpoint
+    trained: bool
+    workload: workload.Workload
+
+
+@contextmanager
+def prepared(source: Source, platform: Platform, settings: Settings) -> Iterator[Prepared]:
     seed = checked_seed(settings.seed)
     network = Network(source.plugin, source.config, settings.dtype, platform)
     depth = len(network.layers)
@@ -53,15 +67,21 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
             else workload.random_tokens(lengths, vocabulary, seed)
         )
         work = workload.Workload(sequences, decode_steps, seed)
-        progress.status("Running transformers")
+        yield Prepared(network, layers, folder, checkpoint, trained, work)
+
+
+def run_validation(source: Source, platform: Platform, settings: Settings) -> Report:
+    with prepared(source, platform, settings) as run:
+        network, layers, work = run.network, run.layers, run.workload
+        progress.status("Starting transformers")
         reference = source.plugin.call(
-            "reference_forward", folder=folder, sequences=sequences, layers=layers
+            "reference_forward", folder=run.folder, sequences=work.sequences, layers=layers
         )
         if len(reference.layers) != layers:
             raise ZooError(f"the reference ran {len(reference.layers)} layers, not {layers}")
         # The gate's limits are for a trained model's logits, which a part of one does not give.
-        whole = layers == len(network.layers)
-        checks = Comparison(network, checkpoint, work, reference).checks(trained=trained and whole)
+        gated = run.trained and layers == len(network.layers)
+        checks = Comparison(network, run.checkpoint, work, reference).checks(trained=gated)
     published = source.named.config if source.named else source.config
     return Report(
         model=source.name,
@@ -71,10 +91,10 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
         weights=str(source.weights or "synthetic"),
         reductions=_reductions(published, {**network.spec.config, _DEPTH: layers}, source),
         inputs=Inputs(
-            kind="text" if trained else "random ids",
+            kind="text" if run.trained else "random ids",
             prompt_lengths=work.prompt_lengths,
-            decode_steps=decode_steps,
-            seed=seed,
+            decode_steps=work.decode_steps,
+            seed=settings.seed,
         ),
         versions=_versions(source),
         checks=checks,

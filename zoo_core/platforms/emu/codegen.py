@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from zoo_core.errors import ZooError
 from zoo_core.graph.ir import Body, Expr, Graph, Loop, Node, Op, Value, computed_scalars
 from zoo_core.graph.parse import producers_needed
@@ -16,7 +18,7 @@ from zoo_core.platforms.emu.opcodes import SHAPED, implementation
 
 _RUNTIME = (
     *(memory.view, memory.write, memory.assemble, memory.reshape, memory.blank, memory.fit),
-    *(memory.scalar, scalars.quotient, scalars.remainder),
+    *(memory.Widened, memory.scalar, scalars.quotient, scalars.remainder),
 )
 
 
@@ -25,16 +27,18 @@ class Generator:
         self.graph = graph
         self.lines: list[str] = []
         self.locations: list[str] = []  # the kernel's file and line, for each of `lines`
-        self.namespace: dict[str, Any] = {function.__name__: function for function in _RUNTIME}
+        self.namespace: dict[str, Any] = {f.__name__: f for f in (*_RUNTIME, defaultdict)}
         self.symbols = {f"ARG_{name}": f"a{index}" for index, name in enumerate(graph.arguments)}
         self.location = graph.source
         self._depth = 0
         bodies = list(graph.bodies())
         self.slots_read = {s for body in bodies for port in body.reads for s in port.slots}
-        self.slots_updated = {s for body in bodies for s in _updated_in_place(body)}
+        written = graph.written_arguments()
+        self.read_only = {s for s, index in graph.argument_slots.items() if index not in written}
         with self.block(f"def kernel({', '.join(self.symbols.values())}):"):
             for slot in sorted(self.slots_read - graph.argument_slots.keys()):
                 self.emit(f"s{slot} = None")
+            self.emit("widened = defaultdict(Widened)")
             self._nodes(graph.nodes)
 
     def emit(self, line: str) -> None:
@@ -124,6 +128,7 @@ class _BodyGenerator:
         }
         # Values that are a slot's whole tensor, not a copy.
         self.aliases = {port.value: port.slots[0] for port in body.reads}
+        self.constants = {value for value, slot in self.aliases.items() if slot in out.read_only}
 
     def _live_ops(self) -> list[Op]:
         needed = {value for value, slots in self.live_slots.items() if slots}
@@ -180,6 +185,8 @@ class _BodyGenerator:
             shapes = f"{op.inputs[0].shape}, {result.shape}, {self._tuple(result.valid)}"
             source = f"reshape({inputs[0]}, {shapes})"
         else:
+            if op.opcode == "A_MUL_B" and self._is_narrow_constant(op.inputs[1]):
+                inputs[1] = f"widened[{len(self.out.lines)}]({inputs[1]})"
             if op.opcode in SHAPED:
                 inputs.append(self._tuple(result.valid))
             function = self.out.constant(implementation(op, self.out.graph.name))
@@ -187,8 +194,13 @@ class _BodyGenerator:
         names = [f"t{value.id}" for value in op.outputs[: 2 if op.opcode == "TOPK" else 1]]
         self.out.emit(f"{', '.join(names)} = {source}")
 
+    def _is_narrow_constant(self, value: Value) -> bool:
+        return value in self.constants and value.dtype in (torch.bfloat16, torch.float16)
+
     def _view(self, op: Op) -> str:
         (source,), (result,) = op.inputs, op.outputs
+        if source in self.constants:
+            self.constants.add(result)
         if op.attrs.get("IS_GLOBAL_INPUT") and source in self.aliases:
             self.aliases[result] = self.aliases[source]
             return f"t{source.id}"

@@ -95,6 +95,19 @@ def reshape(source: Tensor, declared: Shape, new: Shape, valid: Shape) -> Tensor
     return fit(fit(source, declared).reshape(new), valid)
 
 
+class Widened:
+    """The FP32 copy of the weights that a matmul used last, which an inner loop uses again."""
+
+    def __init__(self) -> None:
+        self._source, self._copy = torch.empty(0), torch.empty(0)
+
+    def __call__(self, weights: Tensor) -> Tensor:
+        if not weights.is_set_to(self._source):
+            self._source = weights
+            self._copy.resize_(weights.shape).copy_(weights)
+        return self._copy
+
+
 def scalar(tensor: Tensor, *index: int) -> int:
     if all(0 <= i < size for i, size in zip(index, tensor.shape, strict=True)):
         return int(tensor[index])

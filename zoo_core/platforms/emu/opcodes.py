@@ -13,6 +13,7 @@ from zoo_core.platforms.emu.memory import KernelFault, Shape, blank, fit
 Function = Callable[..., Any]
 Builder = Callable[[Op], Function]
 
+_LARGE_MATRIX = 2**19
 _BUILDERS: dict[str, Builder] = {}
 SHAPED = frozenset(["VEC_DUP", "EXPAND", "RANGE", "FILLPAD"])  # also get their valid output shape
 
@@ -181,9 +182,15 @@ def _matmul(op: Op) -> Function:
     # The cube accumulates in FP32 or INT32. FP64 holds every INT32 exactly.
     wide = torch.float32 if op.inputs[0].dtype.is_floating_point else torch.float64
     transpose_a, transpose_b = op.attrs["trans_a"], op.attrs["trans_b"]
+    # oneDNN's FP32 product is up to twice as fast as torch's default, once its set-up is repaid.
+    form = (wide, len(op.inputs[0].shape), transpose_a, transpose_b)
+    projection = torch.backends.mkldnn.is_available() and form == (torch.float32, 2, False, True)
 
     def run(a: Tensor, b: Tensor) -> Tensor:
         a, b = a.to(wide), b.to(wide)
+        if projection and b.numel() >= _LARGE_MATRIX and len(a) and a.shape[1] == b.shape[1]:
+            product: Tensor = torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
+            return product.to(dtype)
         a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
         if a.shape[-1] != b.shape[-2]:
             b = fit(b, (*b.shape[:-2], a.shape[-1], b.shape[-1]))
@@ -241,7 +248,7 @@ def _index_select(op: Op) -> Function:
 
     def run(table: Tensor, indices: Tensor) -> Tensor:
         rows = table.index_select(axis, _checked(indices, table.shape[axis]).flatten())
-        return rows.unflatten(axis, indices.shape)
+        return torch.unflatten(rows, axis, indices.shape)
 
     return run
 

@@ -1,0 +1,65 @@
+import json
+
+import pytest
+import torch
+from support.checkpoints import TINY_QWEN3, random_ids, save_checkpoint, transformers_logits
+from support.kernels import assert_every_kernel_is_sound
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import zoo_core
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "Why is the sky blue?"
+TINY = {**TINY_QWEN3, "model_type": "llama", "head_dim": None, "num_attention_heads": 6}
+LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"tie_word_embeddings": True},
+        {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, **LLAMA3}, "head_dim": 64},
+        {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "num_key_value_heads": 6},
+    ],
+)
+def test_agrees_with_transformers_in_fp32(tmp_path, platform, changes):
+    save_checkpoint(tmp_path, TINY, **changes)
+    ids = random_ids(150)
+    logits = zoo_core.load(tmp_path, platform=platform, dtype="float32").logits(ids)
+    torch.testing.assert_close(logits, transformers_logits(tmp_path, ids), atol=1e-3, rtol=0)
+
+
+def test_every_kernel_agrees_with_sim_and_survives_lowering(tmp_path):
+    save_checkpoint(tmp_path, TINY, num_hidden_layers=1)
+    assert_every_kernel_is_sound(tmp_path, "bfloat16", [random_ids(20), random_ids(3)])
+
+
+@pytest.mark.hub
+def test_smollm2_answers(zoo, platform):
+    arguments = ("--prompt", QUESTION, "--max-tokens", 16, "--platform", platform)
+    status, out, err = zoo("run", "smollm2-135m", *arguments)
+    assert status == 0, err
+    assert "Rayleigh scattering" in out
+
+
+@pytest.mark.hub
+def test_smollm2s_greedy_tokens_equal_transformers_in_fp32(platform):
+    model = zoo_core.load("smollm2-135m", platform=platform, dtype="float32")
+    (completion,) = model.generate([QUESTION], max_tokens=48, chat=True)
+    inputs = AutoTokenizer.from_pretrained(SMOLLM2).apply_chat_template(
+        [{"role": "user", "content": QUESTION}], add_generation_prompt=True, return_tensors="pt"
+    )
+    reference = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    expected = reference.generate(**inputs, max_new_tokens=48, do_sample=False)
+    assert completion.token_ids == expected[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+@pytest.mark.hub
+def test_smollm2_passes_every_layer_and_the_logit_gate(zoo, platform):
+    arguments = ("--weights", SMOLLM2, "--validate", "--json", "--platform", platform)
+    status, out, err = zoo("run", "smollm2-135m", *arguments)
+    assert status == 0, err or out
+    report = json.loads(out)
+    assert report["reductions"] == []
+    assert {check["layer"] for check in report["checks"]} == {None, *range(30)}
+    assert [c["limit"] for c in report["checks"] if c["stage"] == "logits"] == [0.2, 0.06, 0.2]

@@ -1,0 +1,81 @@
+import json
+
+import pytest
+import torch
+from support.checkpoints import random_ids, save_checkpoint, transformers_logits
+from support.kernels import assert_every_kernel_is_sound
+
+import zoo_core
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+GEOMETRIES = {
+    "tiny": {},
+    "8/8 heads, tied": {
+        "num_attention_heads": 8,
+        "num_key_value_heads": 8,
+        "head_dim": 16,
+        "tie_word_embeddings": True,
+    },
+    "14/2 heads, odd sizes": {
+        "num_attention_heads": 14,
+        "hidden_size": 100,
+        "intermediate_size": 333,
+        "vocab_size": 301,
+        "head_dim": 48,
+    },
+    "16/1 heads, 3 layers": {
+        "num_attention_heads": 16,
+        "num_key_value_heads": 1,
+        "num_hidden_layers": 3,
+        "rms_norm_eps": 0.01,
+    },
+    "YaRN": {"head_dim": 128, "rope_theta": 10000, "rope_scaling": YARN},
+}
+# As published, counting a tied embedding once.
+PARAMETERS = {
+    "qwen3-0.6b": 596_049_920,
+    "qwen3-1.7b": 1_720_574_976,
+    "qwen3-4b": 4_022_468_096,
+    "qwen3-8b": 8_190_735_360,
+    "qwen3-14b": 14_768_307_200,
+    "qwen3-32b": 32_762_123_264,
+}
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_agrees_with_transformers_in_fp32(tmp_path, platform, geometry):
+    save_checkpoint(tmp_path, **GEOMETRIES[geometry])
+    ids = random_ids(270)
+    logits = zoo_core.load(tmp_path, platform=platform, dtype="float32").logits(ids)
+    assert logits.dtype == torch.float32
+    torch.testing.assert_close(logits, transformers_logits(tmp_path, ids), atol=1e-3, rtol=0)
+    report = zoo_core.validate(tmp_path, platform=platform, dtype="float32", prompt_len=130)
+    assert report.verdict == "pass", report.first_failure
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_every_kernel_agrees_with_sim_and_survives_lowering(tmp_path, dtype):
+    save_checkpoint(tmp_path, num_hidden_layers=1)
+    long = 530 if dtype == "bfloat16" else 130  # 530 carries the softmax over two tiles of keys
+    assert_every_kernel_is_sound(tmp_path, dtype, [random_ids(long), random_ids(3)])
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_published_sizes(zoo, name):
+    assert json.loads(zoo("info", name, "--json")[1])["parameters"] == PARAMETERS[name]
+
+
+@pytest.mark.parametrize("name", ["qwen3-14b", "qwen3-32b"])
+def test_every_kernel_compiles_at_the_published_widths(zoo, name):
+    status, out, err = zoo("run", name, "--compile-only", "--json")
+    assert status == 0, err
+    compiled = {kernel["name"] for kernel in json.loads(out)["kernels"]}
+    assert compiled == set(json.loads(zoo("info", name, "--json")[1])["kernels"])
+
+
+def test_the_signature_command(zoo, platform):
+    shorter = ("--prompt-len", 130, "--batch", 2, "--decode-steps", 2)
+    status, out, err = zoo("run", "qwen3-14b", "--validate", *shorter, "--platform", platform)
+    assert status == 0, err or out
+    assert "num_hidden_layers: 2, in place of 40" in out
+    assert "with synthetic weights and a reduced model" in out

@@ -1,0 +1,86 @@
+"""Small checkpoints, written by transformers, in which every tensor matters."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+TINY_QWEN3 = {
+    "model_type": "qwen3",
+    "vocab_size": 320,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "rope_theta": 1000000,
+    "max_position_embeddings": 1024,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+
+
+def save_checkpoint(folder, config=TINY_QWEN3, *, dtype=torch.float32, shard="1GB", **changes):
+    torch.manual_seed(0)
+    config = json.loads(json.dumps({**config, **changes}))  # transformers edits nested dicts
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if tensor.dim() > 1:
+                tensor.normal_(0, tensor.shape[-1] ** -0.5)
+            else:
+                tensor.normal_(*((0, 0.1) if "bias" in name else (1, 0.3)))
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    return folder
+
+
+def transformers_logits(folder, token_ids):
+    """By transformers' own loader, not zoo's reference."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([token_ids])).logits[0]
+
+
+def transformers_greedy(folder, prompts, count):
+    """Uncached: every token comes from a forward pass over the whole sequence."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    results = []
+    with torch.no_grad():
+        for prompt in prompts:
+            tokens = list(prompt)
+            for _ in range(count):
+                tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
+            results.append(tokens[len(prompt) :])
+    return results
+
+
+def random_ids(length, seed=0, vocabulary=256):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(2, vocabulary, (length,), generator=generator).tolist()
+
+
+def edit_json(path, *, drop=(), **changes):
+    content = {**json.loads(path.read_text()), **changes}
+    path.write_text(json.dumps({key: value for key, value in content.items() if key not in drop}))
+
+
+def edit_tensors(folder, edit):
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def save_byte_tokenizer(folder, chat_template=None):
+    """256 tokens, one a byte."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=chat_template)
+    wrapped.save_pretrained(folder)
+    return wrapped

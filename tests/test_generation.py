@@ -1,0 +1,175 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.checkpoints import (
+    edit_json,
+    edit_tensors,
+    random_ids,
+    save_byte_tokenizer,
+    transformers_greedy,
+    transformers_logits,
+)
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+import zoo_core
+from zoo_core import ZooError
+from zoo_core.engine import model as model_module
+from zoo_core.engine.sampling import Sampling
+from zoo_core.step import Chunk
+
+
+@pytest.fixture(scope="module")
+def model(tiny, platform):
+    return zoo_core.load(tiny, platform=platform, dtype="float32")
+
+
+def tokens(completions):
+    return [completion.token_ids for completion in completions]
+
+
+@pytest.mark.parametrize("batch", [1, 8, 15, 17, 24])
+def test_each_row_equals_its_solo_run_amid_nan(tiny, model, batch):
+    prompts = [random_ids(2 + 7 * n, seed=n) for n in range(batch)]
+    executor = model._executor
+    solo = [model.logits(prompt)[-1] for prompt in prompts]
+    executor.pages = 0
+    executor.ensure_pages(2 * batch + 1)
+    assert all(cache.isnan().all() for layer in executor._caches for cache in layer.values())
+    pages = [[2 * n + 2, 2 * n + 1] for n in range(batch)]
+    executor.forward([Chunk(p[:-1], 0, own) for p, own in zip(prompts, pages, strict=True)], [])
+    last = [Chunk(p[-1:], len(p) - 1, own) for p, own in zip(prompts, pages, strict=True)]
+    together = executor.forward(last, range(batch)).cpu()
+    torch.testing.assert_close(together, torch.stack(solo), atol=1e-4, rtol=0)
+
+
+def test_cached_decode_equals_the_uncached_reference_across_page_edges(tiny, model):
+    prompts = [random_ids(length, seed=length) for length in (1, 127, 128, 129, 257, 600)]
+    completions = model.generate(prompts, max_tokens=4, ignore_eos=True)
+    assert tokens(completions) == transformers_greedy(tiny, prompts, 4)
+    assert {(c.finish_reason, c.text) for c in completions} == {("length", None)}
+
+
+def test_prompts_take_turns_when_pages_are_short(tiny, platform, model, monkeypatch):
+    prompts = [random_ids(length, seed=length) for length in (130, 4, 200, 9)]
+    expected = tokens(model.generate(prompts, max_tokens=3))
+    monkeypatch.setattr(model_module, "_POOL_BYTES", 1)
+    small = zoo_core.load(tiny, platform=platform, dtype="float32")
+    assert tokens(small.generate(prompts, max_tokens=3)) == expected
+    assert small._executor.pages == 2
+
+
+def test_a_prompt_gives_identical_logits_every_time(model):
+    prompt = random_ids(140)
+    runs = [model.logits(prompt) for _ in range(3)]
+    model.generate([random_ids(300, seed=1)], max_tokens=2)
+    assert all(torch.equal(run, model.logits(prompt)) for run in runs)
+
+
+def test_the_last_token_moves_no_earlier_logit(tiny, model):
+    prompt = random_ids(131)
+    for logits in (model.logits, lambda ids: transformers_logits(tiny, ids)):
+        first, second = logits([*prompt, 5]), logits([*prompt, 6])
+        assert torch.equal(first[:-1], second[:-1])
+        assert not torch.equal(first[-1], second[-1])
+
+
+def test_the_context_limit(folder, platform):
+    edit_json(folder / "config.json", max_position_embeddings=256)
+    model = zoo_core.load(folder, platform=platform)
+    completions = model.generate([random_ids(250), random_ids(256)], 16, ignore_eos=True)
+    assert [(len(c.token_ids), c.finish_reason) for c in completions] == [
+        (6, "length"),
+        (0, "length"),
+    ]
+    with pytest.raises(ZooError, match="257 tokens, past the model's context limit of 256"):
+        model.generate([random_ids(257)])
+
+
+def test_every_configs_end_token_stops_generation(folder, platform, model):
+    prompts = [random_ids(9, seed=seed) for seed in range(3)]
+    free = tokens(model.generate(prompts, max_tokens=6, ignore_eos=True))
+    ends = [run[2] for run in free]
+    edit_json(folder / "config.json", eos_token_id=ends[0])
+    edit_json(folder / "generation_config.json", eos_token_id=ends[1:])
+    stopping = zoo_core.load(folder, platform=platform, dtype="float32")
+    for run, completion in zip(free, stopping.generate(prompts, max_tokens=6), strict=True):
+        end = next(index for index, token in enumerate(run) if token in ends)
+        assert (completion.token_ids, completion.finish_reason) == (run[: end + 1], "stop")
+    assert tokens(stopping.generate(prompts, max_tokens=6, ignore_eos=True)) == free
+
+
+@pytest.mark.parametrize("temperature", [0.0, 5.0])
+def test_no_id_beyond_the_tokenizer_is_chosen(folder, platform, temperature):
+    def make_real_logits_negative(tensors):
+        tensors["model.embed_tokens.weight"][:, 0] = 1000
+        tensors["model.norm.weight"][0] = 1
+        tensors["lm_head.weight"][:256, 0] = -1
+        tensors["lm_head.weight"][256:] = 0
+
+    edit_tensors(folder, make_real_logits_negative)
+    save_byte_tokenizer(folder)
+    model = zoo_core.load(folder, platform=platform)
+    logits = model.logits([5, 6])
+    assert logits[:, :256].max() < 0
+    assert logits.argmax(1).min() >= 256
+    (completion,) = model.generate(["hi"], 20, temperature, ignore_eos=True, seed=0)
+    assert max(completion.token_ids) < 256
+
+
+def test_a_seed_repeats_whatever_runs_beside_it(model):
+    def sample(prompts, seed):
+        return tokens(model.generate(prompts, 8, 1.0, True, top_k=50, top_p=0.9, seed=seed))
+
+    assert sample([[3, 4]], seed=1)[0] == sample([[9] * 20, [3, 4]], seed=1)[1]
+    assert sample([[3, 4]], seed=1) != sample([[3, 4]], seed=2)
+
+
+@given(st.floats(0.3, 3), st.integers(0, 8), st.floats(0.05, 1))
+def test_sampling_follows_transformers_distribution(temperature, top_k, top_p):
+    logits = torch.tensor([[0.3, 2.0, -1.0, 1.1, 0.0, 1.7]], dtype=torch.float64)
+    scores = TemperatureLogitsWarper(temperature)(None, logits)
+    scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 6)(None, scores))
+    sampling = Sampling(max_tokens=1, temperature=temperature, top_k=top_k, top_p=top_p, seed=0)
+    generator = sampling.new_generator()
+    draws = torch.tensor([sampling.draw(logits[0], generator) for _ in range(600)])
+    assert scores[0, draws].isfinite().all()
+    assert (draws.bincount(minlength=6) / 600 - scores[0].softmax(0)).abs().max() < 0.08
+
+
+def test_chat_template_and_streaming(folder, platform):
+    tokenizer = save_byte_tokenizer(folder, "<{{ messages[0].content }}>")
+    model, pieces = zoo_core.load(folder, platform=platform), []
+    settings = {"max_tokens": 60, "temperature": 2.0, "seed": 3, "ignore_eos": True}
+    (chat,) = model.generate(
+        ["é{{x}}"], chat=True, on_text=lambda _, t: pieces.append(t), **settings
+    )
+    assert [chat] == model.generate([tokenizer.encode("<é{{x}}>")], **settings)
+    assert any(127 < ord(char) != 0xFFFD for char in chat.text)
+    assert len(pieces) > 1
+    assert "".join(pieces) == chat.text
+
+
+@pytest.mark.parametrize(
+    ("prompts", "settings", "message"),
+    [
+        ([[]], {}, "the prompt is empty"),
+        ([[320]], {}, "token id must be from 0 to 319, not 320"),
+        ([[-1]], {}, "not -1"),
+        ([[1.5]], {}, "whole number"),
+        ([1, 2], {}, "expected a list of token ids"),
+        (["text"], {}, "no tokenizer.json"),
+        ([[1]], {"max_tokens": 0}, "max_tokens must be at least 1"),
+        ([[1]], {"temperature": float("nan")}, "temperature"),
+        ([[1]], {"top_p": 0}, "top_p"),
+    ],
+)
+def test_bad_requests(model, prompts, settings, message):
+    with pytest.raises(ZooError, match=message):
+        model.generate(prompts, **settings)
+
+
+def test_nan_logits_are_an_error_not_a_token(folder, platform):
+    edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].fill_(torch.nan))
+    with pytest.raises(ZooError, match="not finite"):
+        zoo_core.load(folder, platform=platform).generate([[1, 2]])

@@ -1,0 +1,83 @@
+"""Each bug must make `--validate` exit 1, and be placed in its layer and stage."""
+
+import pytest
+from support.bugs import first_failure, plant
+
+OPS = "zoo_core.ops"
+# name: (what is edited, right, wrong), (the first wrong layer, stage, position)
+BUGS = {
+    "RoPE tables for adjacent pairs": (
+        (
+            f"{OPS}.rope:_table",
+            "torch.cat([cos, cos, -sin, sin], dim=-1)",
+            "torch.cat([torch.stack(t, -1).flatten(1) for t in [(cos, cos), (-sin, sin)]], -1)",
+        ),
+        (0, "attention", 1),
+    ),
+    "RoPE halves swapped after the first row": (
+        (f"{OPS}.rope:_table", "-sin, sin]", "sin, -sin]"),
+        (0, "attention", 1),
+    ),
+    "no q/k norm": (
+        (f"{OPS}.qkv:_positioned", "if eps is None", "if True"),
+        (0, "attention", 1),
+    ),
+    "a mask off by one": (
+        (f"{OPS}.attention:causal_mask", "keys <= ", "keys - 1 <= "),
+        (0, "attention", 0),
+    ),
+    "the wrong KV head": (
+        (f"{OPS}.attention:prefill_attention", "head // group", "head % kv_heads"),
+        (0, "attention", 0),
+    ),
+    "a stale page": (
+        (f"{OPS}.kv_cache:read_pages", ".min(last_page)", ".min((last_page - 1).max(0))"),
+        (0, "attention", 128),
+    ),
+    "decode misses its own token": (
+        (f"{OPS}.attention:decode_attention", "position + 1 - start", "position - start"),
+        (0, "attention", 5),
+    ),
+    "a softmax that forgets earlier tiles": (
+        (f"{OPS}.attention:OnlineSoftmax", "mix + self._carried(self._mix) * decay", "mix * 1.0"),
+        (0, "attention", 464),  # the first token of the query tile that holds position 512
+    ),
+    "gate and up swapped": (
+        (f"{OPS}.linear:swiglu", "silu(project(rows, gate,", "silu(project(rows, up,"),
+        (0, "mlp", 0),
+    ),
+    "a ragged tile left unwritten": (
+        (f"{OPS}.linear:swiglu", "x.shape[0], tile_rows", "x.shape[0] - 1, tile_rows"),
+        (0, "mlp", 523),
+    ),
+    "every layer loads the first's norm": (
+        (f"{OPS}.decoder:Decoder", "read(norm, ", 'read(norm.replace("1.post", "0.post"), '),
+        (1, "mlp", 0),
+    ),
+    "the head tied when it is not": (
+        ("zoo_core.checkpoint.layout:end_weights", "_HEAD in checkpoint", "False"),
+        (None, "head", 0),
+    ),
+    "the greedy pick takes the worst": (
+        (f"{OPS}.vocabulary:_first_maximum", "pypto.amax", "pypto.amin"),
+        (None, "pick", 0),
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_named(zoo, tiny, platform, monkeypatch, tmp_path, bug):
+    import zoo_qwen3.model  # noqa: F401  (so that its imports are patched too)
+
+    edit, expected = BUGS[bug]
+    plant(monkeypatch, tmp_path, *edit)
+    failure = first_failure(zoo, tiny, "--platform", platform)
+    assert (failure["layer"], failure["stage"], failure["position"]) == expected
+
+
+def test_a_fault_in_a_kernel_is_a_failure_with_its_line(zoo, tiny, monkeypatch, tmp_path):
+    plant(monkeypatch, tmp_path, f"{OPS}.kv_cache:read_pages", "page * PAGE_SIZE", "page * 1280")
+    status, out, _ = zoo("run", tiny, "--validate", "--platform", "emu")
+    assert status == 1
+    assert "FAIL: first wrong at layer 0, stage attention: kernel prefill_attention" in out
+    assert "planted_read_pages.py:" in out
