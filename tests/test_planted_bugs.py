@@ -42,8 +42,8 @@ BUGS = {
         (f"{OPS}.attention:OnlineSoftmax", "mix + self._carried(self._mix) * decay", "mix * 1.0"),
         (0, "attention", 464),  # the first token of the query tile that holds position 512
     ),
-    "gate and up swapped": (
-        (f"{OPS}.linear:swiglu", "silu(project(rows, gate,", "silu(project(rows, up,"),
+    "up in place of gate": (
+        (f"{OPS}.linear:swiglu", "project(rows, gate,", "project(rows, up,"),
         (0, "mlp", 0),
     ),
     "a ragged tile left unwritten": (

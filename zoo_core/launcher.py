@@ -9,9 +9,7 @@ from torch import Tensor
 from zoo_core.errors import ZooError
 from zoo_core.graph.call import Call, Kernel, Parameter, signature_of
 from zoo_core.platforms import Platform
-
-# A ragged tile costs the card as much as a full one, so decoding has its own, the cube's smallest.
-_SHORT_TILE, _TALL_TILE = 16, 128
+from zoo_core.step import tile_rows_for
 
 
 class BoundKernels:
@@ -21,6 +19,7 @@ class BoundKernels:
         self.kernels = kernels
         self.platform = platform
         self.before_launch: Callable[[str, Call], None] = lambda name, call: None
+        self.on_selection: Callable[[str, Tensor], None] = lambda name, indices: None
 
     def __call__(self, name: str, *tensors: Tensor, **options: object) -> Any:
         if name not in self.kernels:
@@ -29,7 +28,7 @@ class BoundKernels:
         rows = len(tensors[0])
         outputs = [self._output(name, p, rows) for p in signature.tensors[len(tensors) :]]
         if "tile_rows" in signature.options:
-            options.setdefault("tile_rows", _SHORT_TILE if rows <= _SHORT_TILE else _TALL_TILE)
+            options.setdefault("tile_rows", tile_rows_for(rows))
         call = Call.bind(self.kernels[name], *tensors, *outputs, **options)
         self.before_launch(name, call)
         self.platform.run(call)
@@ -43,6 +42,9 @@ class BoundKernels:
             )
         shape = [rows if size is None else size for size in parameter.sizes]
         return self.blank(shape, parameter.dtype)
+
+    def selected(self, name: str, indices: Tensor) -> None:
+        self.on_selection(name, indices)
 
     def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.platform.blank(shape, dtype)

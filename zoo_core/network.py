@@ -35,7 +35,7 @@ class Network:
         self.layers = range(self.config.num_hidden_layers)
 
     def open(self, folder: Path) -> Checkpoint:
-        return SafetensorsCheckpoint(folder, self.layout)
+        return SafetensorsCheckpoint(folder, self.layout, self.config.fp8_block)
 
     def weights(self, checkpoint: Checkpoint, part: Part) -> Tensors:
         loaded = self.plugin.call("load_weights", spec=self.spec, checkpoint=checkpoint, part=part)

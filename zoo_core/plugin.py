@@ -3,6 +3,7 @@
 from zoo_core.checkpoint.config import DecoderConfig, GroupedQueryConfig, Size, Spec
 from zoo_core.checkpoint.layout import Layout, Part, Stored, matrix, scale
 from zoo_core.checkpoint.reader import Checkpoint
+from zoo_core.checkpoint.rope import Rope
 from zoo_core.graph.call import Kernel
 from zoo_core.reference import Reference
 from zoo_core.runner import Runner, Stage
@@ -18,6 +19,7 @@ __all__ = [
     "Layout",
     "Part",
     "Reference",
+    "Rope",
     "Runner",
     "Size",
     "Spec",

@@ -1,5 +1,6 @@
 """One step of a ragged batch: which tokens run, and where their sequences live in the cache."""
 
+import random
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +20,16 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
+def random_tokens(lengths: Sequence[int], vocabulary: int, seed: int) -> list[list[int]]:
+    generator = random.Random(seed)
+    return [[generator.randrange(vocabulary) for _ in range(length)] for length in lengths]
+
+
+def tile_rows_for(rows: int) -> int:
+    """A ragged tile costs the card as much as a full one, so few rows get the cube's smallest."""
+    return 16 if rows <= 16 else 128
+
+
 class Launcher(Protocol):
     """A model's kernels, bound to a platform."""
 
@@ -27,6 +38,12 @@ class Launcher(Protocol):
 
         An output's dynamic axis gets as many rows as the first tensor has. A `tile_rows`
         parameter is filled in to suit that number.
+        """
+
+    def selected(self, name: str, indices: Tensor) -> None:
+        """Report a discrete choice, [rows, count], before any kernel uses it.
+
+        A validation judges it against the reference's selection of that name, and may overwrite it.
         """
 
     def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -103,6 +120,16 @@ class Step:
         """[chunks, pages]: each sequence's pages in order, padded with page 0."""
         width = pages_for(self.context)
         return self.table([[*chunk.pages, *[0] * width][:width] for chunk in self.chunks])
+
+    def visible_keys(self, tokens_per_key: int = 1) -> Tensor:
+        """[tokens, 2]: each token's chunk, and how many cached keys it may see."""
+
+        def make() -> Tensor:
+            chunks = enumerate(self.chunks)
+            seen = [(n, p + 1) for n, chunk in chunks for p in range(chunk.start, chunk.end)]
+            return self.table([(n, tokens // tokens_per_key) for n, tokens in seen])
+
+        return self.derived(("visible_keys", tokens_per_key), make)
 
     @cached_property
     def decode_tiles(self) -> Tensor:

@@ -1,12 +1,17 @@
 """Small checkpoints, written by transformers, in which every tensor matters."""
 
+import itertools
 import json
+import re
+import shutil
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+FP8_NAMES = re.compile(r"\.(\w*(?<!weights)_proj\w*|w[qko]\w*|w[123])\.weight$")
 TINY_QWEN3 = {
     "model_type": "qwen3",
     "vocab_size": 320,
@@ -84,3 +89,32 @@ def save_byte_tokenizer(folder, chat_template=None):
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=chat_template)
     wrapped.save_pretrained(folder)
     return wrapped
+
+
+def quantize_fp8(folder, block=(128, 128), scale_name=".weight_scale_inv", powers_of_two=False):
+    """Store the projections as FP8 blocks. Returns a folder of the same values in FP32."""
+    plain = Path(shutil.copytree(folder, f"{folder}-plain"))
+    exact = {}
+
+    def quantize(tensors):
+        for name, weight in list(tensors.items()):
+            if not FP8_NAMES.search(name):
+                continue
+            codes = torch.empty(weight.shape, dtype=torch.float8_e4m3fn)
+            corners = [range(0, size, edge) for size, edge in zip(weight.shape, block, strict=True)]
+            scales = torch.empty([len(starts) for starts in corners])
+            for (i, row), (j, column) in itertools.product(*map(enumerate, corners)):
+                window = slice(row, row + block[0]), slice(column, column + block[1])
+                scale = weight[window].abs().max() / 448 * 2 ** ((i + 2 * j) % 3)
+                scales[i, j] = 2 ** scale.log2().ceil() if powers_of_two else scale
+                codes[window] = (weight[window] / scales[i, j]).to(codes.dtype)
+                weight[window] = codes[window].float() * scales[i, j]
+            tensors[name], exact[name] = codes, weight
+            stored = scales.to(torch.float8_e8m0fnu) if powers_of_two else scales
+            tensors[name.removesuffix(".weight") + scale_name] = stored
+
+    edit_tensors(folder, quantize)
+    edit_tensors(plain, lambda tensors: tensors.update(exact))
+    quantization = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block}
+    edit_json(folder / "config.json", quantization_config=quantization)
+    return plain

@@ -2,6 +2,7 @@
 
 import torch
 
+from zoo_core import ZooError
 from zoo_core.graph.call import Call
 from zoo_core.launcher import BoundKernels
 from zoo_core.network import Network
@@ -72,6 +73,11 @@ def assert_emu_equals_sim(name, call):
 
 
 def assert_every_kernel_is_sound(folder, dtype, prompts):
+    problems = []
     for name, call in captured_calls(folder, dtype, prompts):
-        assert_emu_equals_sim(name, call)
-        assert check_passes(copy_of(call)) > 0
+        try:
+            assert_emu_equals_sim(name, call)
+            assert check_passes(copy_of(call)) > 0
+        except (AssertionError, ZooError) as error:
+            problems.append(f"{name}: {error}")
+    assert not problems, "\n".join(problems)

@@ -1,6 +1,7 @@
 """The launches that a step would make, found by running the runner on shapes alone."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -9,30 +10,51 @@ from zoo_core.arguments import whole_number
 from zoo_core.checkpoint.reader import ShapesOnly
 from zoo_core.errors import ZooError
 from zoo_core.graph.call import Call
+from zoo_core.graph.recording import trace
 from zoo_core.network import Network
-from zoo_core.platforms import Platform
+from zoo_core.platforms import Emu, Platform
 from zoo_core.source import Source
-from zoo_core.step import Chunk, pages_for
+from zoo_core.step import Chunk, pages_for, random_tokens
 
 Launch = tuple[str, Call]
 Phase = Literal["decode", "prefill"]
 
 
 class _Dry(Platform):
+    """Skips the arithmetic. With `routed`, kernels that make integers run, on random floats,
+    because later kernels' loops and addresses depend on those.
+    """
+
     name = "dry"
 
+    def __init__(self, routed: bool) -> None:
+        self._routed = routed
+        self._generator = torch.Generator().manual_seed(0)
+
     def run(self, call: Call) -> None:
-        pass
+        if self._routed and any(tensor.dtype == torch.int32 for tensor in call.tensors):
+            written = trace(call).written_arguments()
+            if any(call.tensors[index].dtype == torch.int32 for index in written):
+                Emu().run(replace(call, tensors=[self._filled(t) for t in call.tensors]))
+
+    def _filled(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_meta:
+            return tensor
+        # A lone row is a bias, which would skew the choice towards a few experts.
+        spread = 1.0 if len(tensor) > 1 else 0.01
+        return (torch.randn(tensor.shape, generator=self._generator) * spread).to(tensor.dtype)
 
     def blank(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(tuple(shape), dtype=dtype, device="meta")
+        return torch.zeros(
+            tuple(shape), dtype=dtype, device="cpu" if dtype == torch.int32 else "meta"
+        )
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.contiguous()
 
 
-def dry_network(source: Source, dtype: str) -> Network:
-    return Network(source.plugin, source.config, dtype, _Dry())
+def dry_network(source: Source, dtype: str, *, routed: bool = False) -> Network:
+    return Network(source.plugin, source.config, dtype, _Dry(routed))
 
 
 class DryStep:
@@ -47,8 +69,8 @@ class DryStep:
         self._checkpoint = ShapesOnly(network.layout)
         self._pages = batch * (each := pages_for(context))
         start = context - 1 if phase == "decode" else 0
-        tokens = [0] * (context - start)
-        chunks = [Chunk(tokens, start, range(n * each, (n + 1) * each)) for n in range(batch)]
+        tokens = random_tokens([context - start] * batch, network.config.vocab_size, seed=0)
+        chunks = [Chunk(tokens[n], start, range(n * each, (n + 1) * each)) for n in range(batch)]
         self._step = network.step(chunks)
         self.embedding = self._record(self._embed)
 

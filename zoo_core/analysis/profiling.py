@@ -48,7 +48,7 @@ class Profile:
 def profile_model(
     source: Source, dtype: str, stage: Phase, batch: int | None, context: int | None
 ) -> Profile:
-    network = dry_network(source, dtype)
+    network = dry_network(source, dtype, routed=True)
     usual_batch, usual_context = (16, 2048) if stage == "decode" else (1, 512)
     batch = batch or usual_batch
     context = context or min(usual_context, network.config.context_limit)

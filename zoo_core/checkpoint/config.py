@@ -41,6 +41,11 @@ def _describe(problem: Mapping[str, Any]) -> str:
     return f"{key} is {problem['input']!r}, but {problem['msg'].replace('Input', 'it', 1)}"
 
 
+class Quantization(pydantic.BaseModel, frozen=True):
+    quant_method: Literal["fp8"]
+    weight_block_size: tuple[Size, Size] = (128, 128)
+
+
 class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
     vocab_size: Size
     hidden_size: Size
@@ -50,7 +55,7 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
     tie_word_embeddings: bool = False
     hidden_act: Literal["silu"] = "silu"
     rope_parameters: RopeSettings
-    quantization_config: dict[str, Any] | None = None
+    quantization_config: Quantization | None = None
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -67,12 +72,9 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
             rope = {key: v for key, v in {**inherited, **rope}.items() if v is not None}
         return {**merged, "rope_parameters": rope}
 
-    @pydantic.model_validator(mode="after")
-    def _refuse_quantisation(self) -> "DecoderConfig":
-        if self.quantization_config is not None:
-            method = self.quantization_config.get("quant_method")
-            raise ValueError(f"quantization_config.quant_method {method!r} is not supported")
-        return self
+    @property
+    def fp8_block(self) -> tuple[int, int] | None:
+        return self.quantization_config.weight_block_size if self.quantization_config else None
 
     @property
     def context_limit(self) -> int:

@@ -1,7 +1,7 @@
 """What a checkpoint should hold, and the parts that are the same in most."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import torch
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from zoo_core.checkpoint.reader import Checkpoint
 
 Part: TypeAlias = int | Literal["embedding", "head"]
+Storage: TypeAlias = Literal["float", "fp8"]
 
 _EMBEDDING, _NORM, _HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 
@@ -24,14 +25,16 @@ class Stored:
     mean: float = 0.0
     std: float = 1.0
     optional: bool = False
+    storage: Storage = "float"
+    """How synthetic weights store it if the config is quantised. A file is read as it comes."""
 
 
 Layout: TypeAlias = Mapping[str, Stored]
 
 
-def matrix(outputs: int, inputs: int, *, optional: bool = False) -> Stored:
+def matrix(outputs: int, inputs: int, storage: Storage = "float") -> Stored:
     """Drawn so that its outputs are as large as its inputs."""
-    return Stored(shape=(outputs, inputs), std=inputs**-0.5, optional=optional)
+    return Stored(shape=(outputs, inputs), std=inputs**-0.5, storage=storage)
 
 
 def scale(width: int) -> Stored:
@@ -45,7 +48,7 @@ def end_layout(config: DecoderConfig) -> dict[str, Stored]:
     return {
         _EMBEDDING: matrix(*sizes),
         _NORM: scale(config.hidden_size),
-        _HEAD: matrix(*sizes, optional=config.tie_word_embeddings),
+        _HEAD: replace(matrix(*sizes), optional=config.tie_word_embeddings),
     }
 
 

@@ -1,12 +1,15 @@
 """A checkpoint's tensors, read on demand."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 from weakref import WeakValueDictionary
 
 import torch
 from safetensors import safe_open
+from torch import Tensor
 
+from zoo_core.checkpoint import quantized
 from zoo_core.checkpoint.layout import Layout
 from zoo_core.checkpoint.shards import read_headers
 from zoo_core.errors import ZooError
@@ -18,41 +21,90 @@ _NAMES_SHOWN = 3
 class Checkpoint(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
-        """The tensor in `dtype`. It may be shared or mapped from the file: do not write to it."""
+    def read(self, name: str, dtype: torch.dtype) -> Tensor:
+        """The tensor's values in `dtype`. It may be shared or mapped: do not write to it."""
+
+    def stack(self, names: Sequence[str], dtype: torch.dtype) -> Tensor:
+        """Matrices of one width, one below another."""
 
 
 class SafetensorsCheckpoint:
     """Opening one accounts for its tensors both ways: none missing, and none unused."""
 
-    def __init__(self, folder: Path, layout: Layout) -> None:
+    def __init__(
+        self, folder: Path, layout: Layout, fp8_block: tuple[int, int] | None = None
+    ) -> None:
         self._headers = read_headers(folder)
-        self._in_use: WeakValueDictionary[object, torch.Tensor] = WeakValueDictionary()
+        self._layout = layout
+        self._fp8_block = fp8_block
+        self._scales: dict[str, str] = {}
+        self._in_use: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
         missing = [n for n, stored in layout.items() if n not in self and not stored.optional]
         if missing:
             raise ZooError(f"{folder} lacks {_some(missing)}")
-        if unused := [name for name in self._headers if name not in layout]:
+        for name in layout.keys() & self._headers.keys():
+            self._check(name)
+        used = {*layout, *self._scales.values()}
+        if unused := [name for name in self._headers if name not in used]:
             raise ZooError(f"{folder} has {_some(unused)}, which the model would not use")
-        for name, header in self._headers.items():
-            where = f"tensor {name} in {header.file}"
-            if header.shape != layout[name].shape:
-                raise ZooError(
-                    f"{where} has shape {list(header.shape)}, "
-                    f"but config.json makes it {list(layout[name].shape)}"
-                )
-            if header.dtype not in _FLOATS:
-                raise ZooError(f"{where} is {header.dtype}, not one of {', '.join(_FLOATS)}")
+
+    def _check(self, name: str) -> None:
+        header, shape = self._headers[name], self._layout[name].shape
+        self._check_shape(name, shape)
+        if header.dtype == quantized.FP8 and len(shape) == 2:
+            if self._fp8_block is None:
+                raise ZooError(f"tensor {name} is FP8, but config.json has no quantization_config")
+            self._find_scales(name, quantized.scale_grid(shape, self._fp8_block))
+        elif header.dtype not in _FLOATS:
+            raise ZooError(
+                f"tensor {name} in {header.file} is {header.dtype}, which is not a float"
+            )
+
+    def _find_scales(self, name: str, grid: tuple[int, ...]) -> None:
+        candidates = quantized.scale_names(name)
+        scales = next((candidate for candidate in candidates if candidate in self), None)
+        if scales is None:
+            raise ZooError(f"tensor {name} is quantised, but {' or '.join(candidates)} is missing")
+        self._check_shape(scales, grid)
+        if (dtype := self._headers[scales].dtype) not in (*_FLOATS, "F8_E8M0"):
+            raise ZooError(f"tensor {scales} is {dtype}, which is not a type for scales")
+        self._scales[name] = scales
+
+    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        header = self._headers[name]
+        if header.shape != shape:
+            raise ZooError(
+                f"tensor {name} in {header.file} has shape {list(header.shape)}, "
+                f"but config.json makes it {list(shape)}"
+            )
 
     def __contains__(self, name: str) -> bool:
         return name in self._headers
 
-    def read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+    def read(self, name: str, dtype: torch.dtype) -> Tensor:
         # Shared while in use, so that a tied head costs no second copy.
         tensor = self._in_use.get((name, dtype))
         if tensor is None:
-            # Opened each time: a file's pages then leave memory with the tensors that use them.
-            with safe_open(self._headers[name].file, "pt") as file:
-                tensor = self._in_use[name, dtype] = file.get_tensor(name).to(dtype)
+            plain = name not in self._scales
+            tensor = self._stored(name).to(dtype) if plain else self.stack([name], dtype)
+            self._in_use[name, dtype] = tensor
+        return tensor
+
+    def stack(self, names: Sequence[str], dtype: torch.dtype) -> Tensor:
+        stacked, heights = _empty_stack(self._layout, names, dtype, "cpu")
+        for name, rows in zip(names, torch.split(stacked, heights), strict=True):
+            if name not in self._scales:
+                rows.copy_(self._stored(name))
+            else:
+                assert self._fp8_block
+                scales = self._stored(self._scales[name])
+                quantized.dequantize_fp8(self._stored(name), scales, self._fp8_block, rows)
+        return stacked
+
+    def _stored(self, name: str) -> Tensor:
+        # Opened each time: a file's pages then leave memory with the tensors that use them.
+        with safe_open(self._headers[name].file, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
         return tensor
 
 
@@ -65,8 +117,18 @@ class ShapesOnly:
     def __contains__(self, name: str) -> bool:
         return name in self._layout and not self._layout[name].optional
 
-    def read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+    def read(self, name: str, dtype: torch.dtype) -> Tensor:
         return torch.empty(self._layout[name].shape, dtype=dtype, device="meta")
+
+    def stack(self, names: Sequence[str], dtype: torch.dtype) -> Tensor:
+        return _empty_stack(self._layout, names, dtype, "meta")[0]
+
+
+def _empty_stack(
+    layout: Layout, names: Sequence[str], dtype: torch.dtype, device: str
+) -> tuple[Tensor, list[int]]:
+    heights = [layout[name].shape[0] for name in names]
+    return torch.empty(sum(heights), layout[names[0]].shape[1], dtype=dtype, device=device), heights
 
 
 def _some(names: list[str]) -> str:

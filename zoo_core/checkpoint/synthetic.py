@@ -15,23 +15,34 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from zoo_core import progress
+from zoo_core.checkpoint import quantized
 from zoo_core.checkpoint.layout import Layout, Stored
 from zoo_core.checkpoint.shards import INDEX_FILE
 from zoo_core.errors import ZooError, first_line
 
 _SHARD_ELEMENTS = 2**28
 _DRAW_ELEMENTS = 2**16
+_FP8_STD = 100.0  # the largest quantile then stays below 448
 _WRITERS = 2  # each holds a shard in memory
 
 
-def write_synthetic(folder: Path, config: Mapping[str, Any], layout: Layout, seed: int) -> None:
+def write_synthetic(
+    folder: Path,
+    config: Mapping[str, Any],
+    layout: Layout,
+    seed: int,
+    fp8_block: tuple[int, int] | None = None,
+) -> None:
     shards = list(_shards(layout))
     files = [f"model-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)]
-    weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+    weight_map: dict[str, str] = {}
 
     def write(file: str, names: list[str]) -> None:
-        tensors = {name: _draw(name, layout[name], seed) for name in names}
+        tensors: dict[str, torch.Tensor] = {}
+        for name in names:
+            tensors |= _as_stored(name, layout[name], seed, fp8_block)
         save_file(tensors, folder / file, metadata={"format": "pt"})
+        weight_map.update(dict.fromkeys(tensors, file))
 
     progress.status("Drawing synthetic weights")
     try:
@@ -64,13 +75,26 @@ def _normal_quantiles() -> torch.Tensor:
     return quantiles
 
 
-def _draw(name: str, stored: Stored, seed: int) -> torch.Tensor:
-    """Random bits index a table of quantiles: billions of draws take seconds, not a minute."""
+def _as_stored(
+    name: str, stored: Stored, seed: int, fp8_block: tuple[int, int] | None
+) -> dict[str, torch.Tensor]:
     bits = np.random.SFC64([seed, zlib.crc32(name.encode())])
-    table = (stored.mean + stored.std * _normal_quantiles()).bfloat16().view(torch.int16).numpy()
-    values = np.empty(math.prod(stored.shape), np.int16)
+    if fp8_block is None or stored.storage == "float":
+        values = stored.mean + stored.std * _normal_quantiles()
+        return {name: _draw(values.bfloat16(), stored.shape, bits)}
+    codes = _draw((_FP8_STD * _normal_quantiles()).to(torch.float8_e4m3fn), stored.shape, bits)
+    # Scales that differ widely, so that taking a neighbouring block's shows.
+    scales = torch.linspace(0.25, 1.65, 2**16) * stored.std / _FP8_STD
+    grid = quantized.scale_grid(stored.shape, fp8_block)
+    return {name: codes, quantized.scale_names(name)[0]: _draw(scales, grid, bits)}
+
+
+def _draw(table: torch.Tensor, shape: tuple[int, ...], bits: np.random.SFC64) -> torch.Tensor:
+    """Random bits index a table of 65,536 values: billions of draws take seconds, not a minute."""
+    entries = table.view(torch.uint8).numpy().view(f"u{table.element_size()}")
+    values = np.empty(math.prod(shape), entries.dtype)
     for start in range(0, len(values), _DRAW_ELEMENTS):
         piece = values[start : start + _DRAW_ELEMENTS]
         indices = bits.random_raw(len(piece) // 4 + 1).view(np.uint16)[: len(piece)]
-        table.take(indices, out=piece, mode="wrap")
-    return torch.from_numpy(values).view(torch.bfloat16).view(stored.shape)
+        entries.take(indices, out=piece, mode="wrap")
+    return torch.from_numpy(values).view(table.dtype).view(shape)

@@ -14,6 +14,7 @@ from zoo_core.ops.tiles import (
     pypto_dtype,
     set_cube_tile,
     set_vector_tile,
+    whole_rows,
     with_rows,
 )
 
@@ -110,9 +111,7 @@ def decode_attention(
                     start = block * KEYS_PER_TILE
                     length = (position + 1 - start).min(KEYS_PER_TILE)
                     pages = (block_table, sequence, start, length, kv_tile, kv_head * head_dim)
-                    q = pypto.view(
-                        queries, [group, head_dim], [row, 0], valid_shape=[group, head_dim]
-                    )
+                    q = whole_rows(queries, row, group)
                     scores = scores_of(q, read_pages(key_cache, *pages), scale)
                     mix, total = softmax.add(scores, read_pages(value_cache, *pages), block)
                     if pypto.is_loop_end(block):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from zoo_core.checkpoint.config import GroupedQueryConfig
-from zoo_core.checkpoint.layout import Stored, matrix, scale
+from zoo_core.checkpoint.layout import Storage, Stored, matrix, scale
 from zoo_core.checkpoint.reader import Checkpoint
 from zoo_core.graph.call import Kernel
 from zoo_core.ops import attention
@@ -31,10 +31,10 @@ class GroupedQueryAttention:
     def layout(self, prefix: str) -> dict[str, Stored]:
         (heads, kv_heads, dim), width = self._heads, self.config.hidden_size
         stored = {
-            "q_proj": matrix(heads * dim, width),
-            "k_proj": matrix(kv_heads * dim, width),
-            "v_proj": matrix(kv_heads * dim, width),
-            "o_proj": matrix(width, heads * dim),
+            "q_proj": matrix(heads * dim, width, "fp8"),
+            "k_proj": matrix(kv_heads * dim, width, "fp8"),
+            "v_proj": matrix(kv_heads * dim, width, "fp8"),
+            "o_proj": matrix(width, heads * dim, "fp8"),
         }
         if self.head_norm:
             stored |= {"q_norm": scale(dim), "k_norm": scale(dim)}
@@ -42,13 +42,12 @@ class GroupedQueryAttention:
 
     def weights(self, checkpoint: Checkpoint, prefix: str) -> Tensors:
         heads, kv_heads, dim = self._heads
-        qkv = [checkpoint.read(f"{prefix}.{name}_proj.weight", self.dtype) for name in "qkv"]
         norms = torch.ones(heads + kv_heads, dim)
         if self.head_norm:
             q, k = (checkpoint.read(f"{prefix}.{n}_norm.weight", torch.float32) for n in "qk")
             norms = torch.cat([q.expand(heads, dim), k.expand(kv_heads, dim)])
         return {
-            "qkv_proj": torch.cat(qkv),
+            "qkv_proj": checkpoint.stack([f"{prefix}.{n}_proj.weight" for n in "qkv"], self.dtype),
             "head_norms": norms[None],
             "o_proj": checkpoint.read(f"{prefix}.o_proj.weight", self.dtype),
         }
@@ -102,23 +101,28 @@ class GatedMlp:
     inner: int
     dtype: torch.dtype
     name: str = "mlp"
+    limit: float | None = None
+    """Clamps the gate from above, and the up projection on both sides."""
+    stored_as: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    storage: Storage = "fp8"
 
     def layout(self, prefix: str) -> dict[str, Stored]:
+        gate, up, down = (f"{prefix}.{name}.weight" for name in self.stored_as)
         return {
-            f"{prefix}.gate_proj.weight": matrix(self.inner, self.width),
-            f"{prefix}.up_proj.weight": matrix(self.inner, self.width),
-            f"{prefix}.down_proj.weight": matrix(self.width, self.inner),
+            gate: matrix(self.inner, self.width, self.storage),
+            up: matrix(self.inner, self.width, self.storage),
+            down: matrix(self.width, self.inner, self.storage),
         }
 
     def weights(self, checkpoint: Checkpoint, prefix: str) -> Tensors:
         return {
-            f"{self.name}_{part}": checkpoint.read(f"{prefix}.{part}_proj.weight", self.dtype)
-            for part in ("gate", "up", "down")
+            f"{self.name}_{part}": checkpoint.read(f"{prefix}.{stored}.weight", self.dtype)
+            for part, stored in zip(("gate", "up", "down"), self.stored_as, strict=True)
         }
 
     def kernels(self) -> dict[str, Kernel]:
         return {
-            f"{self.name}_swiglu": swiglu(self.width, self.inner, self.dtype),
+            f"{self.name}_swiglu": swiglu(self.width, self.inner, self.dtype, self.limit),
             f"{self.name}_down": linear_residual(self.inner, self.width, self.dtype),
         }
 

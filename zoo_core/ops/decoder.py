@@ -70,8 +70,13 @@ class Decoder:
     def layout(self) -> dict[str, Stored]:
         layout = end_layout(self.config)
         for number, layer in enumerate(self.layers):
-            for _, norm, prefix, block in layer.parts(number):
-                layout |= {norm: scale(self.config.hidden_size), **block.layout(prefix)}
+            layout |= self.layer_layout(layer, number)
+        return layout
+
+    def layer_layout(self, layer: Layer, number: int) -> dict[str, Stored]:
+        layout: dict[str, Stored] = {}
+        for _, norm, prefix, block in layer.parts(number):
+            layout |= {norm: scale(self.config.hidden_size), **block.layout(prefix)}
         return layout
 
     def weights(self, checkpoint: Checkpoint, part: Part) -> Tensors:

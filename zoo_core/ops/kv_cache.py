@@ -3,7 +3,7 @@
 import pypto
 
 from zoo_core.ops.tiles import Index, Tile, round_up, set_vector_tile
-from zoo_core.step import PAGE_SIZE
+from zoo_core.step import PAGE_SIZE, pages_for
 
 
 def write_rows(cache: Tile, slots: Tile, first: Index, rows: Tile) -> None:
@@ -36,3 +36,12 @@ def read_pages(
             cache, [PAGE_SIZE, width], [page * PAGE_SIZE, column], valid_shape=[filled, width]
         )
     return pypto.view(tile, shape, [0, 0], valid_shape=[length, width])
+
+
+def gather_rows(
+    cache: Tile, block_table: Tile, sequence: Index, positions: Tile, context_limit: int
+) -> Tile:
+    """The cache's rows at a sequence's positions [1, n], and no others."""
+    set_vector_tile([positions.shape[1], cache.shape[1]])
+    pages = pypto.view(block_table, [1, pages_for(context_limit)], [sequence, 0])
+    return pypto.experimental.gather_in_ub(cache, positions, pages, PAGE_SIZE, -2)

@@ -12,6 +12,7 @@ from zoo_core.ops.tiles import (
     Index,
     Tile,
     ceil_div,
+    columns_of,
     pypto_dtype,
     round_up,
     rows_of,
@@ -45,17 +46,33 @@ class Columns:
         return cls(task, min(task * tasks, outputs))
 
 
-def project(x: Tile, weight: Tile, first: Index, columns: Columns) -> Tile:
-    """x times one block of the weight's rows, from `first`. Leaves the vector tile set for it."""
+def multiply(x: Tile, weights: Tile, columns: Columns) -> Tile:
+    """x @ weights.T, for one block of weights. Leaves the vector tile set for the product."""
     rows, depth = x.shape
     set_cube_tile(rows, depth, columns.task, x.dtype)
     set_vector_tile([rows, columns.task])
-    return pypto.matmul(x, rows_of(weight, first, columns.block), DT_FP32, b_trans=True)
+    return pypto.matmul(x, weights, DT_FP32, b_trans=True)
 
 
-def silu(x: Tile) -> Tile:
-    """PyPTO's own sigmoid raises on a ragged tile."""
-    return x / (pypto.exp(x * -1.0) + 1.0)
+def project(x: Tile, weight: Tile, first: Index, columns: Columns) -> Tile:
+    """x times one block of the weight's rows, from `first`."""
+    return multiply(x, rows_of(weight, first, columns.block), columns)
+
+
+def weight_block(stack: Tile, matrix: Index, outputs: int, first: Index, columns: Columns) -> Tile:
+    """One block of one matrix, from a stack of matrices with `outputs` rows each."""
+    whole = outputs % columns.block == 0
+    valid = [columns.block if whole else (outputs - first).min(columns.block), stack.shape[1]]
+    offsets = [matrix * outputs + first, 0]
+    return pypto.view(stack, [columns.block, stack.shape[1]], offsets, valid_shape=valid)
+
+
+def gated(gate: Tile, up: Tile, limit: float | None) -> Tile:
+    """silu(gate) * up, clamped first if there is a limit."""
+    if limit is not None:
+        gate = pypto.minimum(gate, limit)
+        up = pypto.maximum(pypto.minimum(up, limit), -limit)
+    return gate / (pypto.exp(gate * -1.0) + 1.0) * up
 
 
 def linear(inputs: int, outputs: int, dtype: torch.dtype) -> Kernel:
@@ -97,7 +114,7 @@ def linear_residual(inputs: int, outputs: int, dtype: torch.dtype) -> Kernel:
     return linear_residual
 
 
-def swiglu(inputs: int, outputs: int, dtype: torch.dtype) -> Kernel:
+def swiglu(inputs: int, outputs: int, dtype: torch.dtype, limit: float | None = None) -> Kernel:
     """(x, gate, up) -> silu(x @ gate.T) * (x @ up.T), in `dtype`."""
     element, columns = pypto_dtype(dtype), Columns.of(inputs, outputs)
 
@@ -112,7 +129,31 @@ def swiglu(inputs: int, outputs: int, dtype: torch.dtype) -> Kernel:
         for column in pypto.loop(0, outputs, columns.block):
             for row in pypto.loop(0, x.shape[0], tile_rows):
                 rows = rows_of(x, row, tile_rows)
-                gated = silu(project(rows, gate, column, columns))
-                out[row:, column:] = pypto.cast(gated * project(rows, up, column, columns), element)
+                product = gated(
+                    project(rows, gate, column, columns), project(rows, up, column, columns), limit
+                )
+                out[row:, column:] = pypto.cast(product, element)
 
     return swiglu
+
+
+def grouped_linear(groups: int, inputs: int, outputs: int, dtype: torch.dtype) -> Kernel:
+    """(x, stacked weights) -> each group of x's columns times its own matrix, in `dtype`."""
+    element, columns = pypto_dtype(dtype), Columns.of(inputs, outputs)
+
+    @pypto.frontend.jit()
+    def grouped_linear(
+        x: pypto.Tensor([DYNAMIC, groups * inputs], element),
+        weights: pypto.Tensor([groups * outputs, inputs], element),
+        out: pypto.Tensor([DYNAMIC, groups * outputs], element),
+        tile_rows: int,
+    ):
+        for group in pypto.loop(groups):
+            for column in pypto.loop(0, outputs, columns.block):
+                for row in pypto.loop(0, x.shape[0], tile_rows):
+                    rows = columns_of(x, row, tile_rows, group * inputs, inputs)
+                    block = weight_block(weights, group, outputs, column, columns)
+                    product = pypto.cast(multiply(rows, block, columns), element)
+                    out[row:, group * outputs + column :] = product
+
+    return grouped_linear

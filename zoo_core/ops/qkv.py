@@ -8,7 +8,7 @@ from zoo_core.graph.call import Kernel
 from zoo_core.ops.kv_cache import write_rows
 from zoo_core.ops.norm import rms_normalize
 from zoo_core.ops.rope import rotate
-from zoo_core.ops.tiles import Index, Tile, pypto_dtype, rows_of, set_vector_tile
+from zoo_core.ops.tiles import VECTOR_ROWS, Index, Tile, pypto_dtype, rows_of, set_vector_tile
 
 _TILE_ELEMENTS = 4096  # the rotation keeps more tiles alive than most ops
 
@@ -48,7 +48,7 @@ def rope_and_cache(
         value_cache: pypto.Tensor([DYNAMIC, kv_heads * head_dim], element),
         queries: pypto.Tensor([DYNAMIC, heads, head_dim], element),
     ):
-        rows = 16  # vector work gains nothing from a taller body, and it compiles slower
+        rows = VECTOR_ROWS
         for row in pypto.loop(0, qkv.shape[0], rows):
             valid_rows = (qkv.shape[0] - row).min(rows)
             turn = rows_of(angles, row, rows)

@@ -2,11 +2,10 @@
 
 from functools import lru_cache
 
-import pypto
 import torch
 
 from zoo_core.checkpoint.rope import Rope
-from zoo_core.ops.tiles import Tile, with_rows
+from zoo_core.ops.tiles import Tile, join, last_axis
 from zoo_core.step import Step
 
 _SHORTEST_TABLE = 1024
@@ -26,8 +25,14 @@ def _table(rope: Rope, positions: int, device: torch.device) -> torch.Tensor:
 
 
 def rotate(x: Tile, angles: Tile) -> Tile:
-    """Rotate pairs (i, i + dim/2) of x [rows, heads, dim] by rows of `rope_angles`."""
+    """Rotate the pairs (i, i + dim/2) of x's last axis by rows of `rope_angles`."""
     dim = x.shape[-1]
-    swapped = pypto.concat([x[:, :, dim // 2 :], x[:, :, : dim // 2]], -1)
-    swapped = with_rows(swapped, x.valid_shape[0])
-    return x * angles[:, :, :dim] + swapped * angles[:, :, dim:]
+    swapped = join(last_axis(x, dim // 2, dim), last_axis(x, 0, dim // 2))
+    return x * last_axis(angles, 0, dim) + swapped * last_axis(angles, dim, 2 * dim)
+
+
+def pairs_to_halves(weight: torch.Tensor, axis: int, dim: int) -> torch.Tensor:
+    """Reorder the last `dim` entries of an axis, evens first, so that `rotate` turns neighbours."""
+    order = list(range(weight.shape[axis]))
+    order[-dim:] = order[-dim::2] + order[-dim + 1 :: 2]
+    return weight.index_select(axis, torch.tensor(order, device=weight.device))

@@ -10,7 +10,7 @@ Tile: TypeAlias = Any  # a pypto.Tensor inside a kernel
 Index: TypeAlias = Any  # an int, or a pypto.SymbolicScalar
 
 CUBE_CORES = 24
-VECTOR_CORES = 48
+VECTOR_ROWS = 16  # a loop body of vector work gains nothing from more, and compiles slower
 # 32 KB of FP32: the 192 KB vector buffer then holds an op's operands, double-buffered.
 VECTOR_TILE_ELEMENTS = 8192
 # Half of the 64 KB L0 buffers, and a little over half of L1's 512 KB, so that loads overlap work.
@@ -70,10 +70,32 @@ def rows_of(tensor: Tile, first: Index, count: int) -> Tile:
     return pypto.view(tensor, [count, *rest], [first] + [0] * len(rest))
 
 
+def whole_rows(tensor: Tile, first: Index, count: int) -> Tile:
+    """Rows of a matrix that are known to be all there."""
+    shape = [count, tensor.shape[1]]
+    return pypto.view(tensor, shape, [first, 0], valid_shape=shape)
+
+
+def columns_of(matrix: Tile, row: Index, rows: int, column: Index, columns: int) -> Tile:
+    """As `rows_of`, for columns that are known to be all there."""
+    valid = [(matrix.shape[0] - row).min(rows), columns]
+    return pypto.view(matrix, [rows, columns], [row, column], valid_shape=valid)
+
+
 def with_rows(tile: Tile, rows: Index) -> Tile:
     """Say again how many rows are valid, which a concat or a loop's carried value forgets."""
     shape = list(tile.shape)
     return pypto.view(tile, shape, [0] * len(shape), valid_shape=[rows, *shape[1:]])
+
+
+def last_axis(tile: Tile, first: int, end: int) -> Tile:
+    *outer, _ = tile.shape
+    return pypto.view(tile, [*outer, end - first], [0] * len(outer) + [first])
+
+
+def join(*tiles: Tile) -> Tile:
+    """Concatenate on the last axis, keeping the valid rows."""
+    return with_rows(pypto.concat(list(tiles), -1), tiles[-1].valid_shape[0])
 
 
 def to_fp32(tile: Tile) -> Tile:

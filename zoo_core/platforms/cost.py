@@ -59,7 +59,7 @@ def _disable_drawing(folder: Path) -> None:
 def _stand_in(tensor: torch.Tensor, dynamic: bool) -> torch.Tensor:
     """The simulator copies every argument, but reads only integers and dynamic shapes."""
     if tensor.dtype == torch.int32:
-        return torch.zeros(tensor.shape, dtype=tensor.dtype) if tensor.is_meta else tensor
+        return tensor
     return torch.empty(tensor.shape if dynamic else [1] * tensor.dim(), dtype=tensor.dtype)
 
 

@@ -3,8 +3,20 @@
 Nothing here may import zoo's loader or kernels, so that no bug can be on both sides.
 """
 
-from zoo_core.reference.activations import Reference, StageReference
+from zoo_core.reference.activations import Reference, Selection, StageReference
 from zoo_core.reference.decoder import pre_norm_reference
-from zoo_core.reference.streaming import StoredTensors, streamed_model
+from zoo_core.reference.experts import stream_experts
+from zoo_core.reference.selections import SelectionLog
+from zoo_core.reference.stored import StoredTensors
+from zoo_core.reference.streaming import streamed_model
 
-__all__ = ["Reference", "StageReference", "StoredTensors", "pre_norm_reference", "streamed_model"]
+__all__ = [
+    "Reference",
+    "Selection",
+    "SelectionLog",
+    "StageReference",
+    "StoredTensors",
+    "pre_norm_reference",
+    "stream_experts",
+    "streamed_model",
+]

@@ -1,15 +1,28 @@
 """What `reference_forward` returns. Tensors have a row a token, one sequence after another."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """A discrete choice, such as experts. Ours may differ from it only at a near-tie."""
+
+    chosen: Tensor
+    """[rows, count]; -1 at the end of a row that had fewer candidates."""
+    scores: Tensor
+    """[rows, candidates]: what was ranked; -inf where a candidate could not be chosen."""
+    roundings: int
+    """A near-tie is within this many roundings of the row's largest score."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageReference:
     output: Tensor
     """The residual stream after the stage, and so the next stage's input."""
+    selections: Mapping[str, Selection] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,12 @@ from torch import Tensor
 
 from zoo_core import progress
 from zoo_core.reference.activations import Reference, StageReference
+from zoo_core.reference.selections import SelectionLog
 
 
-def pre_norm_reference(model: Any, sequences: Sequence[Sequence[int]]) -> Reference:
+def pre_norm_reference(
+    model: Any, sequences: Sequence[Sequence[int]], selections: SelectionLog | None = None
+) -> Reference:
     """Run each sequence alone and uncached, recording the stream between the stages."""
     seen: dict[object, list[Tensor]] = defaultdict(list)
     layers = model.base_model.layers
@@ -31,12 +34,13 @@ def pre_norm_reference(model: Any, sequences: Sequence[Sequence[int]]) -> Refere
         for number, tokens in enumerate(sequences, start=1):
             progress.status(f"Running transformers: sequence {number} of {len(sequences)}")
             logits.append(model(torch.tensor([tokens]), use_cache=False).logits[0])
+    log = selections or SelectionLog()
     stages = [
         {
-            "attention": StageReference(output=torch.cat(seen.pop(layer.post_attention_layernorm))),
-            "mlp": StageReference(output=torch.cat(seen.pop(layer))),
+            name: StageReference(output=torch.cat(seen.pop(end)), selections=log.of(number, name))
+            for name, end in (("attention", layer.post_attention_layernorm), ("mlp", layer))
         }
-        for layer in layers
+        for number, layer in enumerate(layers)
     ]
     embedding = torch.cat(seen[layers[0].input_layernorm])
     return Reference(embedding=embedding, layers=stages, logits=torch.cat(logits))

@@ -1,54 +1,30 @@
 """Build a transformers model that holds a module's weights only while the module runs."""
 
-import json
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from zoo_core.errors import ZooError, first_line
-
-_PIECE_ELEMENTS = 2**21
-
-
-class StoredTensors:
-    """A checkpoint's tensors under the names of transformers' modules."""
-
-    def __init__(self, folder: Path) -> None:
-        self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
-        shards = {"model.safetensors"}
-        if not (folder / "model.safetensors").exists():
-            index = json.loads((folder / "model.safetensors.index.json").read_bytes())
-            shards = set(index["weight_map"].values())
-        self.files: dict[str, Path] = {}
-        for shard in shards:
-            with safe_open(folder / shard, "pt") as file:
-                self.files |= dict.fromkeys(file.keys(), folder / shard)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.files
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self.files:
-            raise ZooError(f"the reference needs the tensor {name}, which the checkpoint lacks")
-        with safe_open(self.files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+from zoo_core.reference.stored import StoredTensors
 
 
 def streamed_model(tensors: StoredTensors, layers: int) -> Any:
     """transformers' causal LM for the checkpoint, in FP32, cut to its first `layers` layers."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    settings = {k: v for k, v in tensors.config.items() if k != "auto_map"}
+    settings = {
+        k: v for k, v in tensors.config.items() if k not in ("auto_map", "quantization_config")
+    }
     try:
         config = AutoConfig.for_model(**settings)
         with torch.device("meta"):
             model: Any = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-                config, dtype=torch.float32, attn_implementation="eager"
+                config,
+                dtype=torch.float32,
+                attn_implementation="eager",
+                experts_implementation="eager",
             )
     except Exception as error:  # its config classes raise errors of many kinds
         cause = first_line(error.__cause__ or error)
@@ -59,7 +35,7 @@ def streamed_model(tensors: StoredTensors, layers: int) -> Any:
     table, head_weight = f"{names[embedding]}.weight", f"{names[head]}.weight"
     if head_weight not in tensors and config.tie_word_embeddings:
         head_weight = table
-    embedding.forward = lambda token_ids: tensors[table][token_ids].float()
+    embedding.forward = lambda token_ids: tensors.stored(table)[token_ids].float()
     for module, name in names.items():
         if type(module) is nn.Linear and module.bias is None:
             weight = head_weight if module is head else f"{name}.weight"
@@ -71,13 +47,11 @@ def streamed_model(tensors: StoredTensors, layers: int) -> Any:
 
 
 def _project(x: Tensor, tensors: StoredTensors, name: str) -> Tensor:
-    """nn.Linear, with the weight widened in pieces: an LM head is gigabytes in FP32."""
-    weight = tensors[name]
-    pieces = torch.split(weight, max(1, _PIECE_ELEMENTS // weight.shape[1]))
+    """nn.Linear, one piece of the weight at a time."""
     if not torch.backends.mkldnn.is_available() or not x.numel():
-        return torch.cat([x @ piece.float().T for piece in pieces], dim=-1)
+        return torch.cat([x @ piece.T for piece in tensors.pieces(name)], dim=-1)
     linear = torch.ops.mkldnn._linear_pointwise  # the same FP32 product, up to twice as fast
-    return torch.cat([linear(x, piece.float(), None, "none", [], "") for piece in pieces], dim=-1)
+    return torch.cat([linear(x, p, None, "none", [], "") for p in tensors.pieces(name)], dim=-1)
 
 
 def _compute_unstored_buffers(model: Any, module: nn.Module) -> None:
@@ -92,7 +66,9 @@ def _load_while_running(module: nn.Module, prefix: str, tensors: StoredTensors) 
     own = {name: value for name, value in module.state_dict().items() if "." not in name}
 
     def load(*_: object) -> None:
-        stored = {name: tensors[f"{prefix}.{name}"].to(own[name].dtype) for name in own}
+        # A plugin may have replaced a parameter since, as `stream_experts` does.
+        kept = (name for name in own if isinstance(getattr(module, name), Tensor))
+        stored = {name: tensors[f"{prefix}.{name}"].to(own[name].dtype) for name in kept}
         module.load_state_dict(stored, strict=False, assign=True)
 
     def release(*_: object) -> None:

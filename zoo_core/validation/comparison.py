@@ -11,11 +11,12 @@ from zoo_core import progress
 from zoo_core.checkpoint.reader import Checkpoint
 from zoo_core.errors import KernelError, ZooError
 from zoo_core.network import Network
-from zoo_core.reference import Reference
+from zoo_core.reference import Reference, StageReference
 from zoo_core.runner import Stage
 from zoo_core.step import Step, Tensors
 from zoo_core.validation import metrics
 from zoo_core.validation.report import Check
+from zoo_core.validation.selections import SelectionJudge
 from zoo_core.validation.workload import Workload
 
 _HEAD_ROWS = 133  # a tall tile and a ragged one, then a launch as short as a decode step
@@ -32,6 +33,7 @@ class Comparison:
         self.workload = workload
         self.reference = reference
         self.steps = [(network.step(step.chunks), step.rows) for step in workload.steps]
+        self._exact = network.spec.dtype == torch.float32
         self.layer: int | None = None
         self.stage = "embedding"
 
@@ -61,10 +63,11 @@ class Comparison:
             for name, stage in stages.items():
                 self.layer, self.stage = layer, name
                 given, expected = expected, references[name].output
-                alone = self._run_stage(stage, given, weights, caches[0])
-                # Judged on what the stage adds: the residual stream would hide an error.
-                yield self._judge_rows(alone - given, expected - given)
-                chained = self._run_stage(stage, chained, weights, caches[1])
+                yield from self._check_stage(stage, given, references[name], weights, caches[0])
+                # In FP32 a flipped near-tie would fail the logits; in BF16 the chain runs free.
+                steered = references[name].selections if self._exact else {}
+                judge = SelectionJudge(steered, self.network.spec.dtype, adopt_all=False)
+                chained = self._run_stage(stage, chained, weights, caches[1], judge)
             del weights, caches
         yield from self._head_checks(expected, chained, trained)
 
@@ -72,11 +75,29 @@ class Comparison:
         weights = self.network.weights(self.checkpoint, "embedding")
         return self._over_steps(lambda step, _: self.network.runner.embed(weights, step))
 
-    def _run_stage(self, stage: Stage, hidden: Tensor, weights: Tensors, caches: Tensors) -> Tensor:
-        place = self.network.platform.place
-        return self._over_steps(
-            lambda step, rows: stage(place(hidden[rows]), weights, caches, step)
-        )
+    def _check_stage(
+        self,
+        stage: Stage,
+        given: Tensor,
+        expected: StageReference,
+        weights: Tensors,
+        caches: Tensors,
+    ) -> Iterator[Check]:
+        judge = SelectionJudge(expected.selections, self.network.spec.dtype, adopt_all=True)
+        alone = self._run_stage(stage, given, weights, caches, judge)
+        for name, gaps in judge.gaps.items():
+            yield self._judge(f"choice of {name}", gaps, judge.limit(name))
+        # Judged on what the stage adds: the residual stream would hide an error.
+        yield self._judge_rows(alone - given, expected.output - given)
+
+    def _run_stage(
+        self, stage: Stage, hidden: Tensor, weights: Tensors, caches: Tensors, judge: SelectionJudge
+    ) -> Tensor:
+        def run(step: Step, rows: Tensor) -> Tensor:
+            self.network.launch.on_selection = partial(judge.see, rows)
+            return stage(self.network.platform.place(hidden[rows]), weights, caches, step)
+
+        return self._over_steps(run)
 
     def _over_steps(self, run: Callable[[Step, Tensor], Tensor]) -> Tensor:
         """Run every step in order, and put the rows back in the reference's order."""
@@ -104,7 +125,7 @@ class Comparison:
         picked = runner.pick(place(expected), expected.shape[1]).cpu().flatten()
         yield self._judge("logit behind the best", metrics.regret(expected, picked), 0.0)
         self.stage = "logits"
-        if self.network.spec.dtype == torch.float32:
+        if self._exact:
             errors = metrics.largest_difference(logits, expected)
             yield self._judge("largest difference", errors, metrics.FP32_LOGIT_LIMIT)
         else:

@@ -18,6 +18,7 @@ from zoo_core.errors import ZooError
 from zoo_core.network import Network
 from zoo_core.platforms import Platform
 from zoo_core.source import Source
+from zoo_core.step import random_tokens
 from zoo_core.validation import workload
 from zoo_core.validation.comparison import Comparison
 from zoo_core.validation.report import Inputs, Reduction, Report
@@ -64,7 +65,7 @@ def prepared(source: Source, platform: Platform, settings: Settings) -> Iterator
         sequences = (
             workload.text_tokens(lengths, Tokenizer(folder), vocabulary, seed)
             if trained
-            else workload.random_tokens(lengths, vocabulary, seed)
+            else random_tokens(lengths, vocabulary, seed)
         )
         work = workload.Workload(sequences, decode_steps, seed)
         yield Prepared(network, layers, folder, checkpoint, trained, work)
@@ -126,7 +127,7 @@ def _weights(source: Source, network: Network, seed: int) -> Iterator[Path]:
         return
     # On disk like any checkpoint, so that both sides' loaders are part of what is validated.
     with scratch_dir() as folder:
-        write_synthetic(folder, network.spec.config, network.layout, seed)
+        write_synthetic(folder, network.spec.config, network.layout, seed, network.config.fp8_block)
         yield folder
 
 

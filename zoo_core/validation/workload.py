@@ -24,11 +24,6 @@ def ragged_lengths(batch: int, longest: int) -> list[int]:
     return [max(1, min(length, longest)) for length in [*special, *spread][:batch]]
 
 
-def random_tokens(lengths: Sequence[int], vocabulary: int, seed: int) -> list[list[int]]:
-    generator = random.Random(seed)
-    return [[generator.randrange(vocabulary) for _ in range(length)] for length in lengths]
-
-
 def text_tokens(
     lengths: Sequence[int], tokenizer: Tokenizer, vocabulary: int, seed: int
 ) -> list[list[int]]:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from support.checkpoints import random_ids, save_checkpoint, transformers_logits
+from support.checkpoints import quantize_fp8, random_ids, save_checkpoint, transformers_logits
 from support.kernels import assert_every_kernel_is_sound
 
 import zoo_core
@@ -51,6 +51,14 @@ def test_agrees_with_transformers_in_fp32(tmp_path, platform, geometry):
     torch.testing.assert_close(logits, transformers_logits(tmp_path, ids), atol=1e-3, rtol=0)
     report = zoo_core.validate(tmp_path, platform=platform, dtype="float32", prompt_len=130)
     assert report.verdict == "pass", report.first_failure
+
+
+def test_an_fp8_release(tmp_path, platform):
+    folder = save_checkpoint(tmp_path / "fp8")
+    plain, ids = quantize_fp8(folder), random_ids(40)
+    logits = zoo_core.load(folder, platform=platform, dtype="float32").logits(ids)
+    torch.testing.assert_close(logits, transformers_logits(plain, ids), atol=1e-3, rtol=0)
+    assert zoo_core.validate(folder, platform=platform, prompt_len=20).verdict == "pass"
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -253,6 +253,24 @@ def _index_select(op: Op) -> Function:
     return run
 
 
+@opcode("GATHER_IN_UB", "GATHER_IN_L1")
+def _paged_gather(op: Op) -> Function:
+    page_size = op.attrs.get("blocksize") or op.attrs["block_size"]
+
+    def run(cache: Tensor, positions: Tensor, block_table: Tensor) -> Tensor:
+        places = _checked(positions, block_table.shape[1] * page_size)[0]
+        rows = block_table[0, places // page_size] * page_size + places % page_size
+        return cache.index_select(0, _checked(rows, len(cache)))
+
+    return run
+
+
+@opcode("CUM_SUM")
+def _cumulative_sum(op: Op) -> Function:
+    axis, dtype = op.attrs["axis"], op.outputs[0].dtype
+    return lambda x: x.cumsum(axis, dtype=dtype)
+
+
 @opcode("GATHER_ELEMENT")
 def _gather(op: Op) -> Function:
     axis = op.attrs["axis"]

@@ -1,0 +1,181 @@
+import json
+import shutil
+
+import pytest
+import torch
+from support.bugs import first_failure, plant
+from support.checkpoints import (
+    edit_json,
+    edit_tensors,
+    quantize_fp8,
+    random_ids,
+    save_checkpoint,
+    transformers_greedy,
+    transformers_logits,
+)
+from support.deepseek import TINY_V32
+from support.kernels import assert_every_kernel_is_sound, captured_calls
+
+import zoo_core
+import zoo_deepseek_v3_2.model  # so that planted bugs reach its imports
+from zoo_core.platforms import Emu
+
+PLUGIN = zoo_deepseek_v3_2.__name__
+GEOMETRIES = {
+    "tiny": {},
+    "all experts, odd sizes": {
+        "first_k_dense_replace": 0,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 5,
+        "num_key_value_heads": 5,
+        "kv_lora_rank": 144,
+        "index_topk": 21,
+        "index_n_heads": 24,
+        "n_routed_experts": 15,
+        "n_group": 5,
+        "topk_group": 3,
+        "num_experts_per_tok": 4,
+        "n_shared_experts": 2,
+        "norm_topk_prob": False,
+        "rms_norm_eps": 0.01,
+    },
+    "one group, no YaRN": {
+        "num_hidden_layers": 2,
+        "n_group": 1,
+        "topk_group": 1,
+        "rope_scaling": None,
+        "qk_rope_head_dim": 32,
+        "moe_intermediate_size": 160,
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def fp8(tmp_path_factory):
+    folder = save_checkpoint(tmp_path_factory.mktemp("v32") / "fp8", TINY_V32, num_hidden_layers=2)
+    quantize_fp8(folder, block=(64, 64))
+    return folder
+
+
+@pytest.mark.parametrize("storage", ["plain", "fp8"])
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_agrees_with_transformers_in_fp32(tmp_path, platform, geometry, storage):
+    folder = save_checkpoint(tmp_path / "model", TINY_V32, **GEOMETRIES[geometry])
+    plain = quantize_fp8(folder) if storage == "fp8" else folder
+    model, ids = zoo_core.load(folder, platform=platform, dtype="float32"), random_ids(140)
+    torch.testing.assert_close(
+        model.logits(ids), transformers_logits(plain, ids), atol=1e-3, rtol=0
+    )
+    prompts = [random_ids(length, seed=length) for length in (1, 15, 127)]
+    completions = model.generate(prompts, max_tokens=4, ignore_eos=True)
+    assert [c.token_ids for c in completions] == transformers_greedy(plain, prompts, 4)
+    report = zoo_core.validate(folder, platform=platform, dtype="float32", prompt_len=70, batch=2)
+    assert report.verdict == "pass", report.first_failure
+
+
+def test_a_top_k_of_more_than_one_tile(tmp_path, platform):
+    save_checkpoint(tmp_path, TINY_V32, num_hidden_layers=1, index_topk=520)
+    report = zoo_core.validate(tmp_path, None, platform, "float32", prompt_len=1100, batch=1)
+    assert report.verdict == "pass", report.first_failure
+
+
+def test_attention_reads_only_the_selected_positions(fp8):
+    calls = captured_calls(fp8, "float32", [random_ids(100)])
+    call = next(call for name, call in calls if name == "sparse_attention")
+    _, cache, _, _, selected, out = call.tensors
+    Emu().run(call)
+    expected, unselected = out.clone(), torch.ones(len(cache), dtype=torch.bool)
+    unselected[selected[0]] = False
+    cache[unselected] = torch.nan
+    Emu().run(call)
+    assert unselected[:101].sum() == 101 - 16
+    assert torch.equal(out, expected)
+
+
+def test_a_true_near_tie_passes(fp8, tmp_path, platform):
+    """Twin experts' scores differ by less than BF16 can see, so the two sides choose differently."""
+
+    def twin(tensors):
+        router, bias = (
+            f"model.layers.1.mlp.gate.{n}" for n in ("weight", "e_score_correction_bias")
+        )
+        tensors[router][1::2] = tensors[router][::2] * (1 + 1e-3 * torch.randn(8, 128))
+        tensors[bias][1::2] = tensors[bias][::2]
+
+    edit_tensors(shutil.copytree(fp8, tmp_path / "twins"), twin)
+    report = zoo_core.validate(tmp_path / "twins", platform=platform, prompt_len=60)
+    (choice,) = (check for check in report.checks if check.metric == "choice of experts")
+    assert report.verdict == "pass", report.first_failure
+    assert choice.error > 0
+
+
+BUGS = {
+    "the indexer turns adjacent pairs": (
+        f"{PLUGIN}.attention:Indexer",
+        'checkpoint.read(f"{prefix}.wq_b.weight", self.dtype)',
+        'checkpoint.read(f"{prefix}.wq_b.weight", self.dtype).view(32, 32, -1)'
+        "[:, [*range(0, 16, 2), *range(1, 16, 2), *range(16, 32)]].flatten(0, 1)",
+        (0, "attention", "choice of keys"),
+    ),
+    "the newest position is never selected": (
+        "zoo_core.ops.selection:select_keys",
+        "visible[:, 1:].float()",
+        "(visible[:, 1:] - (visible[:, 1:] > 16).int()).float()",
+        (0, "attention", "choice of keys"),
+    ),
+    "no YaRN softmax scale": (
+        f"{PLUGIN}.kernels.mla:sparse_attention",
+        "config.softmax_scale",
+        "48**-0.5",
+        (0, "attention", "relative L2"),
+    ),
+    "the bias is in the routing weights": (
+        f"{PLUGIN}.moe:MixtureOfExperts",
+        '"routing_weights", logits,',
+        '"routing_weights", (logits.sigmoid() + bias).logit(1e-3),',
+        (1, "mlp", "relative L2"),
+    ),
+    "no group limit": (
+        f"{PLUGIN}.kernels.router:choose_experts",
+        "pypto.eq(distance, 0.0)",
+        "pypto.ge(distance, 0.0)",
+        (1, "mlp", "choice of experts"),
+    ),
+    "one scale block is shifted": (
+        "zoo_core.checkpoint.quantized:dequantize_fp8",
+        "enumerate(scales.float())",
+        "enumerate(scales[[0, 1, 1]] if codes.shape == (192, 128) else scales)",
+        (0, "mlp", "relative L2"),
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_named(zoo, fp8, platform, monkeypatch, tmp_path, bug):
+    *edit, expected = BUGS[bug]
+    plant(monkeypatch, tmp_path, *edit)
+    failure = first_failure(zoo, fp8, "--prompt-len", 50, "--batch", 2, "--platform", platform)
+    assert (failure["layer"], failure["stage"], failure["metric"]) == expected
+
+
+def test_the_mtp_layer_is_accounted_for(zoo, fp8, tmp_path):
+    folder = shutil.copytree(fp8, tmp_path / "mtp")
+    edit_tensors(folder, lambda t: t.update({"model.layers.2.enorm.weight": torch.ones(128)}))
+    assert "enorm.weight, which the model would not use" in zoo("run", folder, "--validate")[2]
+    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    assert zoo_core.load(folder).logits([1]).shape == (1, 256)
+
+
+def test_every_kernel_agrees_with_sim_and_survives_lowering(fp8):
+    assert_every_kernel_is_sound(fp8, "bfloat16", [random_ids(19), random_ids(3)])
+
+
+def test_published_size(zoo):
+    assert json.loads(zoo("info", "deepseek-v3.2", "--json")[1])["parameters"] == 671_877_944_064
+
+
+def test_every_kernel_compiles_at_the_published_sizes(zoo):
+    status, out, err = zoo("run", "deepseek-v3.2", "--compile-only", "--json")
+    assert status == 0, err
+    compiled = {kernel["name"] for kernel in json.loads(out)["kernels"]}
+    assert compiled == set(json.loads(zoo("info", "deepseek-v3.2", "--json")[1])["kernels"])

@@ -1,0 +1,78 @@
+"""DeepSeek V3.2's config.json."""
+
+from typing import Literal
+
+import pydantic
+
+from zoo_core.plugin import DecoderConfig, Rope, Size
+
+_LARGEST_TOP_K = 4096  # PyPTO's topk needs k within one tile
+
+
+class DeepseekV32Config(DecoderConfig, frozen=True):
+    intermediate_size: Size
+    num_attention_heads: Size
+    q_lora_rank: Size
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    qk_rope_head_dim: Size
+    v_head_dim: Size
+    index_n_heads: Size
+    index_head_dim: Size
+    index_topk: Size = pydantic.Field(le=_LARGEST_TOP_K)
+    moe_intermediate_size: Size
+    n_routed_experts: Size
+    num_experts_per_tok: Size
+    n_shared_experts: Size = 1
+    n_group: Size = 8
+    topk_group: Size = 4
+    norm_topk_prob: bool = True
+    routed_scaling_factor: pydantic.FiniteFloat = 2.5
+    first_k_dense_replace: pydantic.NonNegativeInt = 3
+    mlp_layer_types: tuple[Literal["dense", "sparse"], ...] | None = None
+    num_nextn_predict_layers: Literal[0, 1] = 0
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    moe_layer_freq: Literal[1] = 1
+    attention_bias: Literal[False] = False
+
+    @pydantic.model_validator(mode="after")
+    def _check_sizes(self) -> "DeepseekV32Config":
+        experts, groups = self.n_routed_experts, self.n_group
+        if experts % groups or experts < 2 * groups:
+            raise ValueError(
+                f"n_routed_experts ({experts}) must fill n_group ({groups}) groups of two or more"
+            )
+        if self.topk_group > groups or self.num_experts_per_tok > self.topk_group * self.group_size:
+            raise ValueError(
+                f"num_experts_per_tok ({self.num_experts_per_tok}) cannot be chosen from "
+                f"topk_group ({self.topk_group}) of {groups} groups of {self.group_size}"
+            )
+        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim > self.index_head_dim:
+            raise ValueError(
+                f"qk_rope_head_dim ({self.qk_rope_head_dim}) must be even, "
+                f"and at most index_head_dim ({self.index_head_dim})"
+            )
+        if self.mlp_layer_types is not None and len(self.mlp_layer_types) != self.num_hidden_layers:
+            raise ValueError(f"mlp_layer_types must have {self.num_hidden_layers} entries")
+        return self
+
+    @property
+    def group_size(self) -> int:
+        return self.n_routed_experts // self.n_group
+
+    def is_dense(self, layer: int) -> bool:
+        if self.mlp_layer_types is None:
+            return layer < self.first_k_dense_replace
+        return self.mlp_layer_types[layer] == "dense"
+
+    @property
+    def rope(self) -> Rope:
+        return Rope(self.qk_rope_head_dim, self.rope_parameters)
+
+    @property
+    def softmax_scale(self) -> float:
+        """YaRN's gain applies to the whole of each score, not just its rotated part."""
+        rope = self.rope_parameters
+        stretched = rope.rope_type != "default" and rope.mscale_all_dim
+        gain = rope.yarn_gain(rope.mscale_all_dim or 0.0) if stretched else 1.0
+        return float(gain**2 * (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5)

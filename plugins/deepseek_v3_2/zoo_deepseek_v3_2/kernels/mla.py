@@ -1,0 +1,120 @@
+"""Multi-head latent attention. The cache holds one row a token: its latent, then its RoPE key."""
+
+import pypto
+import torch
+from pypto import DT_FP32, DT_INT32, DYNAMIC
+
+from zoo_core.ops.attention import KEYS_PER_TILE, OnlineSoftmax, scores_of
+from zoo_core.ops.kv_cache import gather_rows, write_rows
+from zoo_core.ops.linear import Columns, multiply
+from zoo_core.ops.norm import rms_normalize
+from zoo_core.ops.rope import rotate
+from zoo_core.ops.tiles import (
+    VECTOR_ROWS,
+    columns_of,
+    join,
+    pypto_dtype,
+    rows_of,
+    set_vector_tile,
+    whole_rows,
+)
+from zoo_core.plugin import Kernel
+from zoo_deepseek_v3_2.config import DeepseekV32Config
+
+_LATENT_EPS = 1e-6  # fixed in the model, whatever rms_norm_eps is
+
+
+def mla_latents(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
+    """(down projections, two norm weights, angles, slots, cache) -> the query latent."""
+    element = pypto_dtype(dtype)
+    q_rank, kv_rank, rope_dim = config.q_lora_rank, config.kv_lora_rank, config.qk_rope_head_dim
+
+    @pypto.frontend.jit()
+    def mla_latents(
+        down: pypto.Tensor([DYNAMIC, q_rank + kv_rank + rope_dim], DT_FP32),
+        q_norm: pypto.Tensor([1, q_rank], DT_FP32),
+        kv_norm: pypto.Tensor([1, kv_rank], DT_FP32),
+        angles: pypto.Tensor([DYNAMIC, 2 * rope_dim], DT_FP32),
+        slots: pypto.Tensor([1, DYNAMIC], DT_INT32),
+        cache: pypto.Tensor([DYNAMIC, kv_rank + rope_dim], element),
+        q_latent: pypto.Tensor([DYNAMIC, q_rank], element),
+    ):
+        for row in pypto.loop(0, down.shape[0], VECTOR_ROWS):
+            set_vector_tile([VECTOR_ROWS, q_rank])
+            q = rms_normalize(columns_of(down, row, VECTOR_ROWS, 0, q_rank), _LATENT_EPS)
+            q_latent[row:, 0:] = pypto.cast(q * q_norm, element)
+            set_vector_tile([VECTOR_ROWS, kv_rank])
+            kv = rms_normalize(columns_of(down, row, VECTOR_ROWS, q_rank, kv_rank), _LATENT_EPS)
+            key = columns_of(down, row, VECTOR_ROWS, q_rank + kv_rank, rope_dim)
+            key = rotate(key, rows_of(angles, row, VECTOR_ROWS))
+            write_rows(cache, slots, row, join(kv * kv_norm, key))
+
+    return mla_latents
+
+
+def mla_queries(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
+    """(queries, the key half of kv_b_proj transposed, angles) -> queries for the cached rows.
+
+    Absorbing the key projection into the query means that the cache is never expanded.
+    """
+    element, heads, kv_rank = pypto_dtype(dtype), config.num_attention_heads, config.kv_lora_rank
+    plain_dim, rope_dim = config.qk_nope_head_dim, config.qk_rope_head_dim
+    columns = Columns(task=min(kv_rank, 256), block=kv_rank)
+
+    @pypto.frontend.jit()
+    def mla_queries(
+        queries: pypto.Tensor([DYNAMIC, heads * (plain_dim + rope_dim)], DT_FP32),
+        key_up: pypto.Tensor([heads * kv_rank, plain_dim], element),
+        angles: pypto.Tensor([DYNAMIC, 2 * rope_dim], DT_FP32),
+        out: pypto.Tensor([DYNAMIC, heads * (kv_rank + rope_dim)], element),
+        tile_rows: int,
+    ):
+        for head in pypto.loop(heads):
+            for row in pypto.loop(0, queries.shape[0], tile_rows):
+                source, target = [head * (plain_dim + rope_dim), head * (kv_rank + rope_dim)]
+                set_vector_tile([tile_rows, plain_dim])
+                plain = pypto.cast(columns_of(queries, row, tile_rows, source, plain_dim), element)
+                absorbed = multiply(plain, whole_rows(key_up, head * kv_rank, kv_rank), columns)
+                out[row:, target:] = pypto.cast(absorbed, element)
+                set_vector_tile([tile_rows, rope_dim], 4096)
+                turned = columns_of(queries, row, tile_rows, source + plain_dim, rope_dim)
+                turned = rotate(turned, rows_of(angles, row, tile_rows))
+                out[row:, target + kv_rank :] = pypto.cast(turned, element)
+
+    return mla_queries
+
+
+def sparse_attention(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
+    """(queries, cache, block table, `Step.visible_keys`, selected positions) -> mixed latents.
+
+    Only the selected rows of the cache are read. Queries and output have a row a head.
+    """
+    element, heads, kv_rank = pypto_dtype(dtype), config.num_attention_heads, config.kv_lora_rank
+    width, top_k, scale = kv_rank + config.qk_rope_head_dim, config.index_topk, config.softmax_scale
+    tile, context = min(top_k, KEYS_PER_TILE), config.context_limit
+
+    @pypto.frontend.jit()
+    def sparse_attention(
+        queries: pypto.Tensor([DYNAMIC, width], element),
+        cache: pypto.Tensor([DYNAMIC, width], element),
+        block_table: pypto.Tensor([DYNAMIC, DYNAMIC], DT_INT32),
+        visible: pypto.Tensor([DYNAMIC, 2], DT_INT32),
+        selected: pypto.Tensor([DYNAMIC, top_k], DT_INT32),
+        out: pypto.Tensor([DYNAMIC, kv_rank], element),
+    ):
+        for token in pypto.loop(visible.shape[0]):
+            count = visible[token, 1].min(top_k)
+            softmax = OnlineSoftmax(heads, kv_rank, heads)
+            for block in pypto.loop(pypto.ceildiv(count, tile)):
+                length = (count - block * tile).min(tile)
+                positions = pypto.view(
+                    selected, [1, tile], [token, block * tile], valid_shape=[1, length]
+                )
+                keys = gather_rows(cache, block_table, visible[token, 0], positions, context)
+                scores = scores_of(whole_rows(queries, token * heads, heads), keys, scale)
+                values = pypto.view(keys, [tile, kv_rank], [0, 0], valid_shape=[length, kv_rank])
+                mix, total = softmax.add(scores, values, block)
+                if pypto.is_loop_end(block):
+                    out[token * heads :, 0:] = pypto.cast(mix / total, element)
+
+    return sparse_attention

@@ -1,0 +1,126 @@
+"""Routed experts. Tokens are grouped by expert, and an expert with no tokens is never read."""
+
+from dataclasses import dataclass
+
+import pypto
+import torch
+from pypto import DT_FP32, DT_INT32, DYNAMIC
+from torch import Tensor
+
+from zoo_core.checkpoint.layout import Stored
+from zoo_core.checkpoint.reader import Checkpoint
+from zoo_core.graph.call import Kernel
+from zoo_core.ops import grouping
+from zoo_core.ops.blocks import GatedMlp
+from zoo_core.ops.linear import Columns, gated, multiply, weight_block
+from zoo_core.ops.tiles import Index, Tile, pypto_dtype
+from zoo_core.step import Launcher, Tensors, tile_rows_for
+
+
+def _expert_rows(x: Tile, extents: Tile, expert: Index, offset: Index, count: int) -> Tile:
+    valid = [(extents[1, expert] - offset).min(count), x.shape[1]]
+    return pypto.view(x, [count, x.shape[1]], [extents[0, expert] + offset, 0], valid_shape=valid)
+
+
+def expert_swiglu(mlp: GatedMlp) -> Kernel:
+    """(sorted rows, stacked gates, stacked ups, extents) -> each row's expert's activation."""
+    width, inner, limit, element = mlp.width, mlp.inner, mlp.limit, pypto_dtype(mlp.dtype)
+    columns = Columns.of(width, inner)
+
+    @pypto.frontend.jit()
+    def expert_swiglu(
+        x: pypto.Tensor([DYNAMIC, width], element),
+        gates: pypto.Tensor([DYNAMIC, width], element),
+        ups: pypto.Tensor([DYNAMIC, width], element),
+        extents: pypto.Tensor([2, DYNAMIC], DT_INT32),
+        out: pypto.Tensor([DYNAMIC, inner], element),
+        tile_rows: int,
+    ):
+        for expert in pypto.loop(extents.shape[1]):
+            for column in pypto.loop(0, inner, columns.block):
+                for offset in pypto.loop(0, extents[1, expert], tile_rows):
+                    rows = _expert_rows(x, extents, expert, offset, tile_rows)
+                    block = (expert, inner, column, columns)
+                    gate = multiply(rows, weight_block(gates, *block), columns)
+                    up = multiply(rows, weight_block(ups, *block), columns)
+                    out[extents[0, expert] + offset :, column:] = pypto.cast(
+                        gated(gate, up, limit), element
+                    )
+
+    return expert_swiglu
+
+
+def expert_down(mlp: GatedMlp) -> Kernel:
+    """(activations, stacked down projections, extents) -> each row's expert's output, in FP32."""
+    width, inner, element = mlp.width, mlp.inner, pypto_dtype(mlp.dtype)
+    columns = Columns.of(inner, width)
+
+    @pypto.frontend.jit()
+    def expert_down(
+        x: pypto.Tensor([DYNAMIC, inner], element),
+        downs: pypto.Tensor([DYNAMIC, inner], element),
+        extents: pypto.Tensor([2, DYNAMIC], DT_INT32),
+        out: pypto.Tensor([DYNAMIC, width], DT_FP32),
+        tile_rows: int,
+    ):
+        for expert in pypto.loop(extents.shape[1]):
+            for column in pypto.loop(0, width, columns.block):
+                for offset in pypto.loop(0, extents[1, expert], tile_rows):
+                    rows = _expert_rows(x, extents, expert, offset, tile_rows)
+                    weights = weight_block(downs, expert, width, column, columns)
+                    out[extents[0, expert] + offset :, column:] = multiply(rows, weights, columns)
+
+    return expert_down
+
+
+@dataclass(frozen=True)
+class RoutedExperts:
+    """`count` MLPs like `mlp`, of which each token uses `chosen`."""
+
+    mlp: GatedMlp
+    count: int
+    chosen: int
+
+    def layout(self, prefix: str) -> dict[str, Stored]:
+        experts = (self.mlp.layout(f"{prefix}.{expert}") for expert in range(self.count))
+        return {name: stored for expert in experts for name, stored in expert.items()}
+
+    def weights(self, checkpoint: Checkpoint, prefix: str) -> Tensors:
+        stacks = {
+            f"expert_{part}": checkpoint.stack(
+                [f"{prefix}.{expert}.{stored}.weight" for expert in range(self.count)],
+                self.mlp.dtype,
+            )
+            for part, stored in zip(("gate", "up", "down"), self.mlp.stored_as, strict=True)
+        }
+        return {**stacks, "expert_ids": torch.arange(self.count, dtype=torch.float32)[None]}
+
+    def kernels(self) -> dict[str, Kernel]:
+        return {
+            "sort_by_expert": grouping.sort_by_expert(self.count),
+            "dispatch": grouping.dispatch(self.mlp.width, self.chosen, self.mlp.dtype),
+            "expert_swiglu": expert_swiglu(self.mlp),
+            "expert_down": expert_down(self.mlp),
+            "combine": grouping.combine(self.mlp.width, self.chosen),
+        }
+
+    def __call__(
+        self,
+        launch: Launcher,
+        x: Tensor,
+        base: Tensor,
+        picks: Tensor,
+        shares: Tensor,
+        weights: Tensors,
+    ) -> Tensor:
+        """base + the sum of each token's picked experts, weighted by their shares."""
+        rows, extents = launch("sort_by_expert", picks.view(-1, 1), weights["expert_ids"])
+        rows = rows.view(picks.shape)
+        grouped = launch.blank([picks.numel(), self.mlp.width], self.mlp.dtype)
+        launch("dispatch", x, rows, grouped)
+        tile_rows = tile_rows_for(picks.numel() // self.count)
+        gates, ups, downs = (weights[f"expert_{part}"] for part in ("gate", "up", "down"))
+        inner = launch("expert_swiglu", grouped, gates, ups, extents, tile_rows=tile_rows)
+        outputs = launch("expert_down", inner, downs, extents, tile_rows=tile_rows)
+        total: Tensor = launch("combine", base, outputs, rows, shares)
+        return total

@@ -1,0 +1,109 @@
+"""Sort (token, expert) pairs by expert, on the device, and move their rows."""
+
+import pypto
+import torch
+from pypto import DT_FP32, DT_INT32, DYNAMIC
+
+from zoo_core.graph.call import Kernel
+from zoo_core.ops.tiles import (
+    Index,
+    Tile,
+    pypto_dtype,
+    round_up,
+    rows_of,
+    set_vector_tile,
+    to_fp32,
+    whole_rows,
+)
+
+_PAIRS = 32
+
+
+def _one_hot(pairs: Tile, first: Index, expert_ids: Tile) -> Tile:
+    """[pairs, experts], by arithmetic: the vector unit cannot compare integers."""
+    experts = expert_ids.shape[1]
+    pypto.set_vec_tile_shapes(_PAIRS, min(round_up(experts, 16), 128))
+    picks = to_fp32(rows_of(pairs, first, _PAIRS))
+    valid = [picks.valid_shape[0], experts]
+    ids = pypto.expand_clone(expert_ids, [_PAIRS, experts], valid_shape=valid)
+    return pypto.maximum(pypto.abs(ids - picks) * -1.0 + 1.0, 0.0)
+
+
+def _to_int32(x: Tile) -> Tile:
+    return pypto.cast(x, DT_INT32, pypto.CastMode.CAST_RINT)
+
+
+def sort_by_expert(experts: int) -> Kernel:
+    """(each pair's expert, expert ids FP32 [1, experts]) -> (each pair's sorted row, extents).
+
+    The extents are each expert's first row and its number of rows.
+    """
+
+    @pypto.frontend.jit()
+    def sort_by_expert(
+        pairs: pypto.Tensor([DYNAMIC, 1], DT_INT32),
+        expert_ids: pypto.Tensor([1, experts], DT_FP32),
+        rows: pypto.Tensor([DYNAMIC, 1], DT_INT32),
+        extents: pypto.Tensor([2, experts], DT_INT32),
+    ):
+        counts = pypto.tensor([1, experts], DT_FP32, "counts")
+        next_row = pypto.tensor([1, experts], DT_FP32, "next_row")
+        for first in pypto.loop(0, pairs.shape[0], _PAIRS):
+            if pypto.is_loop_begin(first):
+                counts[:] = pypto.sum(_one_hot(pairs, first, expert_ids), 0, keepdim=True)
+            else:
+                counts[:] = counts + pypto.sum(_one_hot(pairs, first, expert_ids), 0, keepdim=True)
+        for _ in pypto.loop(1):
+            set_vector_tile([1, experts])
+            next_row[:] = pypto.cumsum(counts, 1) - counts
+            extents[0:, 0:] = _to_int32(next_row)
+            extents[1:, 0:] = _to_int32(counts)
+        for first in pypto.loop(0, pairs.shape[0], _PAIRS):
+            hits = _one_hot(pairs, first, expert_ids)
+            places = (pypto.cumsum(hits, 0) - hits + next_row) * hits
+            rows[first:, 0:] = _to_int32(pypto.sum(places, -1, keepdim=True))
+            next_row[:] = next_row + pypto.sum(hits, 0, keepdim=True)
+
+    return sort_by_expert
+
+
+def dispatch(width: int, chosen: int, dtype: torch.dtype) -> Kernel:
+    """(x, each pair's sorted row, out): copy each token to its experts' rows."""
+    element = pypto_dtype(dtype)
+
+    @pypto.frontend.jit()
+    def dispatch(
+        x: pypto.Tensor([DYNAMIC, width], element),
+        rows: pypto.Tensor([DYNAMIC, chosen], DT_INT32),
+        out: pypto.Tensor([DYNAMIC, width], element),
+    ):
+        for token in pypto.loop(x.shape[0]):
+            set_vector_tile([1, width])
+            for pick in range(chosen):
+                out[rows[token, pick] :, 0:] = whole_rows(x, token, 1)
+
+    return dispatch
+
+
+def combine(width: int, chosen: int) -> Kernel:
+    """(base, the experts' outputs, sorted rows, weights) -> base + each token's weighted sum."""
+
+    def mixed(total: Tile, outputs: Tile, rows: Tile, weights: Tile, token: Index) -> Tile:
+        for pick in range(chosen):
+            weight = pypto.view(weights, [1, 1], [token, pick], valid_shape=[1, 1])
+            total = total + whole_rows(outputs, rows[token, pick], 1) * weight
+        return total
+
+    @pypto.frontend.jit()
+    def combine(
+        base: pypto.Tensor([DYNAMIC, width], DT_FP32),
+        outputs: pypto.Tensor([DYNAMIC, width], DT_FP32),
+        rows: pypto.Tensor([DYNAMIC, chosen], DT_INT32),
+        weights: pypto.Tensor([DYNAMIC, chosen], DT_FP32),
+        out: pypto.Tensor([DYNAMIC, width], DT_FP32),
+    ):
+        for token in pypto.loop(base.shape[0]):
+            set_vector_tile([1, width], 4096)
+            out[token:, 0:] = mixed(whole_rows(base, token, 1), outputs, rows, weights, token)
+
+    return combine

@@ -1,0 +1,60 @@
+"""Collect the discrete choices that transformers makes, one sequence after another."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from zoo_core.reference.activations import Selection
+
+# A router's score is one product of rounded inputs; an indexer's comes through several.
+_ROUNDINGS = {"keys": 8}
+_USUAL_ROUNDINGS = 2
+
+
+class SelectionLog:
+    def __init__(self) -> None:
+        self._seen: dict[tuple[int, str], dict[str, list[tuple[Tensor, Tensor]]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+
+    def add(self, layer: int, stage: str, name: str, chosen: Tensor, scores: Tensor) -> None:
+        """One sequence's rows, as in `Selection`."""
+        self._seen[layer, stage][name].append((chosen.long(), scores.float()))
+
+    @contextmanager
+    def watching_top_k(self, modeling: ModuleType, indexers: Sequence[Any]) -> Iterator[None]:
+        """Log each layer's indexer (or None), whose scores only `select_topk_indices` sees."""
+        select, running = modeling.select_topk_indices, [0]
+
+        def logged(scores: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            chosen: Tensor = select(scores, *args, **kwargs)
+            self.add(running[-1], "attention", "keys", chosen[0], scores[0])
+            return chosen
+
+        for layer, indexer in enumerate(indexers):
+            if indexer is not None:
+                indexer.register_forward_pre_hook(lambda *_, layer=layer: running.append(layer))
+        with patch.object(modeling, "select_topk_indices", logged):
+            yield
+
+    def of(self, layer: int, stage: str) -> dict[str, Selection]:
+        return {
+            name: Selection(
+                chosen=_joined([chosen for chosen, _ in parts], -1),
+                scores=_joined([scores for _, scores in parts], -torch.inf),
+                roundings=_ROUNDINGS.get(name, _USUAL_ROUNDINGS),
+            )
+            for name, parts in self._seen.pop((layer, stage), {}).items()
+        }
+
+
+def _joined(parts: list[Tensor], fill: float) -> Tensor:
+    width = max(1, *(part.shape[1] for part in parts))
+    return torch.cat([pad(part, (0, width - part.shape[1]), value=fill) for part in parts])

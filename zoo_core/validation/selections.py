@@ -1,0 +1,62 @@
+"""The rule for discrete choices: ours may differ from the reference's only at a near-tie."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from zoo_core.reference import Selection
+
+# FP32's own unit is 6e-8, but a score is a long sum, taken in another order.
+_ROUNDING = {torch.bfloat16: 2.0**-8, torch.float32: 1e-5}
+
+
+def selection_gaps(ours: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:
+    """By how much the best candidate that we passed over beats the worst that we took.
+
+    It is measured in the reference's scores, relative to the row's largest. A choice that is out
+    of range, repeated or forbidden is infinitely wrong. Only as many of a row's choices count as
+    the reference made.
+    """
+    wanted = (chosen >= 0).sum(1, keepdim=True)
+    counted = torch.arange(ours.shape[1]) < wanted
+    in_range = (ours >= 0) & (ours < scores.shape[1])
+    taken = torch.zeros_like(scores, dtype=torch.int32)
+    taken.scatter_add_(1, (ours * in_range).long(), (counted & in_range).int())
+    worst_taken = scores.masked_fill(taken == 0, torch.inf).amin(1)
+    best_left = scores.masked_fill(taken > 0, -torch.inf).amax(1)
+    largest = scores.nan_to_num(neginf=0.0).abs().amax(1)
+    gaps = torch.where(best_left > worst_taken, (best_left - worst_taken) / largest, 0.0)
+    valid = ((taken > 0).sum(1) == wanted[:, 0]) & ~scores.isnan().any(1)
+    return torch.where(valid, gaps, torch.inf)
+
+
+class SelectionJudge:
+    """Sees a stage's choices step by step, and puts the reference's in their place.
+
+    The stage's output can then be compared on every row, with no budget of outliers. Without
+    `adopt_all`, only near-ties are replaced.
+    """
+
+    def __init__(
+        self, expected: Mapping[str, Selection], dtype: torch.dtype, *, adopt_all: bool
+    ) -> None:
+        self._expected = expected
+        self._rounding = _ROUNDING[dtype]
+        self._adopt_all = adopt_all
+        # A row that the runner never reports stays wrong.
+        self.gaps = {n: torch.full((len(s.chosen),), torch.inf) for n, s in expected.items()}
+
+    def limit(self, name: str) -> float:
+        return self._expected[name].roundings * self._rounding
+
+    def see(self, rows: Tensor, name: str, indices: Tensor) -> None:
+        if name not in self._expected:
+            return
+        ours, chosen = indices.cpu().clone(), self._expected[name].chosen[rows]
+        gaps = selection_gaps(ours, chosen, self._expected[name].scores[rows])
+        self.gaps[name][rows] = gaps
+        adopted = ((gaps <= self.limit(name)) | self._adopt_all)[:, None] & (chosen >= 0)
+        width = min(chosen.shape[1], ours.shape[1])
+        ours[:, :width] = torch.where(adopted[:, :width], chosen[:, :width], ours[:, :width])
+        indices.copy_(ours)
