@@ -26,7 +26,7 @@ def test_top_keys_merges_every_stretch_and_ignores_hidden_keys(platform, count):
 def test_sort_by_expert_is_a_stable_sort(platform, pairs, experts):
     launch = launcher({"sort": grouping.sort_by_expert(experts)}, platform)
     picks = torch.randint(experts, (pairs, 1), dtype=torch.int32)
-    rows, (starts, counts) = launch("sort", picks, torch.arange(float(experts))[None])
+    rows, (starts, counts) = launch("sort", picks, *grouping.sorting_tables(experts).values())
     assert rows.flatten().tolist() == picks.flatten().argsort(stable=True).argsort().tolist()
     assert counts.tolist() == picks.flatten().bincount(minlength=experts).tolist()
     assert starts.tolist() == (counts.cumsum(0) - counts).tolist()
@@ -47,7 +47,7 @@ def test_routed_experts_read_only_the_chosen(platform, tokens):
     x, base, shares = torch.randn(tokens, 72), torch.randn(tokens, 72), torch.rand(tokens, 2)
     stacks = {"expert_gate": gate, "expert_up": up, "expert_down": down}
     weights = {name: launch.place(stack.flatten(0, 1)) for name, stack in stacks.items()}
-    weights["expert_ids"] = launch.place(torch.arange(6.0)[None])
+    weights |= {name: launch.place(t) for name, t in grouping.sorting_tables(6).items()}
     result = experts(launch, *map(launch.place, (x, base, picks, shares)), weights)
     gated, plain = (torch.einsum("tkih,th->tki", stack[picks], x) for stack in (gate, up))
     inner = functional.silu(gated.clamp(max=0.7)) * plain.clamp(-0.7, 0.7)

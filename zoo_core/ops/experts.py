@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import pypto
-import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 from torch import Tensor
 
@@ -93,7 +92,7 @@ class RoutedExperts:
             )
             for part, stored in zip(("gate", "up", "down"), self.mlp.stored_as, strict=True)
         }
-        return {**stacks, "expert_ids": torch.arange(self.count, dtype=torch.float32)[None]}
+        return stacks | grouping.sorting_tables(self.count)
 
     def kernels(self) -> dict[str, Kernel]:
         return {
@@ -114,7 +113,8 @@ class RoutedExperts:
         weights: Tensors,
     ) -> Tensor:
         """base + the sum of each token's picked experts, weighted by their shares."""
-        rows, extents = launch("sort_by_expert", picks.view(-1, 1), weights["expert_ids"])
+        tables = (weights["expert_ids"], weights["earlier_pairs"])
+        rows, extents = launch("sort_by_expert", picks.view(-1, 1), *tables)
         rows = rows.view(picks.shape)
         grouped = launch.blank([picks.numel(), self.mlp.width], self.mlp.dtype)
         launch("dispatch", x, rows, grouped)

@@ -11,9 +11,11 @@ from zoo_core.ops.tiles import (
     pypto_dtype,
     round_up,
     rows_of,
+    set_cube_tile,
     set_vector_tile,
     to_fp32,
     whole_rows,
+    with_rows,
 )
 
 _PAIRS = 32
@@ -29,12 +31,28 @@ def _one_hot(pairs: Tile, first: Index, expert_ids: Tile) -> Tile:
     return pypto.maximum(pypto.abs(ids - picks) * -1.0 + 1.0, 0.0)
 
 
+def sorting_tables(experts: int) -> dict[str, torch.Tensor]:
+    """The constant inputs of `sort_by_expert`."""
+    return {
+        "expert_ids": torch.arange(experts, dtype=torch.float32)[None],
+        "earlier_pairs": torch.ones(_PAIRS, _PAIRS).tril(-1),
+    }
+
+
+def _earlier_hits(earlier: Tile, hits: Tile) -> Tile:
+    """A running count down the rows, as a product: cumsum cannot lower a ragged tile."""
+    pairs, experts = hits.valid_shape[0], hits.shape[1]
+    set_cube_tile(_PAIRS, _PAIRS, min(experts, 128), DT_FP32)
+    triangle = pypto.view(earlier, earlier.shape, [0, 0], valid_shape=[pairs, pairs])
+    return with_rows(pypto.matmul(triangle, hits, DT_FP32), pairs)
+
+
 def _to_int32(x: Tile) -> Tile:
     return pypto.cast(x, DT_INT32, pypto.CastMode.CAST_RINT)
 
 
 def sort_by_expert(experts: int) -> Kernel:
-    """(each pair's expert, expert ids FP32 [1, experts]) -> (each pair's sorted row, extents).
+    """(each pair's expert, `sorting_tables`) -> (each pair's sorted row, extents).
 
     The extents are each expert's first row and its number of rows.
     """
@@ -43,6 +61,7 @@ def sort_by_expert(experts: int) -> Kernel:
     def sort_by_expert(
         pairs: pypto.Tensor([DYNAMIC, 1], DT_INT32),
         expert_ids: pypto.Tensor([1, experts], DT_FP32),
+        earlier: pypto.Tensor([_PAIRS, _PAIRS], DT_FP32),
         rows: pypto.Tensor([DYNAMIC, 1], DT_INT32),
         extents: pypto.Tensor([2, experts], DT_INT32),
     ):
@@ -60,7 +79,7 @@ def sort_by_expert(experts: int) -> Kernel:
             extents[1:, 0:] = _to_int32(counts)
         for first in pypto.loop(0, pairs.shape[0], _PAIRS):
             hits = _one_hot(pairs, first, expert_ids)
-            places = (pypto.cumsum(hits, 0) - hits + next_row) * hits
+            places = (_earlier_hits(earlier, hits) + next_row) * hits
             rows[first:, 0:] = _to_int32(pypto.sum(places, -1, keepdim=True))
             next_row[:] = next_row + pypto.sum(hits, 0, keepdim=True)
 

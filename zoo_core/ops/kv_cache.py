@@ -41,7 +41,10 @@ def read_pages(
 def gather_rows(
     cache: Tile, block_table: Tile, sequence: Index, positions: Tile, context_limit: int
 ) -> Tile:
-    """The cache's rows at a sequence's positions [1, n], and no others."""
+    """The cache's rows at a sequence's positions [1, n], and no others.
+
+    To survive lowering, all n must be valid, and the cache's height annotated as static.
+    """
     set_vector_tile([positions.shape[1], cache.shape[1]])
     pages = pypto.view(block_table, [1, pages_for(context_limit)], [sequence, 0])
     return pypto.experimental.gather_in_ub(cache, positions, pages, PAGE_SIZE, -2)

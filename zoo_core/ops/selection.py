@@ -50,6 +50,7 @@ def index_scores(heads: int, dim: int, dtype: torch.dtype) -> Kernel:
                     key_cache, block_table, visible[token, 0], start, length, [KEYS_PER_TILE, dim]
                 )
                 scores = scores_of(whole_rows(queries, token * heads, heads), keys, dim**-0.5)
+                scores = pypto.view(scores, scores.shape, [0, 0], valid_shape=[heads, length])
                 pypto.set_vec_tile_shapes(heads, 128)  # the sum wants every head in one tile
                 weighted = pypto.maximum(scores, 0.0) * whole_rows(
                     head_weights, token * heads, heads
@@ -63,6 +64,15 @@ def keys_per_round(count: int) -> int:
     return round_up(count, KEYS_PER_TILE)
 
 
+def gather_tile(count: int) -> int:
+    """How many selected keys to gather at once. A selection is padded to whole tiles."""
+    return min(round_up(count, 16), KEYS_PER_TILE)
+
+
+def padded_count(count: int) -> int:
+    return round_up(count, gather_tile(count))
+
+
 def _round_of_candidates(
     scores: Tile, key_ids: Tile, lengths: Tile, row: Index, start: Index, width: int
 ) -> tuple[Tile, Tile]:
@@ -71,7 +81,9 @@ def _round_of_candidates(
     shape, valid = [VECTOR_ROWS, width], [rows, width]
     ids = pypto.view(key_ids, [1, width], [0, start], valid_shape=[1, width])
     ids = pypto.expand_clone(ids, shape, valid_shape=valid)
-    hidden = pypto.ge(ids - rows_of(lengths, row, VECTOR_ROWS), 0.0)
+    last = rows_of(lengths, row, VECTOR_ROWS) - 1.0
+    hidden = pypto.gt(ids - last, 0.0)
+    ids = pypto.maximum(pypto.minimum(ids, last), 0.0)  # so that the padding is safe to gather
     return pypto.where(
         hidden, MASKED, pypto.view(scores, shape, [row, start], valid_shape=valid)
     ), ids
@@ -92,17 +104,17 @@ def _joined(kept: Tile, new: Tile) -> Tile:
 def top_keys(count: int) -> Kernel:
     """(scores, key ids FP32 [1, keys] holding 0.., lengths FP32) -> each row's best keys.
 
-    Best first, so that where fewer than `count` are visible, those come first. PyPTO's topk has a
-    fixed width, so each round merges one more stretch of keys with the best so far.
+    Best first: only the first `count` matter, or as many as are visible. PyPTO's topk has a fixed
+    width, so each round merges one more stretch of keys with the best so far.
     """
-    width, kept = keys_per_round(count), round_up(count, 8)
+    width, kept = keys_per_round(count), padded_count(count)
 
     @pypto.frontend.jit()
     def top_keys(
         scores: pypto.Tensor([DYNAMIC, DYNAMIC], DT_FP32),
         key_ids: pypto.Tensor([1, DYNAMIC], DT_FP32),
         lengths: pypto.Tensor([DYNAMIC, 1], DT_FP32),
-        out: pypto.Tensor([DYNAMIC, count], DT_INT32),
+        out: pypto.Tensor([DYNAMIC, kept], DT_INT32),
     ):
         for row in pypto.loop(0, scores.shape[0], VECTOR_ROWS):
             kept_values = pypto.tensor([VECTOR_ROWS, kept], DT_FP32, "kept_values")
@@ -118,8 +130,7 @@ def top_keys(count: int) -> Kernel:
                         _joined(kept_values, values), _joined(kept_ids, ids), kept
                     )
                 if pypto.is_loop_end(stretch):
-                    valid = [(scores.shape[0] - row).min(VECTOR_ROWS), count]
-                    chosen = pypto.view(kept_ids, [VECTOR_ROWS, count], [0, 0], valid_shape=valid)
+                    chosen = with_rows(kept_ids, (scores.shape[0] - row).min(VECTOR_ROWS))
                     out[row:, 0:] = pypto.cast(chosen, DT_INT32, pypto.CastMode.CAST_RINT)
 
     return top_keys
@@ -143,7 +154,7 @@ def select_keys(
     count: int,
     tokens_per_key: int = 1,
 ) -> Tensor:
-    """Launch `selection_kernels` on queries [tokens, heads, dim]. Returns [tokens, count]."""
+    """Launch `selection_kernels` on queries [tokens, heads, dim]. Returns the keys, padded."""
     visible = step.visible_keys(tokens_per_key)
     width = round_up(max(step.context // tokens_per_key, 1), keys_per_round(count))
     scores = launch.blank([len(queries), width], torch.float32)

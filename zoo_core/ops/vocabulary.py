@@ -7,7 +7,7 @@ from pypto import DT_FP32, DT_INT32, DYNAMIC
 from zoo_core.graph.call import Kernel
 from zoo_core.ops.linear import linear
 from zoo_core.ops.norm import rms_norm
-from zoo_core.ops.tiles import Tile, pypto_dtype, rows_of, set_vector_tile, to_fp32
+from zoo_core.ops.tiles import Tile, pypto_dtype, set_vector_tile, to_fp32, whole_rows
 
 _PICK_TILE_ELEMENTS = 4096  # `where` needs scratch space beside its three tiles
 
@@ -21,13 +21,11 @@ def embedding(vocabulary: int, width: int, dtype: torch.dtype) -> Kernel:
         token_ids: pypto.Tensor([DYNAMIC], DT_INT32),
         table: pypto.Tensor([vocabulary, width], element),
         out: pypto.Tensor([DYNAMIC, width], DT_FP32),
-        tile_rows: int,
     ):
-        for row in pypto.loop(0, token_ids.shape[0], tile_rows):
-            set_vector_tile([tile_rows, width])
-            out[row:, 0:] = to_fp32(
-                pypto.index_select(table, 0, rows_of(token_ids, row, tile_rows))
-            )
+        # Plain loads: a gather with a ragged tile of indices fails PyPTO's checks after lowering.
+        for row in pypto.loop(token_ids.shape[0]):
+            set_vector_tile([1, width])
+            out[row:, 0:] = to_fp32(whole_rows(table, token_ids[row], 1))
 
     return embedding
 

@@ -2,13 +2,14 @@
 
 import pypto
 import torch
-from pypto import DT_FP32, DT_INT32, DYNAMIC
+from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
 
-from zoo_core.ops.attention import KEYS_PER_TILE, OnlineSoftmax, scores_of
+from zoo_core.ops.attention import OnlineSoftmax, scores_of
 from zoo_core.ops.kv_cache import gather_rows, write_rows
 from zoo_core.ops.linear import Columns, multiply
 from zoo_core.ops.norm import rms_normalize
 from zoo_core.ops.rope import rotate
+from zoo_core.ops.selection import gather_tile, padded_count
 from zoo_core.ops.tiles import (
     VECTOR_ROWS,
     columns_of,
@@ -17,6 +18,7 @@ from zoo_core.ops.tiles import (
     rows_of,
     set_vector_tile,
     whole_rows,
+    with_rows,
 )
 from zoo_core.plugin import Kernel
 from zoo_deepseek_v3_2.config import DeepseekV32Config
@@ -91,15 +93,15 @@ def sparse_attention(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
     """
     element, heads, kv_rank = pypto_dtype(dtype), config.num_attention_heads, config.kv_lora_rank
     width, top_k, scale = kv_rank + config.qk_rope_head_dim, config.index_topk, config.softmax_scale
-    tile, context = min(top_k, KEYS_PER_TILE), config.context_limit
+    tile, context = gather_tile(top_k), config.context_limit
 
     @pypto.frontend.jit()
     def sparse_attention(
         queries: pypto.Tensor([DYNAMIC, width], element),
-        cache: pypto.Tensor([DYNAMIC, width], element),
+        cache: pypto.Tensor([STATIC, width], element),
         block_table: pypto.Tensor([DYNAMIC, DYNAMIC], DT_INT32),
         visible: pypto.Tensor([DYNAMIC, 2], DT_INT32),
-        selected: pypto.Tensor([DYNAMIC, top_k], DT_INT32),
+        selected: pypto.Tensor([DYNAMIC, padded_count(top_k)], DT_INT32),
         out: pypto.Tensor([DYNAMIC, kv_rank], element),
     ):
         for token in pypto.loop(visible.shape[0]):
@@ -108,9 +110,10 @@ def sparse_attention(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
             for block in pypto.loop(pypto.ceildiv(count, tile)):
                 length = (count - block * tile).min(tile)
                 positions = pypto.view(
-                    selected, [1, tile], [token, block * tile], valid_shape=[1, length]
+                    selected, [1, tile], [token, block * tile], valid_shape=[1, tile]
                 )
                 keys = gather_rows(cache, block_table, visible[token, 0], positions, context)
+                keys = with_rows(keys, length)
                 scores = scores_of(whole_rows(queries, token * heads, heads), keys, scale)
                 values = pypto.view(keys, [tile, kv_rank], [0, 0], valid_shape=[length, kv_rank])
                 mix, total = softmax.add(scores, values, block)
