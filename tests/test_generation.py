@@ -34,12 +34,12 @@ def test_each_row_equals_its_solo_run_amid_nan(tiny, model, batch):
     executor = model._executor
     solo = [model.logits(prompt)[-1] for prompt in prompts]
     executor.pages = 0
-    executor.ensure_pages(2 * batch + 1)
+    executor.ensure_room(2 * batch + 1, 1)
     assert all(cache.isnan().all() for layer in executor._caches for cache in layer.values())
     pages = [[2 * n + 2, 2 * n + 1] for n in range(batch)]
-    executor.forward([Chunk(p[:-1], 0, own) for p, own in zip(prompts, pages, strict=True)], [])
+    executor.forward([Chunk(p[:-1], 0, own) for p, own in zip(prompts, pages, strict=True)])
     last = [Chunk(p[-1:], len(p) - 1, own) for p, own in zip(prompts, pages, strict=True)]
-    together = executor.forward(last, range(batch)).cpu()
+    together = executor.logits(executor.forward(last)).cpu()
     torch.testing.assert_close(together, torch.stack(solo), atol=1e-4, rtol=0)
 
 

@@ -76,7 +76,7 @@ def test_a_planted_bug_is_named(zoo, tiny, platform, monkeypatch, tmp_path, bug)
 
 
 def test_a_fault_in_a_kernel_is_a_failure_with_its_line(zoo, tiny, monkeypatch, tmp_path):
-    plant(monkeypatch, tmp_path, f"{OPS}.kv_cache:read_pages", "page * PAGE_SIZE", "page * 1280")
+    plant(monkeypatch, tmp_path, f"{OPS}.kv_cache:read_pages", "page * page_rows", "page * 1280")
     status, out, _ = zoo("run", tiny, "--validate", "--platform", "emu")
     assert status == 1
     assert "FAIL: first wrong at layer 0, stage attention: kernel prefill_attention" in out

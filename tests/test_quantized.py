@@ -67,3 +67,17 @@ def test_scales_beside_a_plain_tensor_are_unused(tmp_path):
     save(tmp_path, {"w.weight": torch.ones(2, 2), "w.weight_scale_inv": torch.ones(1, 1)})
     with pytest.raises(ZooError, match="weight_scale_inv, which the model would not use"):
         by_loader(tmp_path, (2, 2))
+
+
+@pytest.mark.parametrize("read", [by_loader, by_reference])
+def test_packed_fp4_with_e8m0_scales(tmp_path, read):
+    packed = torch.zeros(2, 32, dtype=torch.uint8)
+    packed[0, :4] = torch.tensor([0x10, 0x32, 0x54, 0x76])
+    packed[1, 15:17] = torch.tensor([0xF9, 0x2D])
+    exponents = torch.tensor([[127, 0], [128, 125]], dtype=torch.uint8)
+    scales = exponents.view(torch.float8_e8m0fnu)
+    save(tmp_path, {"w.weight": packed.view(torch.int8), "w.scale": scales})
+    values = read(tmp_path, (2, 64, "fp4"))
+    assert values[0, :8].tolist() == [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    assert values[1, 30:34].tolist() == [-1, -12, -0.75, 0.25]
+    assert values.count_nonzero() == 11

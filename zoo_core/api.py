@@ -17,11 +17,12 @@ def load(
     *,
     revision: str | None = None,
     device: int | None = None,
+    speculative: str | None = None,
 ) -> Model:
     """A listed name, a checkpoint folder or a hub id. A bare name downloads its weights."""
     target = select_platform(platform, device)
     source = resolve(name_or_path, weights, revision, published_weights=True)
-    return Model(Network(source.plugin, source.config, dtype, target), source.folder())
+    return Model(Network(source.plugin, source.config, dtype, target, speculative), source.folder())
 
 
 def validate(
@@ -37,13 +38,14 @@ def validate(
     prompt_len: int | None = None,
     decode_steps: int | None = None,
     seed: int = 0,
+    speculative: str | None = None,
 ) -> Report:
     """Compare the kernels with transformers. A bare name uses synthetic weights.
 
     A failed comparison is a report whose verdict is "fail", not an exception.
     """
     target = select_platform(platform, device)
-    settings = Settings(dtype, layers, batch, prompt_len, decode_steps, seed)
+    settings = Settings(dtype, layers, batch, prompt_len, decode_steps, seed, speculative)
     return run_validation(resolve(name_or_path, weights, revision), target, settings)
 
 

@@ -52,14 +52,23 @@ def build_kernels(spec: Spec) -> Mapping[str, Kernel]:
 
 @_hookspec
 def load_weights(spec: Spec, checkpoint: Checkpoint, part: Part) -> Tensors:
-    """The tensors of one part (a layer's number, "embedding" or "head") in the kernels' layouts."""
+    """The tensors of one part in the kernels' layouts.
+
+    A part is a layer's number, "embedding" or "head"; with MTP, also "draft" and "draft_head".
+    """
 
 
 @_hookspec
-def reference_forward(folder: Path, sequences: Sequence[Sequence[int]], layers: int) -> Reference:
+def reference_forward(
+    folder: Path,
+    sequences: Sequence[Sequence[int]],
+    layers: int,
+    next_tokens: Sequence[Sequence[int]] | None,
+) -> Reference:
     """transformers' FP32 activations and logits, from the checkpoint's first `layers` layers.
 
     It reads the folder by its own route, and shares no code with the loader or the kernels.
+    Given `next_tokens`, one for each token, it also runs the MTP layer.
     """
 
 

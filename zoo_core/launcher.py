@@ -20,6 +20,7 @@ class BoundKernels:
         self.platform = platform
         self.before_launch: Callable[[str, Call], None] = lambda name, call: None
         self.on_selection: Callable[[str, Tensor], None] = lambda name, indices: None
+        self.on_added: Callable[[Tensor], None] = lambda branch: None
 
     def __call__(self, name: str, *tensors: Tensor, **options: object) -> Any:
         if name not in self.kernels:
@@ -45,6 +46,9 @@ class BoundKernels:
 
     def selected(self, name: str, indices: Tensor) -> None:
         self.on_selection(name, indices)
+
+    def added(self, branch: Tensor) -> None:
+        self.on_added(branch)
 
     def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.platform.blank(shape, dtype)

@@ -3,13 +3,14 @@
 from zoo_core.checkpoint.config import DecoderConfig, GroupedQueryConfig, Size, Spec
 from zoo_core.checkpoint.layout import Layout, Part, Stored, matrix, scale
 from zoo_core.checkpoint.reader import Checkpoint
-from zoo_core.checkpoint.rope import Rope
+from zoo_core.checkpoint.rope import Rope, RopeSettings
 from zoo_core.graph.call import Kernel
 from zoo_core.reference import Reference
 from zoo_core.runner import Runner, Stage
-from zoo_core.step import Cache, Launcher, Step, Tensors
+from zoo_core.step import PAGE_SIZE, Cache, Launcher, Step, Tensors
 
 __all__ = [
+    "PAGE_SIZE",
     "Cache",
     "Checkpoint",
     "DecoderConfig",
@@ -20,6 +21,7 @@ __all__ = [
     "Part",
     "Reference",
     "Rope",
+    "RopeSettings",
     "Runner",
     "Size",
     "Spec",

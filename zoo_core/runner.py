@@ -21,6 +21,9 @@ class Runner(ABC):
     generate, or a layer at a time, to validate in little memory.
     """
 
+    can_draft = False
+    """Whether the model has an MTP layer. It takes the number after the last layer's."""
+
     def __init__(self, config: DecoderConfig, launch: Launcher) -> None:
         self.config = config
         self.launch = launch
@@ -45,6 +48,10 @@ class Runner(ABC):
         normed = self.launch("norm", hidden, weights["norm"])
         logits: Tensor = self.launch("lm_head", normed, weights["lm_head"])
         return logits
+
+    def draft_input(self, hidden: Tensor, weights: Tensors, step: Step) -> Tensor:
+        """The MTP layer's input, from the last layer's output and each position's next token."""
+        raise NotImplementedError
 
     def pick(self, logits: Tensor, candidates: int) -> Tensor:
         """[rows, 1]: the best id below `candidates` in each row."""

@@ -46,6 +46,9 @@ class Launcher(Protocol):
         A validation judges it against the reference's selection of that name, and may overwrite it.
         """
 
+    def added(self, branch: Tensor) -> None:
+        """Report what a stage adds, if that is not just its output less its input."""
+
     def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Memory on the device, for a kernel to write."""
 
@@ -55,13 +58,23 @@ class Launcher(Protocol):
 
 @dataclass(frozen=True)
 class Cache:
-    """A paged cache: a matrix with `PAGE_SIZE` rows for each page, one a token."""
+    """A matrix that a layer keeps between steps.
+
+    It is paged, with a row for every `tokens_per_row` tokens; or, with `rows_per_sequence`, each
+    running sequence has that many rows, from its `Chunk.slot` times as many, however long it is.
+    A new sequence finds old values there. Address rows by position, so that running a position
+    again overwrites it: that is how a rejected draft is rolled back.
+    """
 
     width: int
     dtype: torch.dtype
+    tokens_per_row: int = 1
+    rows_per_sequence: int | None = None
 
-    def shape(self, pages: int) -> tuple[int, int]:
-        return pages * PAGE_SIZE, self.width
+    def shape(self, pages: int, sequences: int) -> tuple[int, int]:
+        if self.rows_per_sequence is not None:
+            return sequences * self.rows_per_sequence, self.width
+        return pages * PAGE_SIZE // self.tokens_per_row, self.width
 
 
 @dataclass(frozen=True)
@@ -71,6 +84,7 @@ class Chunk:
     token_ids: Sequence[int]
     start: int
     pages: Sequence[int]
+    slot: int = 0
 
     @property
     def end(self) -> int:

@@ -11,6 +11,11 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from zoo_core.checkpoint.synthetic import write_synthetic
+from zoo_core.network import Network
+from zoo_core.platforms import Emu
+from zoo_core.registry import Registry
+
 FP8_NAMES = re.compile(r"\.(\w*(?<!weights)_proj\w*|w[qko]\w*|w[123])\.weight$")
 TINY_QWEN3 = {
     "model_type": "qwen3",
@@ -35,7 +40,15 @@ def save_checkpoint(folder, config=TINY_QWEN3, *, dtype=torch.float32, shard="1G
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
-            if tensor.dim() > 1:
+            if not tensor.is_floating_point():  # distinct experts for each token id
+                tensor.copy_(
+                    torch.rand(len(tensor), config["n_routed_experts"]).argsort()[
+                        :, : tensor.shape[1]
+                    ]
+                )
+            elif name.endswith(("position_bias", "sinks", "base")):
+                tensor.normal_()
+            elif tensor.dim() > 1:
                 tensor.normal_(0, tensor.shape[-1] ** -0.5)
             else:
                 tensor.normal_(*((0, 0.1) if "bias" in name else (1, 0.3)))
@@ -118,3 +131,18 @@ def quantize_fp8(folder, block=(128, 128), scale_name=".weight_scale_inv", power
     quantization = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block}
     edit_json(folder / "config.json", quantization_config=quantization)
     return plain
+
+
+def save_published(folder, config, *, quantized=True, speculative=None, **changes):
+    """Synthetic weights in the published layout, which transformers does not write."""
+    config = {**config, **changes}
+    if quantized:
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    plugin = Registry().serving(config["model_type"])
+    network = Network(plugin, config, "float32", Emu(), speculative)
+    folder.mkdir(exist_ok=True)
+    write_synthetic(folder, config, network.layout, 0, network.config.fp8_block)
+    (shard,) = folder.glob("*.safetensors")
+    shard.rename(folder / "model.safetensors")
+    (folder / "model.safetensors.index.json").unlink()
+    return folder

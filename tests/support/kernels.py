@@ -33,22 +33,26 @@ def copy_of(call):
     return Call(call.kernel, call.signature, tensors, call.options)
 
 
-def captured_calls(folder, dtype, prompts):
+def captured_calls(folder, dtype, prompts, speculative=None):
     """The last launch of each specialisation of each kernel, in a ragged prefill and a decode."""
     source = resolve(folder)
-    network = Network(source.plugin, source.config, dtype, Emu())
+    network = Network(source.plugin, source.config, dtype, Emu(), speculative)
     checkpoint, calls = network.open(folder), {}
     network.launch.before_launch = lambda name, call: calls.update(
         {(name, call.specialisation): copy_of(call)}
     )
     each = pages_for(max(map(len, prompts)) + 1)
-    pages = [range(n * each, (n + 1) * each) for n in range(len(prompts))]
-    caches = [network.new_caches(layer, each * len(prompts)) for layer in network.layers]
-    prefill = [Chunk(prompt, 0, own) for prompt, own in zip(prompts, pages, strict=True)]
-    for chunks in (prefill, [Chunk([2], chunk.end, chunk.pages) for chunk in prefill]):
+    sizes = (each * len(prompts), len(prompts))
+    caches = [network.new_caches(layer, *sizes) for layer in network.all_layers]
+    prefill = [Chunk(p, 0, range(n * each, (n + 1) * each), n) for n, p in enumerate(prompts)]
+    for chunks in (prefill, [Chunk([2], chunk.end, chunk.pages, chunk.slot) for chunk in prefill]):
         step = network.step(chunks)
         hidden = network.runner.embed(network.weights(checkpoint, "embedding"), step)
-        for layer in network.layers:
+        for layer in network.all_layers:
+            if layer == network.draft_layer:
+                hidden = network.runner.draft_input(
+                    hidden, network.weights(checkpoint, "draft"), step
+                )
             weights = network.weights(checkpoint, layer)
             hidden = network.run_layer(layer, hidden, weights, caches[layer], step)
         logits = network.runner.logits(hidden, network.weights(checkpoint, "head"))
@@ -72,9 +76,9 @@ def assert_emu_equals_sim(name, call):
     assert any(not torch.equal(before, after) for before, after, _ in triples), name
 
 
-def assert_every_kernel_is_sound(folder, dtype, prompts):
+def assert_every_kernel_is_sound(folder, dtype, prompts, speculative=None):
     problems = []
-    for name, call in captured_calls(folder, dtype, prompts):
+    for name, call in captured_calls(folder, dtype, prompts, speculative):
         try:
             assert_emu_equals_sim(name, call)
             assert check_passes(copy_of(call)) > 0

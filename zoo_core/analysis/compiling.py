@@ -24,8 +24,10 @@ class Compiled:
     seconds: float
 
 
-def compile_model(source: Source, dtype: str, dump_to: Path | None = None) -> list[Compiled]:
-    calls = _distinct_calls(dry_network(source, dtype))
+def compile_model(
+    source: Source, dtype: str, dump_to: Path | None = None, speculative: str | None = None
+) -> list[Compiled]:
+    calls = _distinct_calls(dry_network(source, dtype, speculative=speculative))
     if dump_to:
         _prepare_folder(dump_to)
     compiled = []
@@ -44,6 +46,7 @@ def _distinct_calls(network: Network) -> list[tuple[str, str, Call]]:
         context = min(context, network.config.context_limit)
         step = DryStep(network, phase, batch, context)
         layers = [step.layer(numbers[0]) for numbers in network.layers_by_kind().values()]
+        layers += [step.draft_input()] if network.spec.drafting else []
         head = step.head(batch if phase == "decode" else context)
         for name, call in (launch for part in (step.embedding, *layers, head) for launch in part):
             calls.setdefault((name, call.specialisation), (name, phase, call))

@@ -18,6 +18,7 @@ class Description:
     parameters: int
     weight_bytes: int
     cache_bytes_per_token: int
+    cache_bytes_per_sequence: int
     hidden_size: int
     vocabulary: int
     context_limit: int
@@ -37,7 +38,8 @@ def describe(source: Source, dtype: str) -> Description:
         dtype=dtype,
         parameters=parameters,
         weight_bytes=parameters * network.spec.dtype.itemsize,
-        cache_bytes_per_token=(network.cache_bytes(2) - network.cache_bytes(1)) // PAGE_SIZE,
+        cache_bytes_per_token=network.cache_bytes(1, 0) // PAGE_SIZE,
+        cache_bytes_per_sequence=network.cache_bytes(0, 1),
         hidden_size=network.config.hidden_size,
         vocabulary=network.config.vocab_size,
         context_limit=network.config.context_limit,

@@ -53,8 +53,10 @@ class _Dry(Platform):
         return tensor.contiguous()
 
 
-def dry_network(source: Source, dtype: str, *, routed: bool = False) -> Network:
-    return Network(source.plugin, source.config, dtype, _Dry(routed))
+def dry_network(
+    source: Source, dtype: str, *, routed: bool = False, speculative: str | None = None
+) -> Network:
+    return Network(source.plugin, source.config, dtype, _Dry(routed), speculative)
 
 
 class DryStep:
@@ -70,7 +72,7 @@ class DryStep:
         self._pages = batch * (each := pages_for(context))
         start = context - 1 if phase == "decode" else 0
         tokens = random_tokens([context - start] * batch, network.config.vocab_size, seed=0)
-        chunks = [Chunk(tokens[n], start, range(n * each, (n + 1) * each)) for n in range(batch)]
+        chunks = [Chunk(tokens[n], start, range(n * each, (n + 1) * each), n) for n in range(batch)]
         self._step = network.step(chunks)
         self.embedding = self._record(self._embed)
 
@@ -78,10 +80,14 @@ class DryStep:
         weights = self._network.weights(self._checkpoint, "embedding")
         self._hidden = self._network.runner.embed(weights, self._step)
 
+    def draft_input(self) -> list[Launch]:
+        runner, weights = self._network.runner, self._network.weights(self._checkpoint, "draft")
+        return self._record(lambda: runner.draft_input(self._hidden, weights, self._step))
+
     def layer(self, layer: int) -> list[Launch]:
         network = self._network
         weights = network.weights(self._checkpoint, layer)
-        caches = network.new_caches(layer, self._pages)
+        caches = network.new_caches(layer, self._pages, len(self._step.chunks))
         return self._record(
             lambda: network.run_layer(layer, self._hidden, weights, caches, self._step)
         )

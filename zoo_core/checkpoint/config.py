@@ -22,6 +22,8 @@ class Spec:
     """config.json, as it was read."""
     dtype: torch.dtype
     """Of weights, caches and matmul inputs. Accumulation, the residual and logits are FP32."""
+    drafting: bool = False
+    """Whether the MTP layer runs too, numbered after the last layer."""
 
     def parse(self, schema: type[Config]) -> Config:
         """The config as a pydantic model; an error names each bad key and its value."""
@@ -70,7 +72,12 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
                 "original_max_position_embeddings": merged.get("max_position_embeddings"),
             }
             rope = {key: v for key, v in {**inherited, **rope}.items() if v is not None}
-        return {**merged, "rope_parameters": rope}
+        return cls.respelt({**merged, "rope_parameters": rope})
+
+    @classmethod
+    def respelt(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """For a family to unify spellings of its own, before any value is checked."""
+        return config
 
     @property
     def fp8_block(self) -> tuple[int, int] | None:

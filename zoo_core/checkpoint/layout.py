@@ -11,8 +11,8 @@ from zoo_core.checkpoint.config import DecoderConfig
 if TYPE_CHECKING:
     from zoo_core.checkpoint.reader import Checkpoint
 
-Part: TypeAlias = int | Literal["embedding", "head"]
-Storage: TypeAlias = Literal["float", "fp8"]
+Part: TypeAlias = int | Literal["embedding", "head", "draft", "draft_head"]
+Storage: TypeAlias = Literal["float", "fp8", "fp8_e8m0", "fp4"]
 
 _EMBEDDING, _NORM, _HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 
@@ -27,6 +27,10 @@ class Stored:
     optional: bool = False
     storage: Storage = "float"
     """How synthetic weights store it if the config is quantised. A file is read as it comes."""
+    ids_below: int | None = None
+    """Set for a table of integers. They are drawn distinct within a row."""
+    aliases: tuple[str, ...] = ()
+    """Other names that a file may store it under."""
 
 
 Layout: TypeAlias = Mapping[str, Stored]

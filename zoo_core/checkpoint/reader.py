@@ -10,11 +10,13 @@ from safetensors import safe_open
 from torch import Tensor
 
 from zoo_core.checkpoint import quantized
-from zoo_core.checkpoint.layout import Layout
+from zoo_core.checkpoint.layout import Layout, Stored
 from zoo_core.checkpoint.shards import read_headers
+from zoo_core.checkpoint.synthetic import draw_ids
 from zoo_core.errors import ZooError
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
+_INTEGERS = ("I32", "I64")
 _NAMES_SHOWN = 3
 
 
@@ -37,32 +39,43 @@ class SafetensorsCheckpoint:
         self._headers = read_headers(folder)
         self._layout = layout
         self._fp8_block = fp8_block
+        self._names = {  # the layout's name -> the file's
+            name: alias
+            for name, stored in layout.items()
+            for alias in (*stored.aliases, name)
+            if alias in self._headers
+        }
         self._scales: dict[str, str] = {}
         self._in_use: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
         missing = [n for n, stored in layout.items() if n not in self and not stored.optional]
         if missing:
             raise ZooError(f"{folder} lacks {_some(missing)}")
-        for name in layout.keys() & self._headers.keys():
-            self._check(name)
-        used = {*layout, *self._scales.values()}
+        for name, alias in self._names.items():
+            self._check(alias, layout[name])
+        used = {*self._names.values(), *self._scales.values()}
         if unused := [name for name in self._headers if name not in used]:
             raise ZooError(f"{folder} has {_some(unused)}, which the model would not use")
 
-    def _check(self, name: str) -> None:
-        header, shape = self._headers[name], self._layout[name].shape
+    def _check(self, name: str, stored: Stored) -> None:
+        header, shape = self._headers[name], stored.shape
+        if stored.storage == "fp4" and header.dtype in quantized.PACKED_FP4:
+            self._check_shape(name, (shape[0], shape[1] // 2))
+            self._find_scales(name, quantized.scale_grid(shape, quantized.FP4_BLOCK))
+            return
         self._check_shape(name, shape)
-        if header.dtype == quantized.FP8 and len(shape) == 2:
+        wanted = _FLOATS if stored.ids_below is None else _INTEGERS
+        if header.dtype == quantized.FP8 and len(shape) == 2 and stored.ids_below is None:
             if self._fp8_block is None:
                 raise ZooError(f"tensor {name} is FP8, but config.json has no quantization_config")
             self._find_scales(name, quantized.scale_grid(shape, self._fp8_block))
-        elif header.dtype not in _FLOATS:
+        elif header.dtype not in wanted:
             raise ZooError(
-                f"tensor {name} in {header.file} is {header.dtype}, which is not a float"
+                f"tensor {name} in {header.file} is {header.dtype}, not one of {', '.join(wanted)}"
             )
 
     def _find_scales(self, name: str, grid: tuple[int, ...]) -> None:
         candidates = quantized.scale_names(name)
-        scales = next((candidate for candidate in candidates if candidate in self), None)
+        scales = next((candidate for candidate in candidates if candidate in self._headers), None)
         if scales is None:
             raise ZooError(f"tensor {name} is quantised, but {' or '.join(candidates)} is missing")
         self._check_shape(scales, grid)
@@ -79,26 +92,32 @@ class SafetensorsCheckpoint:
             )
 
     def __contains__(self, name: str) -> bool:
-        return name in self._headers
+        return name in self._names
 
     def read(self, name: str, dtype: torch.dtype) -> Tensor:
         # Shared while in use, so that a tied head costs no second copy.
         tensor = self._in_use.get((name, dtype))
         if tensor is None:
-            plain = name not in self._scales
-            tensor = self._stored(name).to(dtype) if plain else self.stack([name], dtype)
-            self._in_use[name, dtype] = tensor
+            alias, bound = self._names[name], self._layout[name].ids_below
+            tensor = self.stack([name], dtype) if alias in self._scales else self._stored(alias)
+            if bound is not None and not 0 <= tensor.min() <= tensor.max() < bound:
+                raise ZooError(f"tensor {alias} holds ids outside 0..{bound - 1}")
+            tensor = self._in_use[name, dtype] = tensor.to(dtype)
         return tensor
 
     def stack(self, names: Sequence[str], dtype: torch.dtype) -> Tensor:
         stacked, heights = _empty_stack(self._layout, names, dtype, "cpu")
         for name, rows in zip(names, torch.split(stacked, heights), strict=True):
-            if name not in self._scales:
-                rows.copy_(self._stored(name))
-            else:
+            alias = self._names[name]
+            stored = self._stored(alias)
+            if alias not in self._scales:
+                rows.copy_(stored)
+            elif stored.is_floating_point():
                 assert self._fp8_block
-                scales = self._stored(self._scales[name])
-                quantized.dequantize_fp8(self._stored(name), scales, self._fp8_block, rows)
+                scales = self._stored(self._scales[alias])
+                quantized.dequantize_fp8(stored, scales, self._fp8_block, rows)
+            else:
+                quantized.dequantize_fp4(stored, self._stored(self._scales[alias]), rows)
         return stacked
 
     def _stored(self, name: str) -> Tensor:
@@ -118,7 +137,10 @@ class ShapesOnly:
         return name in self._layout and not self._layout[name].optional
 
     def read(self, name: str, dtype: torch.dtype) -> Tensor:
-        return torch.empty(self._layout[name].shape, dtype=dtype, device="meta")
+        stored = self._layout[name]
+        if stored.ids_below is not None:  # these steer loops, so they need values
+            return draw_ids(stored, seed=0).to(dtype)
+        return torch.empty(stored.shape, dtype=dtype, device="meta")
 
     def stack(self, names: Sequence[str], dtype: torch.dtype) -> Tensor:
         return _empty_stack(self._layout, names, dtype, "meta")[0]

@@ -23,6 +23,7 @@ from zoo_core.errors import ZooError, first_line
 _SHARD_ELEMENTS = 2**28
 _DRAW_ELEMENTS = 2**16
 _FP8_STD = 100.0  # the largest quantile then stays below 448
+_FP4_STD = 2.93  # of its 16 values, drawn evenly
 _WRITERS = 2  # each holds a shard in memory
 
 
@@ -79,14 +80,32 @@ def _as_stored(
     name: str, stored: Stored, seed: int, fp8_block: tuple[int, int] | None
 ) -> dict[str, torch.Tensor]:
     bits = np.random.SFC64([seed, zlib.crc32(name.encode())])
+    if stored.ids_below is not None:
+        return {name: draw_ids(stored, int(bits.random_raw()) // 2)}
     if fp8_block is None or stored.storage == "float":
         values = stored.mean + stored.std * _normal_quantiles()
         return {name: _draw(values.bfloat16(), stored.shape, bits)}
-    codes = _draw((_FP8_STD * _normal_quantiles()).to(torch.float8_e4m3fn), stored.shape, bits)
+    if stored.storage == "fp4":
+        block, code_std = quantized.FP4_BLOCK, _FP4_STD
+        every_byte = torch.arange(2**16).to(torch.int8)
+        codes = _draw(every_byte, (stored.shape[0], stored.shape[1] // 2), bits)
+    else:
+        block, code_std = fp8_block, _FP8_STD
+        codes = _draw((code_std * _normal_quantiles()).to(torch.float8_e4m3fn), stored.shape, bits)
     # Scales that differ widely, so that taking a neighbouring block's shows.
-    scales = torch.linspace(0.25, 1.65, 2**16) * stored.std / _FP8_STD
-    grid = quantized.scale_grid(stored.shape, fp8_block)
-    return {name: codes, quantized.scale_names(name)[0]: _draw(scales, grid, bits)}
+    scales = torch.linspace(0.25, 1.65, 2**16) * stored.std / code_std
+    float_name, e8m0_name = quantized.scale_names(name)
+    grid = quantized.scale_grid(stored.shape, block)
+    if stored.storage == "fp8":
+        return {name: codes, float_name: _draw(scales, grid, bits)}
+    return {name: codes, e8m0_name: _draw(scales.to(torch.float8_e8m0fnu), grid, bits)}
+
+
+def draw_ids(stored: Stored, seed: int) -> torch.Tensor:
+    assert stored.ids_below
+    rows, count = stored.shape
+    generator = torch.Generator().manual_seed(seed)
+    return torch.rand(rows, stored.ids_below, generator=generator).topk(count).indices
 
 
 def _draw(table: torch.Tensor, shape: tuple[int, ...], bits: np.random.SFC64) -> torch.Tensor:

@@ -80,6 +80,9 @@ def _failure(check: Check) -> str:
 
 def end_of_completion(completion: Completion) -> None:
     say()
+    if completion.drafted:
+        rate = completion.accepted / completion.drafted
+        warn(f"MTP: {completion.accepted} of {completion.drafted} drafts accepted ({rate:.0%})")
     if completion.finish_reason == "length":
         warn(f"Cut off after {len(completion.token_ids)} tokens, by --max-tokens or the context.")
 
@@ -93,13 +96,14 @@ def description(model: Description) -> None:
         "parameters": f"{model.parameters:,}",
         f"weights in {model.dtype}": size(model.weight_bytes),
         "cache a token": size(model.cache_bytes_per_token),
+        "state a sequence": model.cache_bytes_per_sequence and size(model.cache_bytes_per_sequence),
         "layers": ", ".join(f"{count} {kind}" for kind, count in model.layers.items()),
         "hidden size": f"{model.hidden_size:,}",
         "vocabulary": f"{model.vocabulary:,}",
         "context limit": f"{model.context_limit:,}",
         "kernels": ", ".join(model.kernels),
     }
-    table(["", ""], ((name, value) for name, value in facts.items() if value))
+    table(["", ""], ((name, str(value)) for name, value in facts.items() if value))
 
 
 def compiled(kernels: list[Compiled], dumped_to: Path | None) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Option
@@ -56,12 +56,20 @@ def run(
     platform: options.Platform = "auto",
     device: options.Device = None,
     dtype: options.Dtype = "bfloat16",
+    speculative: Annotated[
+        Literal["mtp"] | None, Option(help="Draft with the checkpoint's MTP layer.")
+    ] = None,
     seed: Annotated[int | None, Option(min=0, help="For synthetic data, or sampling.")] = None,
     json: options.Json = False,
 ) -> None:
     """Validate a model, generate with it, or compile its kernels."""
     _check_mode(context)
-    where: dict[str, Any] = {"platform": platform, "revision": revision, "device": device}
+    where: dict[str, Any] = {
+        "platform": platform,
+        "revision": revision,
+        "device": device,
+        "speculative": speculative,
+    }
     if validate:
         with terminal.showing_progress():
             report = zoo_core.validate(
@@ -93,18 +101,24 @@ def run(
         else:
             render.end_of_completion(completion)
         return
-    _compile(model, weights, revision, dtype, dump_passes, json)
+    _compile(model, weights, revision, dtype, speculative, dump_passes, json)
 
 
 def _compile(
-    model: str, weights: str | None, revision: str | None, dtype: str, to: Path | None, json: bool
+    model: str,
+    weights: str | None,
+    revision: str | None,
+    dtype: str,
+    speculative: str | None,
+    to: Path | None,
+    json: bool,
 ) -> None:
     from zoo_core.analysis.compiling import compile_model
     from zoo_core.source import resolve
 
     with terminal.showing_progress():
         source = resolve(model, weights, revision)
-        kernels = compile_model(source, dtype, to)
+        kernels = compile_model(source, dtype, to, speculative)
     if json:
         terminal.print_json({"model": source.name, "kernels": [asdict(k) for k in kernels]})
     else:

@@ -30,6 +30,9 @@ class Completion:
     text: str | None
     """None if the checkpoint has no tokenizer."""
     finish_reason: FinishReason
+    drafted: int = 0
+    accepted: int = 0
+    """With MTP: how many drafts were checked, and how many of them were right."""
 
 
 class Model:
@@ -55,8 +58,9 @@ class Model:
         starts = range(0, len(tokens), STEP_TOKENS)
         chunks = [Chunk(tokens[start : start + STEP_TOKENS], start, pages) for start in starts]
         with self._one_call_at_a_time:
-            self._executor.ensure_pages(len(pages))
-            pieces = [self._executor.forward([c], range(len(c.token_ids))).cpu() for c in chunks]
+            executor = self._executor
+            executor.ensure_room(len(pages), 1)
+            pieces = [executor.logits(executor.forward([chunk])).cpu() for chunk in chunks]
         return torch.cat(pieces)
 
     def generate(
@@ -95,14 +99,21 @@ class Model:
                     if on_text:
                         streams[request].send(self._text(request) or "", request, on_text)
         return [
-            Completion(request.new_tokens, self._text(request), request.finish_reason or "length")
+            Completion(
+                request.new_tokens,
+                self._text(request),
+                request.finish_reason or "length",
+                request.drafted,
+                request.accepted,
+            )
             for request in requests
         ]
 
     def _scheduler_for(self, requests: list[Request]) -> Scheduler:
         needs = [pages_for(request.length_limit) for request in requests]
-        affordable = _POOL_BYTES // max(self._network.cache_bytes(1), 1)
-        self._executor.ensure_pages(max([min(sum(needs), affordable), *needs]))
+        affordable = _POOL_BYTES // max(self._network.cache_bytes(1, 0), 1)
+        slots = min(len(requests), max(1, _POOL_BYTES // max(self._network.cache_bytes(0, 1), 1)))
+        self._executor.ensure_room(max([min(sum(needs), affordable), *needs]), slots)
         vocabulary = self._network.config.vocab_size
         candidates = min(self._tokenizer.size, vocabulary) if self._tokenizer else vocabulary
         scheduler = Scheduler(self._executor, self._stop_ids, candidates)

@@ -84,6 +84,7 @@ def _collect(folder: Path, pid: int, exit_status: int, doing: str) -> object:
         symptom = value
     elif os.WIFSIGNALED(exit_status):
         symptom = f"it crashed with {signal.Signals(os.WTERMSIG(exit_status)).name}"
+        symptom += ", as when memory runs out" * (os.WTERMSIG(exit_status) == signal.SIGKILL)
     else:
         symptom = f"it exited with status {os.WEXITSTATUS(exit_status)}"
     # If the caller imported pypto before zoo did, its log is in the home folder.

@@ -5,7 +5,15 @@ The names exported here are public. The modules behind them change as kernels ar
 
 import zoo_core.graph  # noqa: F401  (imports pypto quietly)
 from zoo_core.ops.blocks import GatedMlp, GroupedQueryAttention
-from zoo_core.ops.decoder import Block, Decoder, Layer
+from zoo_core.ops.decoder import Block, Decoder, DecoderRunner, Layer
 from zoo_core.ops.experts import RoutedExperts
 
-__all__ = ["Block", "Decoder", "GatedMlp", "GroupedQueryAttention", "Layer", "RoutedExperts"]
+__all__ = [
+    "Block",
+    "Decoder",
+    "DecoderRunner",
+    "GatedMlp",
+    "GroupedQueryAttention",
+    "Layer",
+    "RoutedExperts",
+]

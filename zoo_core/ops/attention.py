@@ -50,6 +50,11 @@ def scores_of(queries: Tile, keys: Tile, scale: float) -> Tile:
     return pypto.view(product, product.shape, [0, 0], valid_shape=valid) * scale
 
 
+def is_first(iteration: Index) -> bool:
+    """PyPTO records the loop's body once for each answer."""
+    return bool(pypto.cond(pypto.is_loop_begin(iteration)))
+
+
 class OnlineSoftmax:
     """softmax(scores) @ values, summed over the iterations of a loop on tiles of keys."""
 
@@ -59,11 +64,10 @@ class OnlineSoftmax:
         self._total = pypto.tensor([rows, 1], DT_FP32, "total")
         self._mix = pypto.tensor([rows, width], DT_FP32, "mix")
 
-    def add(self, scores: Tile, values: Tile, iteration: Index) -> tuple[Tile, Tile]:
+    def add(self, scores: Tile, values: Tile, first: bool) -> tuple[Tile, Tile]:
         """Returns the weighted values and the sum of the weights so far: divide at the end."""
         set_vector_tile(scores.shape)
         peak = pypto.amax(scores, -1, keepdim=True)
-        first = bool(pypto.cond(pypto.is_loop_begin(iteration)))
         if not first:
             peak = pypto.maximum(peak, self._carried(self._peak))
         weights = pypto.exp(scores - peak)
@@ -78,6 +82,10 @@ class OnlineSoftmax:
             mix = mix + self._carried(self._mix) * decay
         self._peak[:], self._total[:], self._mix[:] = peak, total, mix
         return self._carried(self._mix), self._carried(self._total)
+
+    def weight_of(self, score: Tile) -> Tile:
+        """Of one more score a row, on the scale of the sum that `add` returned."""
+        return pypto.exp(score - self._carried(self._peak))
 
     def _carried(self, state: Tile) -> Tile:
         return with_rows(state, self._valid_rows)
@@ -113,7 +121,9 @@ def decode_attention(
                     pages = (block_table, sequence, start, length, kv_tile, kv_head * head_dim)
                     q = whole_rows(queries, row, group)
                     scores = scores_of(q, read_pages(key_cache, *pages), scale)
-                    mix, total = softmax.add(scores, read_pages(value_cache, *pages), block)
+                    mix, total = softmax.add(
+                        scores, read_pages(value_cache, *pages), is_first(block)
+                    )
                     if pypto.is_loop_end(block):
                         out[row:, 0:] = pypto.cast(mix / total, element)
 
@@ -149,7 +159,9 @@ def prefill_attention(
                     q = pypto.view(queries, q_tile, [row, column], valid_shape=[tokens, head_dim])
                     scores = scores_of(q, read_pages(key_cache, *pages), scale)
                     scores = scores + _mask_window(mask, position - start, [tokens, length])
-                    mix, total = softmax.add(scores, read_pages(value_cache, *pages), block)
+                    mix, total = softmax.add(
+                        scores, read_pages(value_cache, *pages), is_first(block)
+                    )
                     if pypto.is_loop_end(block):
                         out[row:, column:] = pypto.cast(mix / total, element)
 

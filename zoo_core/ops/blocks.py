@@ -139,7 +139,11 @@ class GatedMlp:
         step: Step,
     ) -> Tensor:
         """residual + mlp(x)."""
-        gate, up, down = (weights[f"{self.name}_{part}"] for part in ("gate", "up", "down"))
-        inner = launch(f"{self.name}_swiglu", x, gate, up)
-        output: Tensor = launch(f"{self.name}_down", inner, down, residual)
+        inner = self.activations(launch, x, weights)
+        output: Tensor = launch(f"{self.name}_down", inner, weights[f"{self.name}_down"], residual)
         return output
+
+    def activations(self, launch: Launcher, x: Tensor, weights: Tensors) -> Tensor:
+        gate, up = weights[f"{self.name}_gate"], weights[f"{self.name}_up"]
+        inner: Tensor = launch(f"{self.name}_swiglu", x, gate, up)
+        return inner

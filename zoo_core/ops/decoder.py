@@ -69,7 +69,7 @@ class Decoder:
 
     def layout(self) -> dict[str, Stored]:
         layout = end_layout(self.config)
-        for number, layer in enumerate(self.layers):
+        for number, layer in enumerate(self.layers[: self.config.num_hidden_layers]):
             layout |= self.layer_layout(layer, number)
         return layout
 
@@ -98,10 +98,10 @@ class Decoder:
         return kernels
 
     def runner(self, launch: Launcher) -> Runner:
-        return _DecoderRunner(self, launch)
+        return DecoderRunner(self, launch)
 
 
-class _DecoderRunner(Runner):
+class DecoderRunner(Runner):
     def __init__(self, decoder: Decoder, launch: Launcher) -> None:
         super().__init__(decoder.config, launch)
         self._layers = decoder.layers

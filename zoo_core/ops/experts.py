@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import pypto
-from pypto import DT_FP32, DT_INT32, DYNAMIC
+from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
 from torch import Tensor
 
 from zoo_core.checkpoint.layout import Stored
@@ -29,8 +29,8 @@ def expert_swiglu(mlp: GatedMlp) -> Kernel:
     @pypto.frontend.jit()
     def expert_swiglu(
         x: pypto.Tensor([DYNAMIC, width], element),
-        gates: pypto.Tensor([DYNAMIC, width], element),
-        ups: pypto.Tensor([DYNAMIC, width], element),
+        gates: pypto.Tensor([STATIC, width], element),
+        ups: pypto.Tensor([STATIC, width], element),
         extents: pypto.Tensor([2, DYNAMIC], DT_INT32),
         out: pypto.Tensor([DYNAMIC, inner], element),
         tile_rows: int,
@@ -57,7 +57,7 @@ def expert_down(mlp: GatedMlp) -> Kernel:
     @pypto.frontend.jit()
     def expert_down(
         x: pypto.Tensor([DYNAMIC, inner], element),
-        downs: pypto.Tensor([DYNAMIC, inner], element),
+        downs: pypto.Tensor([STATIC, inner], element),
         extents: pypto.Tensor([2, DYNAMIC], DT_INT32),
         out: pypto.Tensor([DYNAMIC, width], DT_FP32),
         tile_rows: int,

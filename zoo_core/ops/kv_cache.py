@@ -23,23 +23,29 @@ def read_pages(
     length: Index,
     shape: list[int],
     column: Index = 0,
+    page_rows: int = PAGE_SIZE,
 ) -> Tile:
-    """A tile of a sequence's cache from position `start`, a page edge. `length` rows are valid."""
+    """A tile of a sequence's cache from its row `start`, a page edge. `length` rows are valid."""
     rows, width = shape
-    set_vector_tile([PAGE_SIZE, width], PAGE_SIZE * max(width, 16))
-    last_page = (start + length - 1) // PAGE_SIZE
+    set_vector_tile([page_rows, width], page_rows * max(width, 16))
+    last_page = (start + length - 1) // page_rows
     tile = pypto.tensor(shape, cache.dtype, "pages")
-    for offset in range(0, rows, PAGE_SIZE):
-        page = block_table[sequence, (start // PAGE_SIZE + offset // PAGE_SIZE).min(last_page)]
-        filled = (length - offset).max(0).min(PAGE_SIZE)
-        tile[offset : offset + PAGE_SIZE, 0:] = pypto.view(
-            cache, [PAGE_SIZE, width], [page * PAGE_SIZE, column], valid_shape=[filled, width]
+    for offset in range(0, rows, page_rows):
+        page = block_table[sequence, (start // page_rows + offset // page_rows).min(last_page)]
+        filled = (length - offset).max(0).min(page_rows)
+        tile[offset : offset + page_rows, 0:] = pypto.view(
+            cache, [page_rows, width], [page * page_rows, column], valid_shape=[filled, width]
         )
     return pypto.view(tile, shape, [0, 0], valid_shape=[length, width])
 
 
 def gather_rows(
-    cache: Tile, block_table: Tile, sequence: Index, positions: Tile, context_limit: int
+    cache: Tile,
+    block_table: Tile,
+    sequence: Index,
+    positions: Tile,
+    context_limit: int,
+    page_rows: int = PAGE_SIZE,
 ) -> Tile:
     """The cache's rows at a sequence's positions [1, n], and no others.
 
@@ -47,4 +53,4 @@ def gather_rows(
     """
     set_vector_tile([positions.shape[1], cache.shape[1]])
     pages = pypto.view(block_table, [1, pages_for(context_limit)], [sequence, 0])
-    return pypto.experimental.gather_in_ub(cache, positions, pages, PAGE_SIZE, -2)
+    return pypto.experimental.gather_in_ub(cache, positions, pages, page_rows, -2)

@@ -11,10 +11,21 @@ from zoo_core.step import Step
 _SHORTEST_TABLE = 1024
 
 
+def rope_table(rope: Rope, step: Step) -> torch.Tensor:
+    """[positions, 1, 2 * dim] in FP32, long enough for the step: what `rotate` multiplies by."""
+    return _table(rope, max(_SHORTEST_TABLE, 1 << (step.context - 1).bit_length()), step.device)
+
+
 def rope_angles(rope: Rope, step: Step) -> torch.Tensor:
-    """[tokens, 1, 2 * dim] in FP32: the table's row for each token, looked up once a step."""
-    length = max(_SHORTEST_TABLE, 1 << (step.context - 1).bit_length())
-    return step.derived(rope, lambda: _table(rope, length, step.device)[step.positions])
+    """The table's row for each token, looked up once a step."""
+    return step.derived(rope, lambda: rope_table(rope, step)[step.positions])
+
+
+def inverse_rope_angles(rope: Rope, step: Step) -> torch.Tensor:
+    """As `rope_angles`, to turn the other way: the sines' two halves trade places."""
+    half = rope.dim // 2
+    order = [*range(2 * half), *range(3 * half, 4 * half), *range(2 * half, 3 * half)]
+    return step.derived((rope, "inverse"), lambda: rope_angles(rope, step)[..., order].contiguous())
 
 
 @lru_cache(maxsize=8)

@@ -21,12 +21,12 @@ from zoo_core.ops.tiles import (
     whole_rows,
     with_rows,
 )
-from zoo_core.step import Launcher, Step
+from zoo_core.step import PAGE_SIZE, Launcher, Step
 
 _TOP_K_TILE = 4096  # a topk tile must stay under 22 KB
 
 
-def index_scores(heads: int, dim: int, dtype: torch.dtype) -> Kernel:
+def index_scores(heads: int, dim: int, dtype: torch.dtype, tokens_per_key: int) -> Kernel:
     """(queries, head weights, key cache, block table, `Step.visible_keys`, out).
 
     out[token, key] = sum over heads of weight * relu(query . key), up to a constant factor that
@@ -47,7 +47,14 @@ def index_scores(heads: int, dim: int, dtype: torch.dtype) -> Kernel:
             for start in pypto.loop(0, visible[token, 1], KEYS_PER_TILE):
                 length = (visible[token, 1] - start).min(KEYS_PER_TILE)
                 keys = read_pages(
-                    key_cache, block_table, visible[token, 0], start, length, [KEYS_PER_TILE, dim]
+                    key_cache,
+                    block_table,
+                    visible[token, 0],
+                    start,
+                    length,
+                    [KEYS_PER_TILE, dim],
+                    0,
+                    PAGE_SIZE // tokens_per_key,
                 )
                 scores = scores_of(whole_rows(queries, token * heads, heads), keys, dim**-0.5)
                 scores = pypto.view(scores, scores.shape, [0, 0], valid_shape=[heads, length])
@@ -136,8 +143,13 @@ def top_keys(count: int) -> Kernel:
     return top_keys
 
 
-def selection_kernels(heads: int, dim: int, count: int, dtype: torch.dtype) -> dict[str, Kernel]:
-    return {"index_scores": index_scores(heads, dim, dtype), "top_keys": top_keys(count)}
+def selection_kernels(
+    heads: int, dim: int, count: int, dtype: torch.dtype, tokens_per_key: int = 1
+) -> dict[str, Kernel]:
+    return {
+        "index_scores": index_scores(heads, dim, dtype, tokens_per_key),
+        "top_keys": top_keys(count),
+    }
 
 
 @lru_cache(maxsize=8)

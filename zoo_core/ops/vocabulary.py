@@ -12,20 +12,21 @@ from zoo_core.ops.tiles import Tile, pypto_dtype, set_vector_tile, to_fp32, whol
 _PICK_TILE_ELEMENTS = 4096  # `where` needs scratch space beside its three tiles
 
 
-def embedding(vocabulary: int, width: int, dtype: torch.dtype) -> Kernel:
-    """(token ids, table) -> their rows, in FP32."""
+def embedding(vocabulary: int, width: int, dtype: torch.dtype, copies: int = 1) -> Kernel:
+    """(token ids, table) -> their rows in FP32, `copies` times side by side."""
     element = pypto_dtype(dtype)
 
     @pypto.frontend.jit()
     def embedding(
         token_ids: pypto.Tensor([DYNAMIC], DT_INT32),
         table: pypto.Tensor([vocabulary, width], element),
-        out: pypto.Tensor([DYNAMIC, width], DT_FP32),
+        out: pypto.Tensor([DYNAMIC, copies * width], DT_FP32),
     ):
         # Plain loads: a gather with a ragged tile of indices fails PyPTO's checks after lowering.
         for row in pypto.loop(token_ids.shape[0]):
             set_vector_tile([1, width])
-            out[row:, 0:] = to_fp32(whole_rows(table, token_ids[row], 1))
+            for copy in range(copies):
+                out[row:, copy * width :] = to_fp32(whole_rows(table, token_ids[row], 1))
 
     return embedding
 

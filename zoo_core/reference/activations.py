@@ -22,6 +22,8 @@ class Selection:
 class StageReference:
     output: Tensor
     """The residual stream after the stage, and so the next stage's input."""
+    added: Tensor | None = None
+    """What the stage adds, if that is not just its output less its input."""
     selections: Mapping[str, Selection] = field(default_factory=dict)
 
 
@@ -30,3 +32,9 @@ class Reference:
     embedding: Tensor
     layers: Sequence[Mapping[str, StageReference]]
     logits: Tensor
+    draft: "Reference | None" = None
+    """The MTP layer as a model of one layer, whose `embedding` is the layer's input."""
+
+    @property
+    def final_stream(self) -> Tensor:
+        return [*self.layers[-1].values()][-1].output

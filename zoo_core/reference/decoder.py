@@ -13,34 +13,54 @@ from zoo_core.reference.selections import SelectionLog
 
 
 def pre_norm_reference(
-    model: Any, sequences: Sequence[Sequence[int]], selections: SelectionLog | None = None
+    model: Any,
+    sequences: Sequence[Sequence[int]],
+    selections: SelectionLog | None = None,
+    *,
+    inputs: Tensor | None = None,
+    mixer: str | None = None,
 ) -> Reference:
-    """Run each sequence alone and uncached, recording the stream between the stages."""
+    """Run each sequence alone and uncached, recording the stream between the stages.
+
+    `inputs` replaces the embedding's rows. Where the residual is more than a sum, `mixer` names
+    the layer's module that first sees the stream after attention.
+    """
     seen: dict[object, list[Tensor]] = defaultdict(list)
-    layers = model.base_model.layers
+    layers, log = model.base_model.layers, selections or SelectionLog()
 
-    def keep_input(module: Any) -> None:
-        module.register_forward_pre_hook(lambda _, inputs: seen[module].append(inputs[0][0]))
+    def keep(key: object, batch: Tensor | tuple[Tensor, ...]) -> None:
+        seen[key].append((batch[0] if isinstance(batch, tuple) else batch)[0].flatten(1))
 
-    def keep_output(module: Any) -> None:
-        module.register_forward_hook(lambda _, inputs, output: seen[module].append(output[0]))
+    def watch(number: int, layer: Any) -> None:
+        midway = getattr(layer, mixer or "post_attention_layernorm")
+        midway.register_forward_pre_hook(lambda _, x: keep((number, "attention"), x))
+        layer.register_forward_hook(lambda _, x, y: keep((number, "mlp"), y))
+        if mixer:
+            layer.self_attn.register_forward_hook(lambda _, x, y: keep((number, "+attention"), y))
+            layer.mlp.register_forward_hook(lambda _, x, y: keep((number, "+mlp"), y))
 
-    keep_input(layers[0].input_layernorm)
-    for layer in layers:
-        keep_input(layer.post_attention_layernorm)
-        keep_output(layer)
+    def stage(number: int, name: str) -> StageReference:
+        return StageReference(
+            output=torch.cat(seen.pop((number, name))),
+            added=torch.cat(seen.pop((number, f"+{name}"))) if mixer else None,
+            selections=log.of(number, name),
+        )
+
+    if inputs is not None:
+        pieces = iter(torch.split(inputs, [len(tokens) for tokens in sequences]))
+        layers[0].register_forward_pre_hook(lambda _, x: (next(pieces).view_as(x[0]), *x[1:]))
+    layers[0].register_forward_pre_hook(lambda _, x: keep("embedding", x))
+    for number, layer in enumerate(layers):
+        watch(number, layer)
     logits = []
     with torch.no_grad():
         for number, tokens in enumerate(sequences, start=1):
             progress.status(f"Running transformers: sequence {number} of {len(sequences)}")
             logits.append(model(torch.tensor([tokens]), use_cache=False).logits[0])
-    log = selections or SelectionLog()
-    stages = [
-        {
-            name: StageReference(output=torch.cat(seen.pop(end)), selections=log.of(number, name))
-            for name, end in (("attention", layer.post_attention_layernorm), ("mlp", layer))
-        }
-        for number, layer in enumerate(layers)
-    ]
-    embedding = torch.cat(seen[layers[0].input_layernorm])
-    return Reference(embedding=embedding, layers=stages, logits=torch.cat(logits))
+    return Reference(
+        embedding=torch.cat(seen["embedding"]),
+        layers=[
+            {name: stage(n, name) for name in ("attention", "mlp")} for n in range(len(layers))
+        ],
+        logits=torch.cat(logits),
+    )

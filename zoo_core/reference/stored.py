@@ -1,7 +1,7 @@
 """The reference's own route to a checkpoint's values."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from zoo_core.errors import ZooError
-from zoo_core.reference.quantized import scaled_blocks
+from zoo_core.reference.quantized import scaled_blocks, unpacked_fp4
 
 _PIECE_ELEMENTS = 2**21
 
@@ -18,19 +18,23 @@ _PIECE_ELEMENTS = 2**21
 class StoredTensors:
     """A checkpoint's tensors under the names of transformers' modules."""
 
-    def __init__(self, folder: Path) -> None:
-        self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+    def __init__(
+        self, folder: Path, rename: Callable[[str], str | None] = lambda name: name, **changes: Any
+    ) -> None:
+        """`rename` maps a stored name, or hides it; `changes` override config.json."""
+        self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes()) | changes
         shards = {"model.safetensors"}
         if not (folder / "model.safetensors").exists():
             index = json.loads((folder / "model.safetensors.index.json").read_bytes())
             shards = set(index["weight_map"].values())
-        self.files: dict[str, Path] = {}
+        self._files: dict[str, Path] = {}
         for shard in shards:
             with safe_open(folder / shard, "pt") as file:
-                self.files |= dict.fromkeys(file.keys(), folder / shard)
+                self._files |= dict.fromkeys(file.keys(), folder / shard)
+        self._names = {rename(name): name for name in self._files}
 
     def __contains__(self, name: str) -> bool:
-        return name in self.files
+        return name in self._names
 
     def __getitem__(self, name: str) -> Tensor:
         """The values, in FP32 unless they are integers."""
@@ -47,16 +51,25 @@ class StoredTensors:
             rows = matrix[first : first + height]
             if scales is None:
                 yield rows.float()
-            else:
+            elif rows.is_floating_point():
                 block = self.config["quantization_config"].get("weight_block_size", [128, 128])
                 yield scaled_blocks(rows, scales, block, first)
+            else:
+                yield scaled_blocks(unpacked_fp4(rows), scales[first : first + height], [1, 32])
 
     def stored(self, name: str) -> Tensor:
-        if name not in self.files:
+        if name not in self:
             raise ZooError(f"the reference needs the tensor {name}, which the checkpoint lacks")
-        with safe_open(self.files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        return self._read(self._names[name])
+
+    def _read(self, stored_name: str) -> Tensor:
+        with safe_open(self._files[stored_name], "pt") as file:
+            tensor: Tensor = file.get_tensor(stored_name)
         return tensor
 
     def _scales_of(self, name: str) -> Tensor | None:
-        return self.stored(f"{name}_scale_inv") if f"{name}_scale_inv" in self else None
+        module, _, leaf = self._names[name].rpartition(".")
+        for scales in (f"{module}.weight_scale_inv", f"{module}.scale"):
+            if leaf == "weight" and scales in self._files:
+                return self._read(scales)
+        return None

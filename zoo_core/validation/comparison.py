@@ -1,6 +1,6 @@
 """Run our side a layer at a time, and judge each stage against the reference."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from zoo_core import progress
+from zoo_core.checkpoint.layout import Part
 from zoo_core.checkpoint.reader import Checkpoint
 from zoo_core.errors import KernelError, ZooError
 from zoo_core.network import Network
@@ -48,10 +49,37 @@ class Comparison:
         return checks
 
     def _checks(self, trained: bool) -> Iterator[Check]:
-        expected, chained = self.reference.embedding, self._embed()
+        reference, runner = self.reference, self.network.runner
+        weights = self.network.weights(self.checkpoint, "embedding")
+        chained = self._over_steps(lambda step, _: runner.embed(weights, step))
+        weights.clear()
+        chained = yield from self._stack_checks(reference, 0, chained)
+        yield from self._head_checks(reference, "head", chained, trained)
+        if self.network.draft_layer is not None:
+            yield from self._draft_checks(self.network.draft_layer)
+
+    def _draft_checks(self, layer: int) -> Iterator[Check]:
+        network, reference, hidden = self.network, self.reference.draft, self.reference.final_stream
+        if reference is None:
+            raise ZooError("the plugin's reference does not run the MTP layer")
+        self.steps = [(network.step(s.chunks), s.rows) for s in self.workload.draft_steps()]
+        self.layer, self.stage = layer, "draft input"
+        weights = network.weights(self.checkpoint, "draft")
+
+        def join(step: Step, rows: Tensor) -> Tensor:
+            return network.runner.draft_input(network.platform.place(hidden[rows]), weights, step)
+
+        chained = yield from self._stack_checks(reference, layer, self._over_steps(join))
+        yield from self._head_checks(reference, "draft_head", chained, trained=False)
+
+    def _stack_checks(
+        self, reference: Reference, first: int, chained: Tensor
+    ) -> Generator[Check, None, Tensor]:
+        """From the input of layer `first` to the last layer's output, which is returned."""
+        expected, work = reference.embedding, self.workload
         yield self._judge_rows(chained, expected)
-        for layer, references in enumerate(self.reference.layers):
-            progress.status(f"Checking layer {layer + 1} of {len(self.reference.layers)}")
+        for layer, references in enumerate(reference.layers, start=first):
+            progress.status(f"Checking layer {layer + 1} of {first + len(reference.layers)}")
             stages = self.network.runner.stages(layer)
             if list(stages) != list(references):
                 raise ZooError(
@@ -59,7 +87,7 @@ class Comparison:
                     f"but {list(references)} in the reference"
                 )
             weights = self.network.weights(self.checkpoint, layer)
-            caches = [self.network.new_caches(layer, self.workload.pages) for _ in range(2)]
+            caches = [self.network.new_caches(layer, work.pages, work.slots) for _ in range(2)]
             for name, stage in stages.items():
                 self.layer, self.stage = layer, name
                 given, expected = expected, references[name].output
@@ -69,11 +97,7 @@ class Comparison:
                 judge = SelectionJudge(steered, self.network.spec.dtype, adopt_all=False)
                 chained = self._run_stage(stage, chained, weights, caches[1], judge)
             del weights, caches
-        yield from self._head_checks(expected, chained, trained)
-
-    def _embed(self) -> Tensor:
-        weights = self.network.weights(self.checkpoint, "embedding")
-        return self._over_steps(lambda step, _: self.network.runner.embed(weights, step))
+        return chained
 
     def _check_stage(
         self,
@@ -84,9 +108,17 @@ class Comparison:
         caches: Tensors,
     ) -> Iterator[Check]:
         judge = SelectionJudge(expected.selections, self.network.spec.dtype, adopt_all=True)
+        branches: list[Tensor] = []
+        self.network.launch.on_added = branches.append
         alone = self._run_stage(stage, given, weights, caches, judge)
+        self.network.launch.on_added = lambda branch: None
         for name, gaps in judge.gaps.items():
             yield self._judge(f"choice of {name}", gaps, judge.limit(name))
+        if expected.added is not None:
+            if len(branches) != len(self.steps):
+                raise KernelError("the runner must call launch.added once a step")
+            added = self._over_steps(lambda step, rows: branches.pop(0))
+            yield replace(self._judge_rows(added, expected.added), metric="relative L2, unmixed")
         # Judged on what the stage adds: the residual stream would hide an error.
         yield self._judge_rows(alone - given, expected.output - given)
 
@@ -110,21 +142,24 @@ class Comparison:
         assert result is not None
         return result
 
-    def _head_checks(self, given: Tensor, chained: Tensor, trained: bool) -> Iterator[Check]:
+    def _head_checks(
+        self, reference: Reference, part: Part, chained: Tensor, trained: bool
+    ) -> Iterator[Check]:
         progress.status("Checking the LM head")
         runner, place = self.network.runner, self.network.platform.place
-        head = partial(runner.logits, weights=self.network.weights(self.checkpoint, "head"))
-        expected = self.reference.logits
-        self.layer, self.stage = None, "head"
+        head = partial(runner.logits, weights=self.network.weights(self.checkpoint, part))
+        given, expected = reference.final_stream, reference.logits
+        prefix = "" if part == "head" else "draft "
+        self.layer, self.stage = None, f"{prefix}head"
         # The head costs as much as several layers, and the chain below runs it on every row.
         launches = torch.split(given[:_HEAD_ROWS], _HEAD_ROWS - 3)
         alone = torch.cat([head(place(rows)).cpu() for rows in launches])
         yield self._judge_rows(alone, expected[:_HEAD_ROWS])
         logits = head(place(chained)).cpu()
-        self.stage = "pick"
+        self.stage = f"{prefix}pick"
         picked = runner.pick(place(expected), expected.shape[1]).cpu().flatten()
         yield self._judge("logit behind the best", metrics.regret(expected, picked), 0.0)
-        self.stage = "logits"
+        self.stage = f"{prefix}logits"
         if self._exact:
             errors = metrics.largest_difference(logits, expected)
             yield self._judge("largest difference", errors, metrics.FP32_LOGIT_LIMIT)

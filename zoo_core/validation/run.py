@@ -34,6 +34,7 @@ class Settings:
     prompt_len: int | None
     decode_steps: int | None
     seed: int
+    speculative: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,19 @@ class Prepared:
 @contextmanager
 def prepared(source: Source, platform: Platform, settings: Settings) -> Iterator[Prepared]:
     seed = checked_seed(settings.seed)
-    network = Network(source.plugin, source.config, settings.dtype, platform)
+    network = Network(source.plugin, source.config, settings.dtype, platform, settings.speculative)
     depth = len(network.layers)
     layers = depth if settings.layers is None else whole_number("layers", settings.layers, 1, depth)
     if source.weights is None and source.named:
         reduced = {**source.config, **source.named.reductions}
         layers = reduced[_DEPTH] if settings.layers is None else layers
-        network = Network(source.plugin, {**reduced, _DEPTH: layers}, settings.dtype, platform)
+        network = Network(
+            source.plugin,
+            {**reduced, _DEPTH: layers},
+            settings.dtype,
+            platform,
+            settings.speculative,
+        )
     lengths, decode_steps = _lengths(settings, network.config.context_limit)
     with _weights(source, network, seed) as folder:
         checkpoint = network.open(folder)
@@ -76,7 +83,11 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
         network, layers, work = run.network, run.layers, run.workload
         progress.status("Starting transformers")
         reference = source.plugin.call(
-            "reference_forward", folder=run.folder, sequences=work.sequences, layers=layers
+            "reference_forward",
+            folder=run.folder,
+            sequences=work.sequences,
+            layers=layers,
+            next_tokens=work.next_tokens if network.spec.drafting else None,
         )
         if len(reference.layers) != layers:
             raise ZooError(f"the reference ran {len(reference.layers)} layers, not {layers}")

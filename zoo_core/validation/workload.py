@@ -58,9 +58,15 @@ class Workload:
         free = iter(random.Random(seed).sample(range(1, self.pages), self.pages - 1))
         self._block_tables = [list(islice(free, pages_for(len(tokens)))) for tokens in sequences]
         self._first_rows = [0, *accumulate(map(len, sequences))]
-        self.steps = self._plan()
+        self.slots = len(sequences) + 1
+        self.steps = self._plan(sequences)
+        # The MTP layer's input. A sequence's last token has no next, so it gets the first.
+        self.next_tokens = [tokens[1:] + tokens[:1] for tokens in sequences]
 
-    def _plan(self) -> list[PlannedStep]:
+    def draft_steps(self) -> list[PlannedStep]:
+        return self._plan(self.next_tokens)
+
+    def _plan(self, sequences: list[list[int]]) -> list[PlannedStep]:
         edges = [
             [0, *range(length, length + self.decode_steps + 1)] for length in self.prompt_lengths
         ]
@@ -74,8 +80,8 @@ class Workload:
             for number, own in enumerate(edges):
                 if index + 1 < len(own):
                     start, end, first = own[index], own[index + 1], self._first_rows[number]
-                    tokens = self.sequences[number][start:end]
-                    chunks.append(Chunk(tokens, start, self._block_tables[number]))
+                    tokens, slot = sequences[number][start:end], len(sequences) - number
+                    chunks.append(Chunk(tokens, start, self._block_tables[number], slot))
                     rows += range(first + start, first + end)
             steps.append(PlannedStep(chunks, torch.tensor(rows)))
         return steps

@@ -10,6 +10,7 @@ from support.checkpoints import (
     quantize_fp8,
     random_ids,
     save_checkpoint,
+    save_published,
     transformers_greedy,
     transformers_logits,
 )
@@ -93,7 +94,7 @@ def test_attention_reads_only_the_selected_positions(fp8):
 
 
 def test_a_true_near_tie_passes(fp8, tmp_path, platform):
-    """Twin experts' scores differ by less than BF16 can see, so the two sides choose differently."""
+    """Twin experts' scores differ by less than BF16 can see, so the sides choose differently."""
 
     def twin(tensors):
         router, bias = (
@@ -166,8 +167,10 @@ def test_the_mtp_layer_is_accounted_for(zoo, fp8, tmp_path):
     assert zoo_core.load(folder).logits([1]).shape == (1, 256)
 
 
-def test_every_kernel_agrees_with_sim_and_survives_lowering(fp8):
-    assert_every_kernel_is_sound(fp8, "bfloat16", [random_ids(19), random_ids(3)])
+def test_every_kernel_agrees_with_sim_and_survives_lowering(tmp_path):
+    changes = {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}  # dense, then MTP's experts
+    save_published(tmp_path, TINY_V32, speculative="mtp", **changes)
+    assert_every_kernel_is_sound(tmp_path, "bfloat16", [random_ids(19), random_ids(3)], "mtp")
 
 
 def test_published_size(zoo):
@@ -175,7 +178,9 @@ def test_published_size(zoo):
 
 
 def test_every_kernel_compiles_at_the_published_sizes(zoo):
-    status, out, err = zoo("run", "deepseek-v3.2", "--compile-only", "--json")
+    status, out, err = zoo(
+        "run", "deepseek-v3.2", "--compile-only", "--speculative", "mtp", "--json"
+    )
     assert status == 0, err
     compiled = {kernel["name"] for kernel in json.loads(out)["kernels"]}
-    assert compiled == set(json.loads(zoo("info", "deepseek-v3.2", "--json")[1])["kernels"])
+    assert compiled > set(json.loads(zoo("info", "deepseek-v3.2", "--json")[1])["kernels"])

@@ -50,8 +50,11 @@ def runner_for(spec: plugin.Spec, launch: plugin.Launcher) -> plugin.Runner:
 
 @hookimpl
 def reference_forward(
-    folder: Path, sequences: Sequence[Sequence[int]], layers: int
+    folder: Path,
+    sequences: Sequence[Sequence[int]],
+    layers: int,
+    next_tokens: Sequence[Sequence[int]] | None,
 ) -> plugin.Reference:
     from zoo_deepseek_v3_2.reference import reference
 
-    return reference(folder, sequences, layers)
+    return reference(folder, sequences, layers, next_tokens)

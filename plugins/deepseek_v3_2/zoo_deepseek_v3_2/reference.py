@@ -1,6 +1,9 @@
 """transformers' DeepSeek V3.2, with its discrete choices and the scores behind them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +21,61 @@ from zoo_core.reference import (
 )
 
 
-def reference(folder: Path, sequences: Sequence[Sequence[int]], layers: int) -> Reference:
-    tensors, log = StoredTensors(folder), SelectionLog()
-    model = streamed_model(tensors, layers)
+def reference(
+    folder: Path,
+    sequences: Sequence[Sequence[int]],
+    layers: int,
+    next_tokens: Sequence[Sequence[int]] | None,
+) -> Reference:
+    tensors = StoredTensors(folder)
+    main = _run(tensors, layers, sequences)
+    if next_tokens is None:
+        return main
+    prefix = f"model.layers.{tensors.config['num_hidden_layers']}."
+    # The MTP layer, with its embedding and head, is a whole model of one layer.
+    draft = StoredTensors(
+        folder,
+        partial(_draft_name, prefix),
+        num_hidden_layers=1,
+        mlp_layer_types=["sparse"],
+        layer_types=None,
+    )
+
+    def norm(x: Tensor, name: str) -> Tensor:
+        module = modeling.DeepseekV32RMSNorm(x.shape[-1], tensors.config.get("rms_norm_eps", 1e-6))
+        module.load_state_dict({"weight": tensors[f"{name}.weight"]})
+        return torch.as_tensor(module(x)).detach()
+
+    embedded = tensors.stored(f"{prefix}embed_tokens.weight")[list(chain(*next_tokens))].float()
+    hidden = norm(main.final_stream, "model.norm")
+    both = torch.cat([norm(embedded, f"{prefix}enorm"), norm(hidden, f"{prefix}hnorm")], dim=-1)
+    joined = both @ tensors[f"{prefix}eh_proj.weight"].T
+    return replace(main, draft=_run(draft, 1, next_tokens, joined))
+
+
+def _draft_name(prefix: str, name: str) -> str | None:
+    ends = {
+        "embed_tokens.weight": "model.embed_tokens.weight",
+        "shared_head.norm.weight": "model.norm.weight",
+        "shared_head.head.weight": "lm_head.weight",
+    }
+    leaf = name.removeprefix(prefix)
+    return ends.get(leaf, f"model.layers.0.{leaf}") if name.startswith(prefix) else None
+
+
+def _run(
+    tensors: StoredTensors,
+    layers: int,
+    sequences: Sequence[Sequence[int]],
+    inputs: Tensor | None = None,
+) -> Reference:
+    model, log = streamed_model(tensors, layers), SelectionLog()
     for number, layer in enumerate(model.model.layers):
         if hasattr(layer.mlp, "experts"):
             stream_experts(layer.mlp.experts, tensors, f"model.layers.{number}.mlp.experts")
             _watch_router(layer.mlp.gate, number, log)
     with log.watching_top_k(modeling, [layer.self_attn.indexer for layer in model.model.layers]):
-        return pre_norm_reference(model, sequences, log)
+        return pre_norm_reference(model, sequences, log, inputs=inputs)
 
 
 def _watch_router(router: Any, layer: int, log: SelectionLog) -> None:

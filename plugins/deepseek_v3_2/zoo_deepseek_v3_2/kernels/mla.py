@@ -4,7 +4,7 @@ import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
 
-from zoo_core.ops.attention import OnlineSoftmax, scores_of
+from zoo_core.ops.attention import OnlineSoftmax, is_first, scores_of
 from zoo_core.ops.kv_cache import gather_rows, write_rows
 from zoo_core.ops.linear import Columns, multiply
 from zoo_core.ops.norm import rms_normalize
@@ -116,7 +116,7 @@ def sparse_attention(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
                 keys = with_rows(keys, length)
                 scores = scores_of(whole_rows(queries, token * heads, heads), keys, scale)
                 values = pypto.view(keys, [tile, kv_rank], [0, 0], valid_shape=[length, kv_rank])
-                mix, total = softmax.add(scores, values, block)
+                mix, total = softmax.add(scores, values, is_first(block))
                 if pypto.is_loop_end(block):
                     out[token * heads :, 0:] = pypto.cast(mix / total, element)
 

@@ -1,0 +1,106 @@
+"""DeepSeek V4's config.json, in its published spelling and in transformers'."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import pydantic
+
+from zoo_core.plugin import PAGE_SIZE, DecoderConfig, Rope, RopeSettings, Size
+
+Attention = Literal[
+    "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
+]
+SLIDING: Attention = "sliding_attention"
+SPARSE: Attention = "compressed_sparse_attention"
+HEAVY: Attention = "heavily_compressed_attention"
+
+_BY_RATIO: dict[int, Attention] = {0: SLIDING, 4: SPARSE, 128: HEAVY}
+
+
+class DeepseekV4Config(DecoderConfig, frozen=True):
+    num_attention_heads: Size
+    num_key_value_heads: Literal[1] = 1
+    head_dim: Size
+    qk_rope_head_dim: Size
+    q_lora_rank: Size
+    o_groups: Size
+    o_lora_rank: Size
+    sliding_window: Size = pydantic.Field(le=512)
+    compress_rope: RopeSettings
+    compress_ratios: tuple[Literal[0, 4, 128], ...] = ()
+    layer_types: tuple[Attention, ...] | None = None
+    compress_rates: dict[Attention, Size] = pydantic.Field({SPARSE: 4, HEAVY: 128})
+    index_n_heads: Size
+    index_head_dim: Size
+    index_topk: Size = pydantic.Field(le=4096)  # PyPTO's topk needs k within one tile
+    hc_mult: Size = 4
+    hc_sinkhorn_iters: Size = 20
+    hc_eps: pydantic.FiniteFloat = 1e-6
+    moe_intermediate_size: Size
+    n_routed_experts: Size
+    num_experts_per_tok: Size
+    routed_scaling_factor: pydantic.FiniteFloat = 1.5
+    scoring_func: Literal["sqrtsoftplus"] = "sqrtsoftplus"
+    # At 0 DeepSeek's code does not clamp, and transformers clamps to zero.
+    swiglu_limit: pydantic.PositiveFloat = 10.0
+    num_hash_layers: pydantic.NonNegativeInt = 3
+    mlp_layer_types: tuple[Literal["hash_moe", "moe"], ...] | None = None
+    num_nextn_predict_layers: Literal[0, 1] = 1
+    tie_word_embeddings: Literal[False] = False
+
+    @classmethod
+    def respelt(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """Sliding layers use plain RoPE; compressed layers another theta, with any YaRN."""
+        rope = config["rope_parameters"]
+        if not isinstance(rope, Mapping):
+            return config
+        main = rope.get("main") or {"rope_theta": config.get("rope_theta", 10000)}
+        theta = config.get("compress_rope_theta", 160000)
+        compress = rope.get("compress") or {"attention_factor": 1.0, **rope, "rope_theta": theta}
+        fraction, dim = config.get("partial_rotary_factor"), config.get("head_dim")
+        if isinstance(fraction, float) and isinstance(dim, int):
+            config = {**config, "qk_rope_head_dim": int(dim * fraction)}
+        return {**config, "rope_parameters": main, "compress_rope": compress}
+
+    @pydantic.model_validator(mode="after")
+    def _check_sizes(self) -> "DeepseekV4Config":
+        layers, rope_dim = self.num_hidden_layers, self.qk_rope_head_dim
+        if len(self.layer_types or self.compress_ratios) < layers:
+            raise ValueError(f"compress_ratios or layer_types must have {layers} entries")
+        if self.mlp_layer_types is not None and len(self.mlp_layer_types) < layers:
+            raise ValueError(f"mlp_layer_types must have {layers} entries")
+        if any(PAGE_SIZE % self.compress_rates.get(kind, 3) for kind in (SPARSE, HEAVY)):
+            raise ValueError(
+                f"compress_rates is {self.compress_rates}: both must divide {PAGE_SIZE}"
+            )
+        if self.num_attention_heads % self.o_groups:
+            raise ValueError(
+                f"num_attention_heads ({self.num_attention_heads}) is not divisible by "
+                f"o_groups ({self.o_groups})"
+            )
+        if rope_dim % 2 or rope_dim > min(self.head_dim, self.index_head_dim):
+            raise ValueError(f"qk_rope_head_dim ({rope_dim}) must be even, and fit in every head")
+        if self.num_experts_per_tok > self.n_routed_experts:
+            raise ValueError(
+                f"num_experts_per_tok ({self.num_experts_per_tok}) is more than "
+                f"n_routed_experts ({self.n_routed_experts})"
+            )
+        return self
+
+    def attention_of(self, layer: int) -> Attention:
+        if layer == self.num_hidden_layers:  # the MTP layer
+            return SLIDING
+        return (
+            self.layer_types[layer] if self.layer_types else _BY_RATIO[self.compress_ratios[layer]]
+        )
+
+    def is_hashed(self, layer: int) -> bool:
+        if layer == self.num_hidden_layers:
+            return False
+        if self.mlp_layer_types is None:
+            return layer < self.num_hash_layers
+        return self.mlp_layer_types[layer] == "hash_moe"
+
+    def rope(self, kind: Attention) -> Rope:
+        settings = self.rope_parameters if kind == SLIDING else self.compress_rope
+        return Rope(self.qk_rope_head_dim, settings)

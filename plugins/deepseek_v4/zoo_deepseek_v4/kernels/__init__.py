@@ -1,0 +1,1 @@
+"""The kernels that only DeepSeek V4 needs."""

@@ -1,0 +1,102 @@
+"""Attention over a token's window and its compressed entries, with a sink for each head.
+
+Every head shares one row a token as both key and value, so the output is turned back by the
+query's angle. Queries and output have a row a head. A token is described by its row in the step,
+its window's first row in the ring, the window's length, its chunk, and its number of entries.
+"""
+
+import pypto
+import torch
+from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
+
+from zoo_core.ops.attention import OnlineSoftmax, is_first, scores_of
+from zoo_core.ops.kv_cache import gather_rows
+from zoo_core.ops.tiles import Index, Tile, pypto_dtype, set_vector_tile, whole_rows, with_rows
+from zoo_core.plugin import PAGE_SIZE, Kernel
+from zoo_deepseek_v4.config import DeepseekV4Config
+from zoo_deepseek_v4.kernels.heads import TILE_ELEMENTS, rotate_back
+
+
+def _window(ring: Tile, tokens: Tile, token: Index, size: int) -> Tile:
+    dim = ring.shape[1]
+    return pypto.view(ring, [size, dim], [tokens[token, 1], 0], valid_shape=[tokens[token, 2], dim])
+
+
+def _attend(
+    softmax: OnlineSoftmax, queries: Tile, row: Index, heads: int, keys: Tile, first: bool
+) -> tuple[Tile, Tile]:
+    scores = scores_of(whole_rows(queries, row * heads, heads), keys, keys.shape[1] ** -0.5)
+    return softmax.add(scores, keys, first)
+
+
+def _finished(softmax: OnlineSoftmax, mix: Tile, total: Tile, sinks: Tile, angles: Tile) -> Tile:
+    """A sink takes its share of the softmax, and has no value."""
+    set_vector_tile(mix.shape, TILE_ELEMENTS)
+    return rotate_back(mix / (total + softmax.weight_of(sinks)), angles)
+
+
+def window_attention(config: DeepseekV4Config, dtype: torch.dtype) -> Kernel:
+    """(queries, ring, tokens, sinks, inverse angles, out)."""
+    element, heads, dim = pypto_dtype(dtype), config.num_attention_heads, config.head_dim
+    window, rope_dim = config.sliding_window, config.qk_rope_head_dim
+
+    @pypto.frontend.jit()
+    def window_attention(
+        queries: pypto.Tensor([DYNAMIC, dim], element),
+        ring: pypto.Tensor([DYNAMIC, dim], element),
+        tokens: pypto.Tensor([DYNAMIC, 5], DT_INT32),
+        sinks: pypto.Tensor([heads, 1], DT_FP32),
+        angles: pypto.Tensor([DYNAMIC, 2 * rope_dim], DT_FP32),
+        out: pypto.Tensor([DYNAMIC, dim], element),
+    ):
+        for token in pypto.loop(tokens.shape[0]):
+            row, softmax = [tokens[token, 0], OnlineSoftmax(heads, dim, heads)]
+            keys = _window(ring, tokens, token, window)
+            mix, total = _attend(softmax, queries, row, heads, keys, True)
+            result = _finished(softmax, mix, total, sinks, whole_rows(angles, row, 1))
+            out[row * heads :, 0:] = pypto.cast(result, element)
+
+    return window_attention
+
+
+def compressed_attention(
+    config: DeepseekV4Config, ratio: int, tile: int, dtype: torch.dtype
+) -> Kernel:
+    """(queries, ring, tokens, sinks, inverse angles, cache, block table, selected entries, out).
+
+    The first tile of keys is the window. The others gather `tile` selected entries each.
+    """
+    element, heads, dim = pypto_dtype(dtype), config.num_attention_heads, config.head_dim
+    window, rope_dim, context = config.sliding_window, config.qk_rope_head_dim, config.context_limit
+
+    @pypto.frontend.jit()
+    def compressed_attention(
+        queries: pypto.Tensor([DYNAMIC, dim], element),
+        ring: pypto.Tensor([DYNAMIC, dim], element),
+        tokens: pypto.Tensor([DYNAMIC, 5], DT_INT32),
+        sinks: pypto.Tensor([heads, 1], DT_FP32),
+        angles: pypto.Tensor([DYNAMIC, 2 * rope_dim], DT_FP32),
+        cache: pypto.Tensor([STATIC, dim], element),
+        block_table: pypto.Tensor([DYNAMIC, DYNAMIC], DT_INT32),
+        selected: pypto.Tensor([DYNAMIC, DYNAMIC], DT_INT32),
+        out: pypto.Tensor([DYNAMIC, dim], element),
+    ):
+        for token in pypto.loop(tokens.shape[0]):
+            row, softmax = [tokens[token, 0], OnlineSoftmax(heads, dim, heads)]
+            for block in pypto.loop(pypto.ceildiv(tokens[token, 4], tile) + 1):
+                first = is_first(block)
+                if first:
+                    keys = _window(ring, tokens, token, window)
+                else:
+                    start = (block - 1) * tile
+                    entries = pypto.view(selected, [1, tile], [row, start], valid_shape=[1, tile])
+                    keys = gather_rows(
+                        cache, block_table, tokens[token, 3], entries, context, PAGE_SIZE // ratio
+                    )
+                    keys = with_rows(keys, (tokens[token, 4] - start).min(tile))
+                mix, total = _attend(softmax, queries, row, heads, keys, first)
+                if pypto.is_loop_end(block):
+                    result = _finished(softmax, mix, total, sinks, whole_rows(angles, row, 1))
+                    out[row * heads :, 0:] = pypto.cast(result, element)
+
+    return compressed_attention

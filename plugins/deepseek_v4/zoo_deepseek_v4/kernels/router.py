@@ -1,0 +1,49 @@
+"""The two kinds of routing: by a table of token ids, and by learned scores."""
+
+import pypto
+from pypto import DT_FP32, DT_INT32, DYNAMIC
+
+from zoo_core.ops.routing import set_routing_tile
+from zoo_core.ops.tiles import VECTOR_ROWS, Tile, rows_of, set_vector_tile, whole_rows
+from zoo_core.plugin import Kernel
+from zoo_deepseek_v4.config import DeepseekV4Config
+
+
+def sqrt_softplus(x: Tile) -> Tile:
+    """Written so that exp cannot overflow."""
+    return pypto.sqrt(pypto.maximum(x, 0.0) + pypto.log(pypto.exp(pypto.abs(x) * -1.0) + 1.0))
+
+
+def hashed_experts(config: DeepseekV4Config) -> Kernel:
+    """(token ids, table) -> each token's experts."""
+    vocabulary, chosen = config.vocab_size, config.num_experts_per_tok
+
+    @pypto.frontend.jit()
+    def hashed_experts(
+        token_ids: pypto.Tensor([DYNAMIC], DT_INT32),
+        table: pypto.Tensor([vocabulary, chosen], DT_INT32),
+        out: pypto.Tensor([DYNAMIC, chosen], DT_INT32),
+    ):
+        for row in pypto.loop(token_ids.shape[0]):
+            set_vector_tile([1, chosen])
+            out[row:, 0:] = whole_rows(table, token_ids[row], 1)
+
+    return hashed_experts
+
+
+def choose_experts(config: DeepseekV4Config) -> Kernel:
+    """(router logits, correction bias) -> each token's experts."""
+    experts, chosen = config.n_routed_experts, config.num_experts_per_tok
+
+    @pypto.frontend.jit()
+    def choose_experts(
+        logits: pypto.Tensor([DYNAMIC, experts], DT_FP32),
+        bias: pypto.Tensor([1, experts], DT_FP32),
+        out: pypto.Tensor([DYNAMIC, chosen], DT_INT32),
+    ):
+        for row in pypto.loop(0, logits.shape[0], VECTOR_ROWS):
+            set_routing_tile(experts)
+            scores = sqrt_softplus(rows_of(logits, row, VECTOR_ROWS)) + bias
+            out[row:, 0:] = pypto.topk(scores, chosen, -1, True)[1]
+
+    return choose_experts

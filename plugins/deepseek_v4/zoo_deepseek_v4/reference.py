@@ -1,0 +1,110 @@
+"""transformers' DeepSeek V4, and an MTP layer composed from its modules."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
+
+from zoo_core.reference import (
+    Reference,
+    SelectionLog,
+    StoredTensors,
+    pre_norm_reference,
+    stream_experts,
+    streamed_model,
+)
+
+# From a stored name, published or saved, to transformers' module; applied in order.
+_RENAMES = [
+    (r"^model\.", ""),
+    (r"^embed\.", "embed_tokens."),
+    (r"^hc_head_", "hc_head.hc_"),
+    (r"\.hc_(attn|ffn)_", r".\1_hc."),
+    (r"\.attn_norm\.", ".input_layernorm."),
+    (r"\.ffn_norm\.", ".post_attention_layernorm."),
+    (r"\.indexer\.compressor\.", ".indexer."),
+    (r"\.attn\.indexer\.", ".attn.compressor.indexer."),
+    (r"\.weights_proj\.", ".scorer.weights_proj."),
+    (r"\.w([qo]_[ab]|kv|gate)\.", r".\1_proj."),
+    (r"\.(attn|compressor|indexer)\.norm\.", r".\1.kv_norm."),
+    (r"\.q_norm\.", ".q_a_norm."),
+    (r"\.ape$", ".position_bias"),
+    (r"\.attn_sink$", ".sinks"),
+    (r"\.gate\.bias$", ".gate.e_score_correction_bias"),
+    (r"\.w1\.", ".gate_proj."),
+    (r"\.w3\.", ".up_proj."),
+    (r"\.w2\.", ".down_proj."),
+    (r"\.attn\.", ".self_attn."),
+    (r"\.ffn\.", ".mlp."),
+    (r"^", "model."),
+    (r"^model\.head\.", "lm_head."),
+]
+
+
+def _module_name(name: str) -> str:
+    for pattern, replacement in _RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _draft_name(name: str) -> str | None:
+    """The MTP layer, with its own final mix and norm, as a whole model of one layer."""
+    leaf = name.removeprefix("mtp.0.")
+    if leaf != name:
+        return _module_name(leaf if leaf.startswith(("hc_head", "norm.")) else f"layers.0.{leaf}")
+    shared = _module_name(name)
+    return shared if shared in ("model.embed_tokens.weight", "lm_head.weight") else None
+
+
+def reference(
+    folder: Path,
+    sequences: Sequence[Sequence[int]],
+    layers: int,
+    next_tokens: Sequence[Sequence[int]] | None,
+) -> Reference:
+    main = _run(StoredTensors(folder, _module_name), layers, sequences)
+    if next_tokens is None:
+        return main
+    kinds: dict[str, Any] = {"layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"]}
+    draft = StoredTensors(folder, _draft_name, num_hidden_layers=1, **kinds)
+
+    def projected(x: Tensor, side: str) -> Tensor:
+        norm = modeling.DeepseekV4RMSNorm(x.shape[-1], draft.config.get("rms_norm_eps", 1e-6))
+        norm.load_state_dict({"weight": draft[f"model.layers.0.{side}norm.weight"]})
+        normed: Tensor = norm(x).detach()
+        return normed @ draft[f"model.layers.0.{side}_proj.weight"].T
+
+    embedded = draft.stored("model.embed_tokens.weight")[list(chain(*next_tokens))].float()
+    streams = main.final_stream.view(len(embedded), -1, embedded.shape[1])
+    joined = projected(streams, "h") + projected(embedded, "e")[:, None]
+    return replace(main, draft=_run(draft, 1, next_tokens, joined))
+
+
+def _run(
+    tensors: StoredTensors,
+    layers: int,
+    sequences: Sequence[Sequence[int]],
+    inputs: Tensor | None = None,
+) -> Reference:
+    model, log = streamed_model(tensors, layers), SelectionLog()
+    for number, layer in enumerate(model.model.layers):
+        stream_experts(layer.mlp.experts, tensors, f"model.layers.{number}.mlp.experts")
+        if not layer.mlp.is_hash:
+            _watch_router(layer.mlp.gate, number, log)
+    compressors = [layer.self_attn.compressor for layer in model.model.layers]
+    with log.watching_top_k(modeling, [c.indexer if c else None for c in compressors]):
+        return pre_norm_reference(model, sequences, log, inputs=inputs, mixer="ffn_hc")
+
+
+def _watch_router(router: Any, layer: int, log: SelectionLog) -> None:
+    def record(_: object, inputs: object, output: tuple[Tensor, Tensor, Tensor]) -> None:
+        logits, _, experts = output
+        scores = router.score_fn(logits) + router.e_score_correction_bias
+        log.add(layer, "mlp", "experts", experts, scores)
+
+    router.register_forward_hook(record, prepend=True)  # while its bias is still loaded
