@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from zoo_core.platforms import Emu
 from zoo_core.source import resolve
 from zoo_core.validation.metrics import relative_l2
-from zoo_core.validation.run import Settings, prepared
+from zoo_core.validation.setup import Settings, prepared
 
 
 def stage_errors(folder: Path, sequences: list[list[int]]) -> dict[str, float]:

@@ -188,3 +188,12 @@ def test_synthetic_weights_are_seeded_and_scaled(tmp_path):
     assert not torch.equal(a, drawn(2)[0])
     assert not torch.equal(a, b)
     assert (a.std(), norm.mean(), norm.std()) == pytest.approx((0.05, 1, 0.3), rel=0.03)
+
+
+def test_a_tie_declared_only_in_text_config(folder):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    edit_tensors(folder, lambda tensors: tensors.pop("lm_head.weight"))
+    expected = transformers_logits(folder, IDS)
+    nested = {"tie_word_embeddings": True}
+    edit_json(folder / "config.json", drop=["tie_word_embeddings"], text_config=nested)
+    assert_loads_as(folder, expected)

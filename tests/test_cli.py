@@ -107,3 +107,17 @@ def test_a_prompt_with_and_without_a_template(zoo, folder):
     assert "--raw" in zoo("run", folder, "--prompt", "hi")[2]
     status, out, _ = zoo("run", folder, "--prompt", "hi", "--raw", "--max-tokens", 3, "--json")
     assert (status, len(json.loads(out)["token_ids"])) == (0, 3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_prompt_and_tokenizer_files_as_other_editors_save_them(zoo, folder, encoding):
+    save_byte_tokenizer(folder, "<\n{{ messages[0].content }}>")
+    options = ("--max-tokens", 8, "--json")
+    expected = zoo("run", folder, "--prompt", "café\nnoir", *options)[1]
+    (folder / "prompt.txt").write_text("café\nnoir\n")
+    for name in ("prompt.txt", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        text = (folder / name).read_text()
+        (folder / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert zoo("run", folder, "--prompt-file", folder / "prompt.txt", *options)[:2] == (0, expected)
+    (folder / "prompt.txt").write_bytes("café".encode("cp1252"))
+    assert "not UTF-8 at byte 3" in zoo("run", folder, "--prompt-file", folder / "prompt.txt")[2]

@@ -78,9 +78,7 @@ def test_emu_traces_once_for_all_sizes(monkeypatch):
 
 
 def test_unknown_opcode_names_file_and_line(monkeypatch):
-    from zoo_core.platforms.emu import opcodes
-
-    monkeypatch.delitem(opcodes._BUILDERS, "MULS")
+    monkeypatch.delitem(emu.opcodes.table._BUILDERS, "MULS")
     where = f"test_platforms.py:{line_of(scale, '* by')}"
     with pytest.raises(ZooError, match=f"{where}: emu does not know the opcode MULS"):
         zoo_core.launch(scale, torch.ones(1, 32), torch.ones(1, 32), 11.0, platform="emu")

@@ -49,6 +49,7 @@ def spoil_reference(monkeypatch, spoil):
 
     def spoilt(*arguments):
         reference = honest(*arguments)
+        reference = replace(reference, layers=list(reference.layers))
         spoil(reference)
         return reference
 

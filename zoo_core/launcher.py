@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo_core.errors import ZooError
-from zoo_core.graph.call import Call, Kernel, Parameter, signature_of
+from zoo_core.errors import KernelError, ZooError
+from zoo_core.graph.call import Call, Kernel, Parameter, Signature, signature_of
 from zoo_core.platforms import Platform
+from zoo_core.platforms.base import poison
 from zoo_core.step import tile_rows_for
 
 
@@ -33,6 +34,9 @@ class BoundKernels:
         call = Call.bind(self.kernels[name], *tensors, *outputs, **options)
         self.before_launch(name, call)
         self.platform.run(call)
+        if self.platform.checked:
+            for parameter, output in zip(signature.tensors[len(tensors) :], outputs, strict=True):
+                _require_written(signature, parameter, output)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _output(self, kernel: str, parameter: Parameter, rows: int) -> Tensor:
@@ -55,3 +59,12 @@ class BoundKernels:
 
     def place(self, tensor: Tensor) -> Tensor:
         return self.platform.place(tensor)
+
+
+def _require_written(signature: Signature, parameter: Parameter, output: Tensor) -> None:
+    unwritten = output.isnan() if output.is_floating_point() else output == poison(output.dtype)
+    if output.dtype.itemsize > 1 and unwritten.any():  # a byte's poison is also an ordinary value
+        raise KernelError(
+            f"kernel {signature.name}, {signature.source}: {parameter.name}"
+            f"{unwritten.nonzero()[0].tolist()} was never written, or is NaN"
+        )

@@ -49,9 +49,9 @@ class Network:
         self.draft_layer = len(self.layers) if self.spec.drafting else None
         self.all_layers = range(len(self.layers) + self.spec.drafting)
 
-    def open(self, folder: Path) -> Checkpoint:
+    def open(self, folder: Path, *, streaming: bool = False) -> Checkpoint:
         try:
-            return SafetensorsCheckpoint(folder, self.layout, self.config.fp8_block)
+            return SafetensorsCheckpoint(folder, self.layout, self.config.fp8_block, streaming)
         except ZooError as error:
             if not self.spec.drafting:
                 raise
@@ -62,7 +62,8 @@ class Network:
 
     def weights(self, checkpoint: Checkpoint, part: Part) -> Tensors:
         loaded = self.plugin.call("load_weights", spec=self.spec, checkpoint=checkpoint, part=part)
-        return {name: self.platform.place(tensor) for name, tensor in loaded.items()}
+        place = self.platform.place
+        return {name: place(v) if torch.is_tensor(v) else v for name, v in loaded.items()}
 
     def new_caches(self, layer: int, pages: int, sequences: int) -> Tensors:
         caches = self.runner.caches(layer).items()

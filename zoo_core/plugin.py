@@ -1,6 +1,6 @@
 """What a plugin's heavy hooks are written with. Kernels and layers are in `zoo_core.ops`."""
 
-from zoo_core.checkpoint.config import DecoderConfig, GroupedQueryConfig, Size, Spec
+from zoo_core.checkpoint.config import Count, DecoderConfig, GroupedQueryConfig, Size, Spec
 from zoo_core.checkpoint.layout import Layout, Part, Stored, matrix, scale
 from zoo_core.checkpoint.reader import Checkpoint
 from zoo_core.checkpoint.rope import Rope, RopeSettings
@@ -13,6 +13,7 @@ __all__ = [
     "PAGE_SIZE",
     "Cache",
     "Checkpoint",
+    "Count",
     "DecoderConfig",
     "GroupedQueryConfig",
     "Kernel",

@@ -12,7 +12,8 @@ from torch import Tensor
 
 PAGE_SIZE = 128
 
-Tensors: TypeAlias = dict[str, Tensor]
+Tensors: TypeAlias = dict[str, Any]
+"""Tensors by name. Among weights, anything else is passed to the runner as it is."""
 Derived = TypeVar("Derived")
 
 

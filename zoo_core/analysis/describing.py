@@ -1,9 +1,9 @@
 """`zoo info`: a model's sizes, from its config alone."""
 
-import math
 from dataclasses import dataclass
 
 from zoo_core.analysis.launches import dry_network
+from zoo_core.checkpoint.layout import stored_elements
 from zoo_core.source import Source
 from zoo_core.step import PAGE_SIZE
 
@@ -28,8 +28,7 @@ class Description:
 
 def describe(source: Source, dtype: str) -> Description:
     network = dry_network(source, dtype)
-    stored = [tensor for tensor in network.layout.values() if not tensor.optional]
-    parameters = sum(math.prod(tensor.shape) for tensor in stored)
+    parameters = stored_elements(network.layout)
     return Description(
         name=source.name,
         plugin=source.plugin.distribution,

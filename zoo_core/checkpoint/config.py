@@ -10,7 +10,9 @@ import torch
 from zoo_core.checkpoint.rope import Rope, RopeSettings
 from zoo_core.errors import ZooError
 
-Size = Annotated[int, pydantic.Field(gt=0, strict=True)]
+# The bounds are far past any real model, and stop a slip from taking the machine down.
+Size = Annotated[int, pydantic.Field(gt=0, le=2**22, strict=True)]
+Count = Annotated[int, pydantic.Field(gt=0, le=1024, strict=True)]
 Config = TypeVar("Config", bound=pydantic.BaseModel)
 
 
@@ -51,8 +53,8 @@ class Quantization(pydantic.BaseModel, frozen=True):
 class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
     vocab_size: Size
     hidden_size: Size
-    num_hidden_layers: Size
-    max_position_embeddings: Size
+    num_hidden_layers: Count
+    max_position_embeddings: Annotated[int, pydantic.Field(gt=0, le=2**24, strict=True)]
     rms_norm_eps: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 1e-6
     tie_word_embeddings: bool = False
     hidden_act: Literal["silu"] = "silu"
@@ -92,7 +94,7 @@ class GroupedQueryConfig(DecoderConfig, frozen=True):
     """A decoder with grouped-query attention and a gated MLP, neither with biases."""
 
     intermediate_size: Size
-    num_attention_heads: Size
+    num_attention_heads: Count
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
     attention_bias: bool = False

@@ -1,5 +1,6 @@
 """The small JSON files of a checkpoint folder."""
 
+import codecs
 import json
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,21 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ZooError(f"{path} must hold a JSON object, not a {type(content).__name__}")
     return content
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark; any system's line ends become line feeds."""
+    try:
+        data = path.read_bytes()
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except OSError as error:
+        raise ZooError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ZooError(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8") from error
+    if "\0" in text:
+        raise ZooError(f"{path} is not UTF-8 text, since it has NUL bytes: save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def stop_ids(folder: Path) -> set[int]:

@@ -11,6 +11,7 @@ import huggingface_hub as hub
 from zoo_core import progress
 from zoo_core.checkpoint.shards import INDEX_FILE, SINGLE_FILE, indexed_shards, no_weights
 from zoo_core.errors import ZooError, first_line
+from zoo_core.resources import require_disk
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SMALL_FILES = [
@@ -55,6 +56,7 @@ class Repository:
             raise no_weights(self, listed)
         urls = [hub.hf_hub_url(self.name, name, revision=commit) for name in names]
         size = sum(hub.get_hf_file_metadata(url).size or 0 for url in urls)
+        require_disk(size, Path(hub.constants.HF_HUB_CACHE), f"downloading {self}")
         progress.notice(f"Downloading {self}: {size / 1e9:.2f} GB")
         for name in names:
             hub.hf_hub_download(self.name, name, revision=commit)

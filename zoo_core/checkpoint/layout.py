@@ -1,5 +1,6 @@
 """What a checkpoint should hold, and the parts that are the same in most."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, TypeAlias
@@ -34,6 +35,10 @@ class Stored:
 
 
 Layout: TypeAlias = Mapping[str, Stored]
+
+
+def stored_elements(layout: Layout) -> int:
+    return sum(math.prod(stored.shape) for stored in layout.values() if not stored.optional)
 
 
 def matrix(outputs: int, inputs: int, storage: Storage = "float") -> Stored:

@@ -21,6 +21,9 @@ _NAMES_SHOWN = 3
 
 
 class Checkpoint(Protocol):
+    streaming: bool
+    """Whether memory matters more than speed, so that weights may be read again at each use."""
+
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, dtype: torch.dtype) -> Tensor:
@@ -34,8 +37,13 @@ class SafetensorsCheckpoint:
     """Opening one accounts for its tensors both ways: none missing, and none unused."""
 
     def __init__(
-        self, folder: Path, layout: Layout, fp8_block: tuple[int, int] | None = None
+        self,
+        folder: Path,
+        layout: Layout,
+        fp8_block: tuple[int, int] | None = None,
+        streaming: bool = False,
     ) -> None:
+        self.streaming = streaming
         self._headers = read_headers(folder)
         self._layout = layout
         self._fp8_block = fp8_block
@@ -130,7 +138,8 @@ class SafetensorsCheckpoint:
 class ShapesOnly:
     """Stands in for a checkpoint where values do not matter: to compile and to profile."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, streaming: bool = False) -> None:
+        self.streaming = streaming
         self._layout = layout
 
     def __contains__(self, name: str) -> bool:

@@ -19,11 +19,13 @@ from zoo_core.checkpoint import quantized
 from zoo_core.checkpoint.layout import Layout, Stored
 from zoo_core.checkpoint.shards import INDEX_FILE
 from zoo_core.errors import ZooError, first_line
+from zoo_core.resources import require_disk
 
 _SHARD_ELEMENTS = 2**28
 _DRAW_ELEMENTS = 2**16
 _FP8_STD = 100.0  # the largest quantile then stays below 448
 _FP4_STD = 2.93  # of its 16 values, drawn evenly
+_BYTES = {"float": 2.0, "fp8": 1.0, "fp8_e8m0": 1.0, "fp4": 17 / 32}
 _WRITERS = 2  # each holds a shard in memory
 
 
@@ -34,6 +36,9 @@ def write_synthetic(
     seed: int,
     fp8_block: tuple[int, int] | None = None,
 ) -> None:
+    required = [stored for stored in layout.values() if not stored.optional]
+    size = sum(math.prod(s.shape) * _BYTES[s.storage if fp8_block else "float"] for s in required)
+    require_disk(int(size), folder, "writing synthetic weights")
     shards = list(_shards(layout))
     files = [f"model-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)]
     weight_map: dict[str, str] = {}

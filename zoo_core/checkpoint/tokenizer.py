@@ -1,9 +1,11 @@
 """A checkpoint's tokenizer and chat template."""
 
+import json
 from pathlib import Path
 from typing import Any
 
-from zoo_core.checkpoint.files import check_present
+from zoo_core.cache import scratch_dir
+from zoo_core.checkpoint.files import read_json, read_text
 from zoo_core.errors import ZooError, first_line
 
 _FILE = "tokenizer.json"
@@ -13,16 +15,27 @@ def has_tokenizer(folder: Path) -> bool:
     return any(path.name == _FILE for path in folder.iterdir())
 
 
+def _copy_as_utf8(folder: Path, copy: Path) -> None:
+    """transformers refuses the byte-order marks and UTF-16 that Windows editors write."""
+    for name in (_FILE, "tokenizer_config.json", "special_tokens_map.json"):
+        if name == _FILE or (folder / name).exists():
+            (copy / name).write_text(json.dumps(read_json(folder / name)))
+    if (template := folder / "chat_template.jinja").exists():
+        (copy / template.name).write_text(read_text(template), "utf-8")
+
+
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         # Not AutoTokenizer: this class takes tokenizer.json as it is, and runs no remote code.
         from transformers import PreTrainedTokenizerFast
 
-        check_present(folder / _FILE)
-        try:
-            self._tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(folder)
-        except Exception as error:  # tokenizers raises plain Exception
-            raise ZooError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
+        with scratch_dir() as copy:
+            _copy_as_utf8(folder, copy)
+            try:
+                self._tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(copy)
+            except Exception as error:  # tokenizers raises plain Exception
+                cause = first_line(error)
+                raise ZooError(f"cannot load the tokenizer in {folder}: {cause}") from error
         self.size: int = max(self._tokenizer.get_vocab().values()) + 1
 
     def encode(self, text: str, *, chat: bool = False) -> list[int]:

@@ -18,16 +18,17 @@ if TYPE_CHECKING:
     from zoo_core.engine.model import Completion
     from zoo_core.validation.report import Check, Report
 
+CHECK_HEADINGS = ["layer", "stage", "measure", "worst", "limit", ""]
 _PLATFORMS = {
     "emu": "emu (PyPTO's graph, emulated on the CPU; no Ascend card was used)",
     "sim": "sim (PyPTO's interpreter on the CPU; no Ascend card was used)",
 }
 
 
-def report(report: Report) -> None:
-    inputs = report.inputs
-    synthetic = report.weights == "synthetic"
-    facts = [
+def facts(report: Report) -> list[tuple[str, str]]:
+    inputs, synthetic = report.inputs, report.weights == "synthetic"
+    lengths = ", ".join(map(str, inputs.prompt_lengths))
+    return [
         ("model", f"{report.model} ({report.plugin}), {report.dtype}"),
         ("platform", _PLATFORMS.get(report.platform, report.platform)),
         (
@@ -37,27 +38,46 @@ def report(report: Report) -> None:
         *(("reduced", f"{r.key}: {r.used}, in place of {r.published}") for r in report.reductions),
         (
             "input",
-            f"{inputs.kind}; prompts of {', '.join(map(str, inputs.prompt_lengths))} tokens, "
+            f"{inputs.kind}; prompts of {lengths} tokens, "
             f"then {inputs.decode_steps} cached decode steps",
         ),
-        ("reference", f"transformers {report.versions['transformers']}, float32"),
+        (
+            "reference",
+            f"replayed from {report.golden_data}"
+            if report.golden_data
+            else f"transformers {report.versions['transformers']}, float32",
+        ),
     ]
-    table(["", ""], facts)
+
+
+def verdict(report: Report) -> str:
+    if failure := report.first_failure:
+        return f"FAIL: {_failure(failure)}"
+    judged = sum(check.limit is not None for check in report.checks)
+    caveats = ["synthetic weights"] * (report.weights == "synthetic")
+    caveats += ["a reduced model"] * bool(report.reductions)
+    scope = f" for {report.only} alone" if report.only else ""
+    suffix = f", with {' and '.join(caveats)}" if caveats else ""
+    return f"PASS{scope}: {judged} checks within their limits on {report.platform}{suffix}"
+
+
+def report(report: Report) -> None:
+    table(["", ""], facts(report))
     say()
-    table(["layer", "stage", "measure", "worst", "limit", ""], map(_check_row, report.checks))
+    table(CHECK_HEADINGS, map(check_row, report.checks))
     say()
     if any(check.limit is None for check in report.checks):
         say("The BF16 logit figures were not judged: their limits are for a whole, trained model.")
-    if failure := report.first_failure:
-        say(f"FAIL: {_failure(failure)}", "bold red")
-    else:
-        judged = sum(check.limit is not None for check in report.checks)
-        caveats = ["synthetic weights"] * synthetic + ["a reduced model"] * bool(report.reductions)
-        suffix = f", with {' and '.join(caveats)}" if caveats else ""
-        say(f"PASS: {judged} checks within their limits on {report.platform}{suffix}", "bold green")
+    failure = report.first_failure
+    if failure and failure.kernels:
+        table(["kernels of the first wrong stage", "source"], failure.kernels.items())
+        say()
+    say(verdict(report), "bold red" if failure else "bold green")
+    if report.replay:
+        say(f"Replay it with: {report.replay}")
 
 
-def _check_row(check: Check) -> list[str | Text]:
+def check_row(check: Check) -> list[str | Text]:
     if not check.passed:
         mark = Text("FAIL", "bold red")
     else:

@@ -13,10 +13,22 @@ from zoo_core.errors import ZooError
 
 _VALIDATE, _GENERATE, _COMPILE = "Validate", "Generate", "Compile"
 _RUNNING = ("platform", "device", "seed")
+_GENERATING = (*_RUNNING, "max_tokens", "temperature", "top_p", "top_k", "raw")
 # What each mode takes, beyond the model, its weights and its dtype.
 _MODE_OPTIONS = {
-    "validate": (*_RUNNING, "layers", "batch", "prompt_len", "decode_steps"),
-    "prompt": (*_RUNNING, "max_tokens", "temperature", "top_p", "top_k", "raw"),
+    "validate": (
+        *_RUNNING,
+        "layers",
+        "batch",
+        "prompt_len",
+        "decode_steps",
+        "only",
+        "save_data",
+        "golden_data",
+        "report",
+    ),
+    "prompt": _GENERATING,
+    "prompt_file": _GENERATING,
     "compile_only": ("platform", "dump_passes"),
 }
 
@@ -39,7 +51,22 @@ def run(
     decode_steps: Annotated[
         int | None, _option(_VALIDATE, "Cached steps after it.", min=0, show_default="4")
     ] = None,
+    only: Annotated[
+        str | None, _option(_VALIDATE, "Just one stage, such as 3:mlp.", metavar="LAYER:STAGE")
+    ] = None,
+    save_data: Annotated[
+        Path | None, _option(_VALIDATE, "Store the inputs and reference outputs.", metavar="DIR")
+    ] = None,
+    golden_data: Annotated[
+        Path | None, _option(_VALIDATE, "Replay those, without transformers.", metavar="DIR")
+    ] = None,
+    report: Annotated[
+        Path | None, _option(_VALIDATE, "Also write a page of plots.", metavar="FILE.html")
+    ] = None,
     prompt: Annotated[str | None, _option(_GENERATE, "Answer this text.")] = None,
+    prompt_file: Annotated[
+        Path | None, _option(_GENERATE, "Answer this file's text.", metavar="FILE")
+    ] = None,
     max_tokens: Annotated[int, _option(_GENERATE, "The most new tokens.", min=1)] = 128,
     temperature: Annotated[float, _option(_GENERATE, "0 is greedy.", min=0)] = 0.0,
     top_p: Annotated[float, _option(_GENERATE, "Sample within this much probability.")] = 1.0,
@@ -71,8 +98,12 @@ def run(
         "speculative": speculative,
     }
     if validate:
+        from zoo_core.cli.page import check_writable, write_page
+
+        if report:
+            check_writable(report)
         with terminal.showing_progress():
-            report = zoo_core.validate(
+            result = zoo_core.validate(
                 model,
                 weights,
                 dtype=dtype,
@@ -81,10 +112,19 @@ def run(
                 prompt_len=prompt_len,
                 decode_steps=decode_steps,
                 seed=seed or 0,
+                only=only,
+                save_data=save_data,
+                golden_data=golden_data,
                 **where,
             )
-        terminal.print_json(report.to_json()) if json else render.report(report)
-        raise typer.Exit(0 if report.verdict == "pass" else 1)
+        terminal.print_json(result.to_json()) if json else render.report(result)
+        if report:
+            write_page(result, report)
+        raise typer.Exit(0 if result.verdict == "pass" else 1)
+    if prompt_file:
+        from zoo_core.checkpoint.files import read_text
+
+        prompt = read_text(prompt_file).removesuffix("\n")  # editors end the last line
     if prompt is not None:
         from zoo_core.engine.sampling import Sampling
 
@@ -135,7 +175,9 @@ def _check_mode(context: typer.Context) -> None:
     given = [name for name, source in sources.items() if source and source.name != "DEFAULT"]
     modes = [mode for mode in _MODE_OPTIONS if mode in given]
     if len(modes) != 1:
-        raise ZooError("give exactly one of --validate, --prompt TEXT and --compile-only")
+        raise ZooError(
+            "give exactly one of --validate, --prompt TEXT, --prompt-file FILE and --compile-only"
+        )
     for name in given:
         owners = [mode for mode, names in _MODE_OPTIONS.items() if name in names]
         if owners and modes[0] not in owners:

@@ -129,7 +129,11 @@ def producers_needed(op: Op, writes: Sequence[Port]) -> Iterator[Value]:
     """An op's operands, and the computed scalars in its offsets, which no operand records."""
     yield from op.inputs
     shaping = () if op.opcode == "ASSEMBLE" else op.outputs
-    for expr in (*op.offsets, *(size for value in shaping for size in value.valid)):
+    for expr in (
+        *op.offsets,
+        op.attrs.get("DYN_SCALAR", 0),
+        *(size for value in shaping for size in value.valid),
+    ):
         yield from (writes[index].value for written, index in computed_scalars(expr) if written)
 
 

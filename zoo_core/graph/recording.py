@@ -7,6 +7,7 @@ from pathlib import Path
 import pypto
 from pypto import pypto_impl
 
+from zoo_core.graph import recovery
 from zoo_core.graph.call import Call
 from zoo_core.graph.child import run_in_child
 from zoo_core.graph.ir import Graph
@@ -40,8 +41,11 @@ def to_pypto(call: Call) -> list[pypto.Tensor]:
 
 
 def trace(call: Call) -> Graph:
-    def export(_: Path) -> bytes:
-        return (record(call, lower=False) / "program.json").read_bytes()
+    def export(_: Path) -> tuple[bytes, str]:
+        recovery.annotate_ops()
+        return (record(call, lower=False) / "program.json").read_bytes(), pypto_impl.Dump()
 
-    program = run_in_child(export, f"tracing kernel {call.signature.name}")
-    return parse_program(json.loads(program), call.signature)
+    exported, text_dump = run_in_child(export, f"tracing kernel {call.signature.name}")
+    program = json.loads(exported)
+    recovery.restore(program, text_dump)
+    return parse_program(program, call.signature)

@@ -1,8 +1,10 @@
 """Routed experts. Tokens are grouped by expert, and an expert with no tokens is never read."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pypto
+import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
 from torch import Tensor
 
@@ -14,6 +16,9 @@ from zoo_core.ops.blocks import GatedMlp
 from zoo_core.ops.linear import Columns, gated, multiply, weight_block
 from zoo_core.ops.tiles import Index, Tile, pypto_dtype
 from zoo_core.step import Launcher, Tensors, tile_rows_for
+
+_STACKS = ("expert_gate", "expert_up", "expert_down")
+_STREAM_ABOVE_BYTES = 4 * 2**30
 
 
 def _expert_rows(x: Tile, extents: Tile, expert: Index, offset: Index, count: int) -> Tile:
@@ -85,14 +90,17 @@ class RoutedExperts:
         return {name: stored for expert in experts for name, stored in expert.items()}
 
     def weights(self, checkpoint: Checkpoint, prefix: str) -> Tensors:
-        stacks = {
-            f"expert_{part}": checkpoint.stack(
-                [f"{prefix}.{expert}.{stored}.weight" for expert in range(self.count)],
-                self.mlp.dtype,
+        def stacks(experts: Sequence[int]) -> list[Tensor]:
+            names = (
+                [f"{prefix}.{e}.{part}.weight" for e in experts] for part in self.mlp.stored_as
             )
-            for part, stored in zip(("gate", "up", "down"), self.mlp.stored_as, strict=True)
-        }
-        return stacks | grouping.sorting_tables(self.count)
+            return [checkpoint.stack(matrices, self.mlp.dtype) for matrices in names]
+
+        tables = grouping.sorting_tables(self.count)
+        size = 3 * self.count * self.mlp.width * self.mlp.inner * self.mlp.dtype.itemsize
+        if checkpoint.streaming and size > _STREAM_ABOVE_BYTES:
+            return {"read_experts": stacks, **tables}
+        return dict(zip(_STACKS, stacks(range(self.count)), strict=True)) | tables
 
     def kernels(self) -> dict[str, Kernel]:
         return {
@@ -119,8 +127,21 @@ class RoutedExperts:
         grouped = launch.blank([picks.numel(), self.mlp.width], self.mlp.dtype)
         launch("dispatch", x, rows, grouped)
         tile_rows = tile_rows_for(picks.numel() // self.count)
-        gates, ups, downs = (weights[f"expert_{part}"] for part in ("gate", "up", "down"))
-        inner = launch("expert_swiglu", grouped, gates, ups, extents, tile_rows=tile_rows)
-        outputs = launch("expert_down", inner, downs, extents, tile_rows=tile_rows)
+        inner = launch.blank([len(grouped), self.mlp.inner], self.mlp.dtype)
+        outputs = launch.blank(grouped.shape, torch.float32)
+        for (gates, ups, downs), own in self._batches(launch, weights, extents):
+            launch("expert_swiglu", grouped, gates, ups, own, inner, tile_rows=tile_rows)
+            launch("expert_down", inner, downs, own, outputs, tile_rows=tile_rows)
         total: Tensor = launch("combine", base, outputs, rows, shares)
         return total
+
+    def _batches(
+        self, launch: Launcher, weights: Tensors, extents: Tensor
+    ) -> Iterator[tuple[list[Tensor], Tensor]]:
+        """All the experts at once; or, when streaming, only those reached, one at a time."""
+        if "read_experts" not in weights:
+            yield [weights[name] for name in _STACKS], extents
+            return
+        for expert in extents[1].nonzero().flatten().tolist():
+            stacks = [launch.place(stack) for stack in weights["read_experts"]([expert])]
+            yield stacks, extents[:, expert : expert + 1].contiguous()

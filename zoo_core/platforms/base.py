@@ -19,6 +19,8 @@ def poison(dtype: torch.dtype) -> float:
 class Platform(ABC):
     name: str
     device = torch.device("cpu")
+    checked = False
+    """Whether to look for what would go wrong on the card. `emu` can look the furthest."""
 
     def launch(self, kernel: Kernel, *args: object, **kwargs: object) -> None:
         call = Call.bind(kernel, *args, **kwargs)

@@ -1,7 +1,9 @@
 """What `reference_forward` returns. Tensors have a row a token, one sequence after another."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -25,6 +27,19 @@ class StageReference:
     added: Tensor | None = None
     """What the stage adds, if that is not just its output less its input."""
     selections: Mapping[str, Selection] = field(default_factory=dict)
+
+
+class OnDemand(Sequence[Mapping[str, StageReference]]):
+    """Layers that are read when asked for, so that memory does not grow with depth."""
+
+    def __init__(self, count: int, read: Callable[[int], Mapping[str, StageReference]]) -> None:
+        self._numbers, self._read = range(count), read
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read(self._numbers[operator.index(index)])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """The reference of a decoder whose layers are an attention and an MLP, each after a norm."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +7,9 @@ import torch
 from torch import Tensor
 
 from zoo_core import progress
-from zoo_core.reference.activations import Reference, StageReference
+from zoo_core.reference.activations import OnDemand, Reference, StageReference
 from zoo_core.reference.selections import SelectionLog
+from zoo_core.reference.spill import Spill
 
 
 def pre_norm_reference(
@@ -25,11 +25,11 @@ def pre_norm_reference(
     `inputs` replaces the embedding's rows. Where the residual is more than a sum, `mixer` names
     the layer's module that first sees the stream after attention.
     """
-    seen: dict[object, list[Tensor]] = defaultdict(list)
+    seen = Spill()
     layers, log = model.base_model.layers, selections or SelectionLog()
 
     def keep(key: object, batch: Tensor | tuple[Tensor, ...]) -> None:
-        seen[key].append((batch[0] if isinstance(batch, tuple) else batch)[0].flatten(1))
+        seen.append(key, (batch[0] if isinstance(batch, tuple) else batch)[0].flatten(1))
 
     def watch(number: int, layer: Any) -> None:
         midway = getattr(layer, mixer or "post_attention_layernorm")
@@ -39,12 +39,15 @@ def pre_norm_reference(
             layer.self_attn.register_forward_hook(lambda _, x, y: keep((number, "+attention"), y))
             layer.mlp.register_forward_hook(lambda _, x, y: keep((number, "+mlp"), y))
 
-    def stage(number: int, name: str) -> StageReference:
-        return StageReference(
-            output=torch.cat(seen.pop((number, name))),
-            added=torch.cat(seen.pop((number, f"+{name}"))) if mixer else None,
-            selections=log.of(number, name),
-        )
+    def stages(number: int) -> dict[str, StageReference]:
+        return {
+            name: StageReference(
+                output=seen.read((number, name)),
+                added=seen.read((number, f"+{name}")) if mixer else None,
+                selections=log.of(number, name),
+            )
+            for name in ("attention", "mlp")
+        }
 
     if inputs is not None:
         pieces = iter(torch.split(inputs, [len(tokens) for tokens in sequences]))
@@ -58,9 +61,7 @@ def pre_norm_reference(
             progress.status(f"Running transformers: sequence {number} of {len(sequences)}")
             logits.append(model(torch.tensor([tokens]), use_cache=False).logits[0])
     return Reference(
-        embedding=torch.cat(seen["embedding"]),
-        layers=[
-            {name: stage(n, name) for name in ("attention", "mlp")} for n in range(len(layers))
-        ],
+        embedding=seen.read("embedding"),
+        layers=OnDemand(len(layers), stages),
         logits=torch.cat(logits),
     )

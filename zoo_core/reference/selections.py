@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from zoo_core.reference.activations import Selection
+from zoo_core.reference.spill import Spill
 
 # A router's score is one product of rounded inputs; an indexer's comes through several.
 _ROUNDINGS = {"keys": 8}
@@ -20,13 +21,14 @@ _USUAL_ROUNDINGS = 2
 
 class SelectionLog:
     def __init__(self) -> None:
-        self._seen: dict[tuple[int, str], dict[str, list[tuple[Tensor, Tensor]]]] = defaultdict(
-            lambda: defaultdict(list)
-        )
+        self._spill = Spill()
+        self._names: dict[tuple[int, str], dict[str, None]] = defaultdict(dict)
 
     def add(self, layer: int, stage: str, name: str, chosen: Tensor, scores: Tensor) -> None:
         """One sequence's rows, as in `Selection`."""
-        self._seen[layer, stage][name].append((chosen.long(), scores.float()))
+        self._names[layer, stage][name] = None
+        self._spill.append((layer, stage, name, "chosen"), chosen.long())
+        self._spill.append((layer, stage, name, "scores"), scores.float())
 
     @contextmanager
     def watching_top_k(self, modeling: ModuleType, indexers: Sequence[Any]) -> Iterator[None]:
@@ -47,11 +49,11 @@ class SelectionLog:
     def of(self, layer: int, stage: str) -> dict[str, Selection]:
         return {
             name: Selection(
-                chosen=_joined([chosen for chosen, _ in parts], -1),
-                scores=_joined([scores for _, scores in parts], -torch.inf),
+                chosen=_joined(self._spill.pieces((layer, stage, name, "chosen")), -1),
+                scores=_joined(self._spill.pieces((layer, stage, name, "scores")), -torch.inf),
                 roundings=_ROUNDINGS.get(name, _USUAL_ROUNDINGS),
             )
-            for name, parts in self._seen.pop((layer, stage), {}).items()
+            for name in self._names[layer, stage]
         }
 
 

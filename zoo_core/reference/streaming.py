@@ -15,7 +15,9 @@ def streamed_model(tensors: StoredTensors, layers: int) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings = {
-        k: v for k, v in tensors.config.items() if k not in ("auto_map", "quantization_config")
+        k: v
+        for k, v in tensors.config.items()
+        if k not in ("auto_map", "quantization_config", "text_config")
     }
     try:
         config = AutoConfig.for_model(**settings)
@@ -33,7 +35,8 @@ def streamed_model(tensors: StoredTensors, layers: int) -> Any:
     names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     table, head_weight = f"{names[embedding]}.weight", f"{names[head]}.weight"
-    if head_weight not in tensors and config.tie_word_embeddings:
+    nested = tensors.config.get("text_config") or {}
+    if head_weight not in tensors and nested.get("tie_word_embeddings", config.tie_word_embeddings):
         head_weight = table
     embedding.forward = lambda token_ids: tensors.stored(table)[token_ids].float()
     for module, name in names.items():

@@ -1,6 +1,7 @@
 """Run our side a layer at a time, and judge each stage against the reference."""
 
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +12,7 @@ from zoo_core import progress
 from zoo_core.checkpoint.layout import Part
 from zoo_core.checkpoint.reader import Checkpoint
 from zoo_core.errors import KernelError, ZooError
+from zoo_core.graph.call import Call
 from zoo_core.network import Network
 from zoo_core.reference import Reference, StageReference
 from zoo_core.runner import Stage
@@ -18,6 +20,7 @@ from zoo_core.step import Step, Tensors
 from zoo_core.validation import metrics
 from zoo_core.validation.report import Check
 from zoo_core.validation.selections import SelectionJudge
+from zoo_core.validation.setup import Target
 from zoo_core.validation.workload import Workload
 
 _HEAD_ROWS = 133  # a tall tile and a ragged one, then a launch as short as a decode step
@@ -27,8 +30,16 @@ class Comparison:
     """Every stage runs twice: alone on the reference's input, and in a chain on our own."""
 
     def __init__(
-        self, network: Network, checkpoint: Checkpoint, workload: Workload, reference: Reference
+        self,
+        network: Network,
+        checkpoint: Checkpoint,
+        workload: Workload,
+        reference: Reference,
+        only: Target | None = None,
     ) -> None:
+        self.only = only
+        self._launched: dict[str, str] = {}
+        network.launch.before_launch = self._note_launch
         self.network = network
         self.checkpoint = checkpoint
         self.workload = workload
@@ -38,15 +49,32 @@ class Comparison:
         self.layer: int | None = None
         self.stage = "embedding"
 
+    def _note_launch(self, name: str, call: Call) -> None:
+        self._launched[name] = call.signature.source
+
+    def _enter(self, layer: int | None, stage: str) -> None:
+        self.layer, self.stage, self._launched = layer, stage, {}
+
     def checks(self, *, trained: bool) -> list[Check]:
         checks = []
         try:
-            for check in self._checks(trained):
+            for check in self._one_stage(self.only) if self.only else self._checks(trained):
                 checks.append(check)  # noqa: PERF402  (those before a fault are kept)
         except KernelError as error:
-            fault = self._judge("kernel fault", torch.empty(0), 0.0)
-            checks.append(replace(fault, detail=str(error)))
+            fault = replace(self._judge("kernel fault", torch.empty(0), 0.0), detail=str(error))
+            checks.append(self._with_token(fault))
         return checks
+
+    def _with_token(self, fault: Check) -> Check:
+        """A fault stops at a line. Run on without the checks, to see which token it spoils."""
+        if fault.layer is None:
+            return fault
+        self.network.platform.checked = False
+        with suppress(KernelError):
+            for check in self._one_stage(Target(fault.layer, fault.stage)):
+                if not check.passed:
+                    return replace(check, detail=fault.detail, kernels=fault.kernels)
+        return fault
 
     def _checks(self, trained: bool) -> Iterator[Check]:
         reference, runner = self.reference, self.network.runner
@@ -58,12 +86,28 @@ class Comparison:
         if self.network.draft_layer is not None:
             yield from self._draft_checks(self.network.draft_layer)
 
+    def _one_stage(self, target: Target) -> Iterator[Check]:
+        """On the reference's input, so nothing before it needs to run."""
+        network, reference, work, index = self.network, self.reference, self.workload, target.layer
+        if target.layer == network.draft_layer and reference.draft:
+            self.steps = [(network.step(s.chunks), s.rows) for s in work.draft_steps()]
+            reference, index = reference.draft, 0
+        given = [*reference.layers[index - 1].values()][-1].output if index else reference.embedding
+        for name, expected in reference.layers[index].items():
+            if name == target.stage:
+                self._enter(target.layer, name)
+                weights = network.weights(self.checkpoint, target.layer)
+                caches = network.new_caches(target.layer, work.pages, work.slots)
+                stage = network.runner.stages(target.layer)[name]
+                yield from self._check_stage(stage, given, expected, weights, caches)
+            given = expected.output
+
     def _draft_checks(self, layer: int) -> Iterator[Check]:
         network, reference, hidden = self.network, self.reference.draft, self.reference.final_stream
         if reference is None:
             raise ZooError("the plugin's reference does not run the MTP layer")
         self.steps = [(network.step(s.chunks), s.rows) for s in self.workload.draft_steps()]
-        self.layer, self.stage = layer, "draft input"
+        self._enter(layer, "draft input")
         weights = network.weights(self.checkpoint, "draft")
 
         def join(step: Step, rows: Tensor) -> Tensor:
@@ -89,7 +133,7 @@ class Comparison:
             weights = self.network.weights(self.checkpoint, layer)
             caches = [self.network.new_caches(layer, work.pages, work.slots) for _ in range(2)]
             for name, stage in stages.items():
-                self.layer, self.stage = layer, name
+                self._enter(layer, name)
                 given, expected = expected, references[name].output
                 yield from self._check_stage(stage, given, references[name], weights, caches[0])
                 # In FP32 a flipped near-tie would fail the logits; in BF16 the chain runs free.
@@ -150,16 +194,16 @@ class Comparison:
         head = partial(runner.logits, weights=self.network.weights(self.checkpoint, part))
         given, expected = reference.final_stream, reference.logits
         prefix = "" if part == "head" else "draft "
-        self.layer, self.stage = None, f"{prefix}head"
+        self._enter(None, f"{prefix}head")
         # The head costs as much as several layers, and the chain below runs it on every row.
         launches = torch.split(given[:_HEAD_ROWS], _HEAD_ROWS - 3)
         alone = torch.cat([head(place(rows)).cpu() for rows in launches])
         yield self._judge_rows(alone, expected[:_HEAD_ROWS])
         logits = head(place(chained)).cpu()
-        self.stage = f"{prefix}pick"
+        self._enter(None, f"{prefix}pick")
         picked = runner.pick(place(expected), expected.shape[1]).cpu().flatten()
         yield self._judge("logit behind the best", metrics.regret(expected, picked), 0.0)
-        self.stage = f"{prefix}logits"
+        self._enter(None, f"{prefix}logits")
         if self._exact:
             errors = metrics.largest_difference(logits, expected)
             yield self._judge("largest difference", errors, metrics.FP32_LOGIT_LIMIT)
@@ -207,4 +251,6 @@ class Comparison:
             rows=len(errors),
             sequence=sequence,
             position=position,
+            kernels=dict(self._launched),
+            _row_errors=errors.tolist(),
         )

@@ -1,7 +1,8 @@
 """A validation's result."""
 
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 FORMAT_VERSION = 1
@@ -22,6 +23,9 @@ class Check:
     position: int | None = None
     """The first token past the limit or, if there is none, the worst."""
     detail: str | None = None
+    kernels: dict[str, str] = field(default_factory=dict)
+    """Those that the stage launched, each with its file and line."""
+    _row_errors: Sequence[float] = field(default=(), repr=False, compare=False)
 
     @property
     def passed(self) -> bool:
@@ -30,7 +34,8 @@ class Check:
 
     def to_json(self) -> dict[str, Any]:
         error = self.error if math.isfinite(self.error) else None
-        return {**asdict(self), "error": error, "passed": self.passed}
+        fields = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return {**fields, "error": error, "passed": self.passed}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +67,12 @@ class Report:
     inputs: Inputs
     versions: dict[str, str]
     checks: list[Check]
+    only: str | None = None
+    """The one stage that was checked, if the rest were skipped."""
+    golden_data: str | None = None
+    """Where the reference's outputs were replayed from, if transformers did not run."""
+    replay: str | None = None
+    """After a failure, the command that runs just that stage again."""
 
     @property
     def first_failure(self) -> Check | None:
@@ -77,7 +88,7 @@ class Report:
         return {
             "format_version": FORMAT_VERSION,
             "verdict": self.verdict,
-            **asdict(self),
+            **asdict(replace(self, checks=[])),
             "checks": [check.to_json() for check in self.checks],
             "first_failure": failure.to_json() if failure else None,
         }

@@ -1,107 +1,46 @@
 """One validation, from a source to its report."""
 
 import platform as host
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from zoo_core import progress
-from zoo_core.arguments import checked_seed, whole_number
-from zoo_core.cache import scratch_dir
-from zoo_core.checkpoint.reader import Checkpoint
-from zoo_core.checkpoint.synthetic import write_synthetic
-from zoo_core.checkpoint.tokenizer import Tokenizer, has_tokenizer
+from zoo_core.checkpoint.hub import Repository
 from zoo_core.errors import ZooError
-from zoo_core.network import Network
 from zoo_core.platforms import Platform
+from zoo_core.reference import Reference
 from zoo_core.source import Source
-from zoo_core.step import random_tokens
-from zoo_core.validation import workload
+from zoo_core.validation import goldens
 from zoo_core.validation.comparison import Comparison
-from zoo_core.validation.report import Inputs, Reduction, Report
+from zoo_core.validation.report import Check, Inputs, Reduction, Report
+from zoo_core.validation.setup import DEPTH, Prepared, Settings, prepared
 
-_DEPTH = "num_hidden_layers"
-
-
-@dataclass(frozen=True)
-class Settings:
-    dtype: str
-    layers: int | None
-    batch: int | None
-    prompt_len: int | None
-    decode_steps: int | None
-    seed: int
-    speculative: str | None = None
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """Everything that is settled, and checked, before either side runs."""
-
-    network: Network
-    layers: int
-    folder: Path
-    checkpoint: Checkpoint
-    trained: bool
-    workload: workload.Workload
-
-
-@contextmanager
-def prepared(source: Source, platform: Platform, settings: Settings) -> Iterator[Prepared]:
-    seed = checked_seed(settings.seed)
-    network = Network(source.plugin, source.config, settings.dtype, platform, settings.speculative)
-    depth = len(network.layers)
-    layers = depth if settings.layers is None else whole_number("layers", settings.layers, 1, depth)
-    if source.weights is None and source.named:
-        reduced = {**source.config, **source.named.reductions}
-        layers = reduced[_DEPTH] if settings.layers is None else layers
-        network = Network(
-            source.plugin,
-            {**reduced, _DEPTH: layers},
-            settings.dtype,
-            platform,
-            settings.speculative,
-        )
-    lengths, decode_steps = _lengths(settings, network.config.context_limit)
-    with _weights(source, network, seed) as folder:
-        checkpoint = network.open(folder)
-        trained, vocabulary = has_tokenizer(folder), network.config.vocab_size
-        sequences = (
-            workload.text_tokens(lengths, Tokenizer(folder), vocabulary, seed)
-            if trained
-            else random_tokens(lengths, vocabulary, seed)
-        )
-        work = workload.Workload(sequences, decode_steps, seed)
-        yield Prepared(network, layers, folder, checkpoint, trained, work)
+_REPLAYED = ("dtype", "layers", "batch", "prompt_len", "decode_steps", "seed", "speculative")
 
 
 def run_validation(source: Source, platform: Platform, settings: Settings) -> Report:
+    if settings.save_data:
+        goldens.check_destination(settings.save_data)
+    platform.checked = True
     with prepared(source, platform, settings) as run:
         network, layers, work = run.network, run.layers, run.workload
-        progress.status("Starting transformers")
-        reference = source.plugin.call(
-            "reference_forward",
-            folder=run.folder,
-            sequences=work.sequences,
-            layers=layers,
-            next_tokens=work.next_tokens if network.spec.drafting else None,
-        )
-        if len(reference.layers) != layers:
-            raise ZooError(f"the reference ran {len(reference.layers)} layers, not {layers}")
+        reference = _reference(run, settings)
         # The gate's limits are for a trained model's logits, which a part of one does not give.
         gated = run.trained and layers == len(network.layers)
-        checks = Comparison(network, run.checkpoint, work, reference).checks(trained=gated)
+        checks = Comparison(network, run.checkpoint, work, reference, run.only).checks(
+            trained=gated
+        )
     published = source.named.config if source.named else source.config
-    return Report(
+    report = Report(
         model=source.name,
         plugin=source.plugin.distribution,
         platform=platform.name,
         dtype=settings.dtype,
         weights=str(source.weights or "synthetic"),
-        reductions=_reductions(published, {**network.spec.config, _DEPTH: layers}, source),
+        reductions=_reductions(published, {**network.spec.config, DEPTH: layers}, source),
         inputs=Inputs(
             kind="text" if run.trained else "random ids",
             prompt_lengths=work.prompt_lengths,
@@ -110,36 +49,53 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
         ),
         versions=_versions(source),
         checks=checks,
+        only=settings.only,
+        golden_data=str(settings.golden_data) if settings.golden_data else None,
+    )
+    failure = report.first_failure
+    return (
+        replace(report, replay=_replay(source, platform, settings, failure)) if failure else report
     )
 
 
-def _lengths(settings: Settings, context_limit: int) -> tuple[list[int], int]:
-    """Each sequence's whole length, and how many of its tokens are decoded."""
-
-    def chosen(name: str, value: int | None, default: int, least: int) -> int:
-        return default if value is None else whole_number(name, value, least)
-
-    batch = chosen("batch", settings.batch, workload.DEFAULT_BATCH, 1)
-    steps = chosen("decode_steps", settings.decode_steps, workload.DEFAULT_DECODE_STEPS, 0)
-    fitting = max(1, min(workload.DEFAULT_PROMPT_LEN, context_limit - steps))
-    longest = chosen("prompt_len", settings.prompt_len, fitting, 1)
-    if longest + steps > context_limit:
-        raise ZooError(
-            f"a prompt of {longest} tokens and {steps} decode steps "
-            f"pass the model's context limit of {context_limit}"
+def _reference(run: Prepared, settings: Settings) -> Reference:
+    if settings.golden_data:
+        return goldens.load(settings.golden_data, goldens.fingerprint(run))
+    layers, drafting = run.layers, run.network.spec.drafting
+    if run.only and run.only.layer < layers and not settings.save_data:
+        layers, drafting = run.only.layer + 1, False
+    progress.status("Starting transformers")
+    reference: Reference = run.network.plugin.call(
+        "reference_forward",
+        folder=run.folder,
+        sequences=run.workload.sequences,
+        layers=layers,
+        next_tokens=run.workload.next_tokens if drafting else None,
+    )
+    if len(reference.layers) != layers:
+        raise ZooError(f"the reference ran {len(reference.layers)} layers, not {layers}")
+    if settings.save_data:
+        goldens.save(
+            settings.save_data, goldens.fingerprint(run), run.workload.sequences, reference
         )
-    return [length + steps for length in workload.ragged_lengths(batch, longest)], steps
+    return reference
 
 
-@contextmanager
-def _weights(source: Source, network: Network, seed: int) -> Iterator[Path]:
-    if source.weights is not None:
-        yield source.folder()
-        return
-    # On disk like any checkpoint, so that both sides' loaders are part of what is validated.
-    with scratch_dir() as folder:
-        write_synthetic(folder, network.spec.config, network.layout, seed, network.config.fp8_block)
-        yield folder
+def _replay(source: Source, platform: Platform, settings: Settings, failure: Check) -> str:
+    in_a_layer = failure.layer is not None and failure.stage != "draft input"
+    weights = source.weights.name if isinstance(source.weights, Repository) else source.weights
+    options = {
+        "weights": weights if source.named else None,
+        "revision": getattr(source.weights, "revision", None),
+        "platform": platform.name,
+        "device": platform.device.index,
+        **{name: getattr(settings, name) for name in _REPLAYED},
+        "golden_data": settings.golden_data or settings.save_data,
+        "only": f"{failure.layer}:{failure.stage}" if in_a_layer else None,
+    }
+    flags = [f"--{k.replace('_', '-')}={v}" for k, v in options.items() if v is not None]
+    model = f"./{source.name}" if source.name.startswith("-") else source.name
+    return shlex.join(["zoo", "run", model, "--validate", *flags])
 
 
 def _reductions(

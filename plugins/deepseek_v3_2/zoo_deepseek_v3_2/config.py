@@ -4,14 +4,14 @@ from typing import Literal
 
 import pydantic
 
-from zoo_core.plugin import DecoderConfig, Rope, Size
+from zoo_core.plugin import Count, DecoderConfig, Rope, Size
 
 _LARGEST_TOP_K = 4096  # PyPTO's topk needs k within one tile
 
 
 class DeepseekV32Config(DecoderConfig, frozen=True):
     intermediate_size: Size
-    num_attention_heads: Size
+    num_attention_heads: Count
     q_lora_rank: Size
     kv_lora_rank: Size
     qk_nope_head_dim: Size
@@ -21,7 +21,7 @@ class DeepseekV32Config(DecoderConfig, frozen=True):
     index_head_dim: Size
     index_topk: Size = pydantic.Field(le=_LARGEST_TOP_K)
     moe_intermediate_size: Size
-    n_routed_experts: Size
+    n_routed_experts: Count
     num_experts_per_tok: Size
     n_shared_experts: Size = 1
     n_group: Size = 8

@@ -112,7 +112,7 @@ BUGS = {
         f"{PLUGIN}.attention:WindowedAttention",
         "self.config.rope(self.kind)",
         "self.config.rope(SLIDING)",
-        (1, "attention", 1),
+        (1, "attention", 3),  # the first token that sees a compressed entry
     ),
     "no inverse RoPE": (
         f"{PLUGIN}.kernels.attention:_finished",

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from zoo_core.plugin import PAGE_SIZE, DecoderConfig, Rope, RopeSettings, Size
+from zoo_core.plugin import PAGE_SIZE, Count, DecoderConfig, Rope, RopeSettings, Size
 
 Attention = Literal[
     "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
@@ -18,7 +18,7 @@ _BY_RATIO: dict[int, Attention] = {0: SLIDING, 4: SPARSE, 128: HEAVY}
 
 
 class DeepseekV4Config(DecoderConfig, frozen=True):
-    num_attention_heads: Size
+    num_attention_heads: Count
     num_key_value_heads: Literal[1] = 1
     head_dim: Size
     qk_rope_head_dim: Size
@@ -33,11 +33,11 @@ class DeepseekV4Config(DecoderConfig, frozen=True):
     index_n_heads: Size
     index_head_dim: Size
     index_topk: Size = pydantic.Field(le=4096)  # PyPTO's topk needs k within one tile
-    hc_mult: Size = 4
-    hc_sinkhorn_iters: Size = 20
+    hc_mult: Count = 4
+    hc_sinkhorn_iters: Count = 20
     hc_eps: pydantic.FiniteFloat = 1e-6
     moe_intermediate_size: Size
-    n_routed_experts: Size
+    n_routed_experts: Count
     num_experts_per_tok: Size
     routed_scaling_factor: pydantic.FiniteFloat = 1.5
     scoring_func: Literal["sqrtsoftplus"] = "sqrtsoftplus"

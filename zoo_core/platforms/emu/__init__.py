@@ -16,7 +16,7 @@ class Emu(Platform):
 
     def run(self, call: Call) -> None:
         programs = _programs.setdefault(call.kernel, {})
-        key = call.specialisation
+        key = call.specialisation, self.checked
         if key not in programs:
-            programs[key] = Program(trace(call))
+            programs[key] = Program(trace(call), self.checked)
         programs[key].run(call.tensors)

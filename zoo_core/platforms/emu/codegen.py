@@ -13,18 +13,20 @@ import torch
 from zoo_core.errors import ZooError
 from zoo_core.graph.ir import Body, Expr, Graph, Loop, Node, Op, Value, computed_scalars
 from zoo_core.graph.parse import producers_needed
-from zoo_core.platforms.emu import memory, scalars
+from zoo_core.platforms.emu import memory, scalars, taint
 from zoo_core.platforms.emu.opcodes import SHAPED, implementation
 
 _RUNTIME = (
     *(memory.view, memory.write, memory.assemble, memory.reshape, memory.blank, memory.fit),
-    *(memory.Widened, memory.scalar, scalars.quotient, scalars.remainder),
+    *(taint.untainted, memory.Widened, memory.scalar, scalars.quotient, scalars.remainder),
 )
 
 
 class Generator:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, checked: bool) -> None:
         self.graph = graph
+        self.checked = checked
+        self.guards: dict[int, Op] = {}  # line number -> the op whose operands it checks
         self.lines: list[str] = []
         self.locations: list[str] = []  # the kernel's file and line, for each of `lines`
         self.namespace: dict[str, Any] = {f.__name__: f for f in (*_RUNTIME, defaultdict)}
@@ -120,6 +122,8 @@ class _BodyGenerator:
         for op in self.ops:
             if op.opcode == "ASSEMBLE":
                 self.pieces[op.outputs[0]].append(op)
+        scatters = ("INDEX_OUTCAST", "INDEX_PUT")
+        self.scattered = {op.outputs[0] for op in self.ops if op.opcode in scatters}
         partial = _updated_in_place(body)
         self.in_place = {
             value: min(slots, key=lambda slot: slot not in self.arguments)
@@ -176,6 +180,7 @@ class _BodyGenerator:
     def _op(self, op: Op) -> None:
         inputs = [f"t{value.id}" for value in op.inputs]
         result = op.outputs[0]
+        self._guard(op)
         if op.opcode == "ASSEMBLE":
             self._assemble(op)
             return
@@ -185,14 +190,31 @@ class _BodyGenerator:
             shapes = f"{op.inputs[0].shape}, {result.shape}, {self._tuple(result.valid)}"
             source = f"reshape({inputs[0]}, {shapes})"
         else:
+            if op.opcode == "INDEX_OUTCAST" and op.inputs[2] not in self.aliases:
+                inputs[2] += ".clone()"  # only a slot's own tensor is updated in place
             if op.opcode == "A_MUL_B" and self._is_narrow_constant(op.inputs[1]):
                 inputs[1] = f"widened[{len(self.out.lines)}]({inputs[1]})"
             if op.opcode in SHAPED:
                 inputs.append(self._tuple(result.valid))
+            if "DYN_SCALAR" in op.attrs:
+                inputs.append(self._expr(op.attrs["DYN_SCALAR"]))
             function = self.out.constant(implementation(op, self.out.graph.name))
             source = f"{function}({', '.join(inputs)})"
-        names = [f"t{value.id}" for value in op.outputs[: 2 if op.opcode == "TOPK" else 1]]
+        if op.opcode == "INDEX_OUTCAST" and op.inputs[2] in self.aliases:
+            self.aliases[result] = self.aliases[op.inputs[2]]
+        names = [
+            f"t{value.id}" for value in op.outputs[: 2 if op.opcode in ("TOPK", "SORTUB") else 1]
+        ]
         self.out.emit(f"{', '.join(names)} = {source}")
+
+    def _guard(self, op: Op) -> None:
+        stored = op.opcode == "ASSEMBLE" and self.in_place.get(op.outputs[0]) in self.arguments
+        # A scatter's result is the whole cache, whose other pages may well be unwritten.
+        stored = stored and op.inputs[0] not in self.scattered
+        values = op.inputs[:1] if stored else taint.must_be_clean(op)
+        if self.out.checked and values:
+            self.out.emit(f"untainted({', '.join(f't{value.id}' for value in values)})")
+            self.out.guards[len(self.out.lines)] = op
 
     def _is_narrow_constant(self, value: Value) -> bool:
         return value in self.constants and value.dtype in (torch.bfloat16, torch.float16)

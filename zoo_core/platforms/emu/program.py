@@ -7,6 +7,8 @@ import torch
 
 from zoo_core.errors import KernelError, first_line
 from zoo_core.graph.ir import Graph
+from zoo_core.graph.rules import violations
+from zoo_core.platforms.emu import taint
 from zoo_core.platforms.emu.codegen import Generator
 from zoo_core.platforms.emu.memory import KernelFault
 
@@ -14,9 +16,12 @@ _FILENAME = "<emu>"
 
 
 class Program:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, checked: bool) -> None:
         self.graph = graph
-        generator = Generator(graph)
+        if checked and (broken := violations(graph)):
+            raise KernelError(f"kernel {graph.name} would not run on the card: {'; '.join(broken)}")
+        generator = Generator(graph, checked)
+        self._guards = generator.guards
         self._locations = generator.locations
         namespace = dict(generator.namespace)
         exec(compile("\n".join(generator.lines), _FILENAME, "exec"), namespace)
@@ -27,9 +32,10 @@ class Program:
             with torch.inference_mode():
                 self._function(*tensors)
         except (KernelFault, RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            line = next(frame.lineno for frame in frames if frame.filename == _FILENAME) or 1
-            location = self._locations[line - 1]
-            raise KernelError(
-                f"kernel {self.graph.name}, {location}: {first_line(error)}"
-            ) from error
+            frames = traceback.walk_tb(error.__traceback__)
+            frame, line = next(pair for pair in frames if pair[0].f_code.co_filename == _FILENAME)
+            if isinstance(error, taint.Tainted):
+                problem = taint.origin(self.graph, self._guards[line], frame.f_locals)
+            else:
+                problem = f"{self._locations[line - 1]}: {first_line(error)}"
+            raise KernelError(f"kernel {self.graph.name}, {problem}") from error

@@ -1,0 +1,65 @@
+"""The table of opcodes. An entry takes the op, and returns the function that runs it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from zoo_core.errors import ZooError
+from zoo_core.graph.ir import Op
+from zoo_core.platforms.emu.memory import KernelFault, fit
+
+Function = Callable[..., Any]
+Builder = Callable[[Op], Function]
+
+_BUILDERS: dict[str, Builder] = {}
+# These also get their output's valid shape. Then comes the symbolic scalar, if the op has one.
+SHAPED = frozenset(["VEC_DUP", "EXPAND", "RANGE", "FILLPAD"])
+
+
+def implementation(op: Op, kernel: str) -> Function:
+    if op.opcode not in _BUILDERS:
+        raise ZooError(f"kernel {kernel}, {op.location}: emu does not know the opcode {op.opcode}")
+    try:
+        return _BUILDERS[op.opcode](op)
+    except KernelFault as error:
+        raise ZooError(f"kernel {kernel}, {op.location}: {error}") from error
+
+
+def opcode(*names: str) -> Callable[[Builder], Builder]:
+    def register(builder: Builder) -> Builder:
+        _BUILDERS.update(dict.fromkeys(names, builder))
+        return builder
+
+    return register
+
+
+def scalar_of(op: Op, name: str = "SCALAR") -> float:
+    value: float = op.attrs[name]["value"]
+    return value
+
+
+def aligned(op: Op, function: Function) -> Function:
+    """Give the operands one valid shape, keeping only the broadcasts that the graph declares."""
+    result = op.outputs[0].shape
+    broadcasts = [
+        tuple(size == 1 and full != 1 for size, full in zip(value.shape, result, strict=True))
+        for value in op.inputs
+    ]
+    leaders = [
+        next((i for i, flags in enumerate(broadcasts) if not flags[axis]), 0)
+        for axis in range(len(result))
+    ]
+
+    def run(*operands: Tensor) -> Any:
+        shapes = [operand.shape for operand in operands]
+        if shapes.count(shapes[0]) == len(shapes):
+            return function(*operands)
+        valid = [shapes[leader][axis] for axis, leader in enumerate(leaders)]
+        fitted = (
+            fit(operand, tuple(1 if one else n for one, n in zip(flags, valid, strict=True)))
+            for operand, flags in zip(operands, broadcasts, strict=True)
+        )
+        return function(*fitted)
+
+    return run
