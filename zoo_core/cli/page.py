@@ -49,9 +49,9 @@ def _page(report: Report) -> str:
         f'<h1 class="{report.verdict}">{escape(render.verdict(report))}</h1>',
         _table(render.facts(report)),
     ]
-    if failure := report.first_failure:
-        parts += ["<h2>Kernels of the first wrong stage</h2>", _table(failure.kernels.items())]
-        parts += [f"<pre>{escape(report.replay or '')}</pre>"]
+    failure = report.first_failure
+    if report.replay:
+        parts += [f"<p>Replay it with:</p><pre>{escape(report.replay)}</pre>"]
     judged = [check for check in report.checks if check.limit and check._row_errors]
     by_layer: dict[str, list[tuple[int, float]]] = defaultdict(list)
     for check in judged:
@@ -64,6 +64,8 @@ def _page(report: Report) -> str:
         place = shown.stage if shown.layer is None else f"layer {shown.layer}, {shown.stage}"
         parts += [f"<h2>Error by token: {escape(place)}, {escape(shown.metric)}</h2>"]
         parts += [_plot(_by_sequence(report, shown), "position", radius=1.8)]
+    if failure and failure.kernels:
+        parts += ["<h2>Kernels of the first wrong stage</h2>", _table(failure.kernels.items())]
     rows = ([str(cell) for cell in render.check_row(check)] for check in report.checks)
     return "\n".join(
         [*parts, "<h2>Every check</h2>", _table(rows, render.CHECK_HEADINGS), "</html>"]
@@ -121,7 +123,7 @@ def _plot(series: Mapping[str, Points], axis: str, radius: float) -> str:
     legend = []
     for number, (name, points) in enumerate(series.items()):
         colour = _COLOURS[number % len(_COLOURS)]
-        legend.append(f'<span style="color:{colour}">&#9679;</span>&nbsp;{escape(name)}')
+        legend.append(f'<nobr><span style="color:{colour}">&#9679;</span> {escape(name)}</nobr>')
         dots = (f'<circle cx="{across(x)}" cy="{down(y)}" r="{radius}"/>' for x, y in points)
         marks.append(f'<g fill="{colour}" opacity=".85">{"".join(dots)}</g>')
     picture = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="error by {axis}">'

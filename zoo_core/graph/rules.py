@@ -63,7 +63,7 @@ def _problems(op: Op) -> Iterator[str]:
         yield f"the 910B has no {op.opcode} of {operand.dtype}"
     if op.opcode == "CAST" and result not in {operand.dtype, *_CASTS.get(operand.dtype, ())}:
         yield f"the 910B has no cast from {operand.dtype} to {result}"
-    tile = op.attrs.get("vector_tile") or ()
+    tile: list[int] = op.attrs.get("vector_tile") or []
     if len(tile) != len(operand.shape):
         return  # the compiler refuses this one
     used = [min(t, size) if size > 0 else t for t, size in zip(tile, operand.shape, strict=True)]

@@ -42,7 +42,7 @@ def streamed_model(tensors: StoredTensors, layers: int) -> Any:
     for module, name in names.items():
         if type(module) is nn.Linear and module.bias is None:
             weight = head_weight if module is head else f"{name}.weight"
-            module.forward = partial(_project, tensors=tensors, name=weight)  # type: ignore
+            module.forward = partial(_project, tensors=tensors, name=weight)
         elif module is not embedding:
             _compute_unstored_buffers(model, module)
             _load_while_running(module, name, tensors)
@@ -51,7 +51,7 @@ def streamed_model(tensors: StoredTensors, layers: int) -> Any:
 
 def _project(x: Tensor, tensors: StoredTensors, name: str) -> Tensor:
     """nn.Linear, one piece of the weight at a time."""
-    if not torch.backends.mkldnn.is_available() or not x.numel():
+    if not hasattr(torch.ops.mkldnn, "_linear_pointwise") or not x.numel():
         return torch.cat([x @ piece.T for piece in tensors.pieces(name)], dim=-1)
     linear = torch.ops.mkldnn._linear_pointwise  # the same FP32 product, up to twice as fast
     return torch.cat([linear(x, p, None, "none", [], "") for p in tensors.pieces(name)], dim=-1)

@@ -162,7 +162,9 @@ class Comparison:
             if len(branches) != len(self.steps):
                 raise KernelError("the runner must call launch.added once a step")
             added = self._over_steps(lambda step, rows: branches.pop(0))
-            yield replace(self._judge_rows(added, expected.added), metric="relative L2, unmixed")
+            yield replace(
+                self._judge_rows(added, expected.added), metric="relative L2 before mixing"
+            )
         # Judged on what the stage adds: the residual stream would hide an error.
         yield self._judge_rows(alone - given, expected.output - given)
 

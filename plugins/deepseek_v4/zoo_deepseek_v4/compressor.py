@@ -87,7 +87,8 @@ class Compressor:
         self, launch: Launcher, x: Tensor, weights: Tensors, caches: Tensors, step: Step
     ) -> Tensor:
         """Add the entries that the step completes. Returns the paged cache."""
-        name, ring, cache = self.name, caches[f"{self.name}_ring"], caches[self.name]
+        name, ring = self.name, caches[f"{self.name}_ring"]
+        cache: Tensor = caches[name]
         projected = launch(f"{name}_proj", x, weights[f"{name}_proj"])
         learned = (weights[f"{name}_bias"], weights[f"{name}_norm"])
         for moves, entries, firsts in step.derived(self.ring, lambda: self.ring.plan(step)):

@@ -29,7 +29,7 @@ _ROUNDINGS: list[Function] = [
 
 @opcode("CAST")
 def _cast(op: Op) -> Function:
-    source, dtype, mode = op.inputs[0].dtype, op.outputs[0].dtype, op.attrs["mode"]
+    source, dtype, mode = op.inputs[0].dtype, op.outputs[0].dtype, int(op.attrs["mode"])
     if source == dtype and mode and dtype.is_floating_point:
         return _ROUNDINGS[mode]  # to a whole number, as the built-in sin and cos rely on
     if dtype.is_floating_point or dtype == torch.bool:

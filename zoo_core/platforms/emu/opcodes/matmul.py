@@ -7,6 +7,7 @@ from zoo_core.graph.ir import Op
 from zoo_core.platforms.emu.memory import KernelFault, fit
 from zoo_core.platforms.emu.opcodes.table import Function, opcode
 
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _LARGE_MATRIX = 2**19
 
 
@@ -21,7 +22,7 @@ def _matmul(op: Op) -> Function:
     transpose_a, transpose_b = op.attrs["trans_a"], op.attrs["trans_b"]
     # oneDNN's FP32 product is up to twice as fast as torch's default, once its set-up is repaid.
     form = (wide, len(op.inputs[0].shape), transpose_a, transpose_b)
-    projection = torch.backends.mkldnn.is_available() and form == (torch.float32, 2, False, True)
+    projection = _HAS_ONEDNN and form == (torch.float32, 2, False, True)
 
     def multiply(a: Tensor, b: Tensor) -> Tensor:
         a, b = a.to(wide), b.to(wide)
