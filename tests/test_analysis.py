@@ -29,19 +29,48 @@ def test_bytes_moved_count_every_reload():
     once = x.nbytes + weight.nbytes + 16 * 128 * 4
     assert profile.bytes == once + x.nbytes  # two tasks of 64 columns each load x
     assert profile.floor_cycles == -(-once // 768)
+    assert (profile.tasks, profile.edges, profile.vector_utilisation) == (2, 0, 0)
+    assert 0 < profile.cube_utilisation < 2 / 24
     assert profile.estimate_cycles == profile.model_cycles > 1405
 
 
-@pytest.mark.parametrize("stage", ["decode", "prefill"])
-def test_profile(zoo, tiny, stage):
-    arguments = ("profile", tiny, "--stage", stage, "--batch", 2, "--context", 130)
-    (layer,) = json.loads(zoo(*arguments, "--json")[1])["layers"]
+def test_profile_with_its_files_and_an_earlier_run(zoo, tiny, tmp_path):
+    arguments = ("profile", tiny, "--batch", 2, "--context", 130, "--platform", "emu")
+    files = ("--trace", tmp_path / "trace", "--plot", tmp_path / "lanes.png")
+    profile = json.loads(zoo(*arguments, *files, "--json")[1])
+    (layer,), ends = profile["layers"], profile["ends"]
     kernels = layer["kernels"]
-    assert f"{stage}_attention" in [kernel["name"] for kernel in kernels]
+    assert "decode_attention" in [kernel["name"] for kernel in kernels]
     assert all(k["estimate_cycles"] >= k["floor_cycles"] > 0 for k in kernels)
     assert layer["estimate_cycles"] == sum(kernel["estimate_cycles"] for kernel in kernels)
-    if stage == "decode":
-        assert "Not measured on hardware" in zoo(*arguments)[1]
+    assert profile["step_cycles"] == 2 * layer["estimate_cycles"] + ends["estimate_cycles"]
+    assert (tmp_path / "lanes.png").read_bytes().startswith(b"\x89PNG")
+    (graph,) = tmp_path.glob("trace/*-decode_attention.dot")
+    assert graph.read_text().count("->") == kernels[3]["edges"] > 0
+    assert json.loads(graph.with_suffix(".perfetto.json").read_text())["traceEvents"]
+    kernels[1]["estimate_cycles"] *= 2
+    (tmp_path / "earlier.json").write_text(json.dumps(profile))
+    out = zoo(*arguments, "--against", tmp_path / "earlier.json")[1]
+    assert "Not measured on hardware" in out
+    assert [line.split()[0] for line in out.splitlines() if "-50.0%" in line] == ["qkv_proj"]
+    err = zoo(*arguments, "--stage", "prefill", "--against", tmp_path / "earlier.json")[2]
+    assert "stage 'decode', not 'prefill'" in err
+
+
+# Simulated cycles are deterministic. After making one of these faster, lower its figure.
+RECORDED_CYCLES = {
+    ("decode", 16, 3328, "o_proj"): 75_318,
+    ("decode", 2, 3328, "decode_attention"): 186_452,
+    ("prefill", 1, 128, "prefill_attention"): 109_243,
+}
+
+
+@pytest.mark.parametrize("case", RECORDED_CYCLES)
+def test_no_kernel_gets_more_than_2_percent_slower(case):
+    *shape, name = case
+    step = DryStep(dry_network(resolve("qwen3-14b"), "bfloat16"), *shape)
+    cycles = profile_kernel(name, dict(step.layer(0))[name]).estimate_cycles
+    assert cycles <= 1.02 * RECORDED_CYCLES[case]
 
 
 def test_dump_passes_keeps_graphs_and_overwrites_nothing(zoo, tiny, tmp_path, monkeypatch):
@@ -55,3 +84,14 @@ def test_dump_passes_keeps_graphs_and_overwrites_nothing(zoo, tiny, tmp_path, mo
     status, _, err = zoo("run", tiny, "--compile-only", "--dump-passes", "my passes")
     assert status == 2
     assert "is not empty" in err
+
+
+def test_a_launch_too_large_to_simulate_is_extrapolated(monkeypatch):
+    x, weight = torch.zeros(16 * 192, 256).bfloat16(), torch.zeros(64, 256).bfloat16()
+    call = Call.bind(linear(256, 64, torch.bfloat16), x, weight, torch.zeros(len(x), 64), 16)
+    whole = profile_kernel("linear", call)
+    monkeypatch.setattr("zoo_core.analysis.sampling._MOST_STREAMED", 96 * weight.numel())
+    sampled = profile_kernel("linear", call)
+    assert (whole.extrapolated, sampled.extrapolated) == (False, True)
+    assert (sampled.bytes, sampled.tasks) == (whole.bytes, whole.tasks)
+    assert sampled.model_cycles == pytest.approx(whole.model_cycles, rel=0.15)

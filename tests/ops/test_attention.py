@@ -12,7 +12,7 @@ CPU = torch.device("cpu")
 
 def scattered_step(spans):
     """Sequences on shuffled pages: each span is (tokens cached, tokens in this step)."""
-    free = torch.randperm(40).tolist()
+    free = torch.randperm(48).tolist()
     pages = [[free.pop() for _ in range(pages_for(start + count))] for start, count in spans]
     chunks = [Chunk([0] * n, start, own) for (start, n), own in zip(spans, pages, strict=True)]
     return Step(chunks, CPU)
@@ -22,13 +22,16 @@ def rows_in_cache(chunk):
     return [chunk.pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in range(chunk.end)]
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(8, 8, 16), (14, 2, 48), (16, 1, 32)])
-def test_paged_attention_reads_nothing_but_its_sequence(platform, heads, kv_heads, dim):
-    step = scattered_step([(0, 1), (511, 1), (512, 1), (1100, 1), (0, 129), (450, 200), (1020, 7)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "tile_keys"),
+    [(8, 8, 16, 512), (14, 2, 48, 1664), (16, 1, 32, 1664)],
+)
+def test_paged_attention_reads_nothing_but_its_sequence(platform, heads, kv_heads, dim, tile_keys):
+    step = scattered_step([(0, 1), (511, 1), (512, 1), (1700, 1), (0, 129), (450, 200), (1020, 7)])
     shape = (heads, kv_heads, dim, 0.3, torch.float32)
     kernels = {"d": attention.decode_attention(*shape), "p": attention.prefill_attention(*shape)}
     launch = launcher(kernels, platform)
-    keys, values = torch.full((2, 40 * PAGE_SIZE, kv_heads * dim), torch.nan)
+    keys, values = torch.full((2, 48 * PAGE_SIZE, kv_heads * dim), torch.nan)
     queries, expected = torch.randn(len(step.positions), heads, dim), []
     for chunk, first in zip(step.chunks, step.first_rows, strict=True):
         k, v = torch.randn(2, chunk.end, kv_heads, dim)
@@ -41,7 +44,14 @@ def test_paged_attention_reads_nothing_but_its_sequence(platform, heads, kv_head
         )
         expected.append(mixed.transpose(0, 1))
     out, paged = torch.full_like(queries, torch.nan), (keys, values, step.block_table)
-    launch("d", queries.view(-1, dim), *paged, step.decode_tiles, out.view(-1, dim))
+    launch(
+        "d",
+        queries.view(-1, dim),
+        *paged,
+        step.decode_tiles,
+        out.view(-1, dim),
+        tile_keys=tile_keys,
+    )
     tiles, mask = step.prefill_tiles(attention.PREFILL_TOKENS), attention.causal_mask(CPU)
     launch("p", queries.flatten(1), *paged, tiles, mask, out.flatten(1))
     torch.testing.assert_close(out, torch.cat(expected), atol=2e-5, rtol=0)
@@ -53,7 +63,7 @@ def test_rope_and_cache_writes_only_its_slots(platform, eps):
     launch = launcher({"rope": rope_and_cache(6, 2, 48, eps, torch.float32)}, platform)
     qkv, weights, turn = torch.randn(20, 10, 48), torch.randn(1, 8, 48), torch.randn(20, 1, 24)
     angles = torch.cat([turn.cos(), turn.cos(), -turn.sin(), turn.sin()], -1)
-    keys, values = torch.full((2, 40 * PAGE_SIZE, 96), torch.nan)
+    keys, values = torch.full((2, 48 * PAGE_SIZE, 96), torch.nan)
     queries = launch("rope", qkv, weights, angles, step.slots, keys, values)
     x = qkv[:, :8] if eps is None else functional.rms_norm(qkv[:, :8], [48], eps=eps) * weights
     turned = torch.complex(x[..., :24], x[..., 24:]) * torch.polar(torch.ones_like(turn), turn)

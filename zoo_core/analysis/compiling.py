@@ -1,13 +1,12 @@
 """`--compile-only`: put every kernel of a model through all of PyPTO's passes."""
 
-import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from zoo_core import progress
 from zoo_core.analysis.launches import DryStep, Phase, dry_network
-from zoo_core.errors import ZooError
+from zoo_core.analysis.outputs import file_name, prepare_folder
 from zoo_core.graph.call import Call
 from zoo_core.network import Network
 from zoo_core.platforms.lowering import compile_fully
@@ -29,11 +28,11 @@ def compile_model(
 ) -> list[Compiled]:
     calls = _distinct_calls(dry_network(source, dtype, speculative=speculative))
     if dump_to:
-        _prepare_folder(dump_to)
+        prepare_folder(dump_to)
     compiled = []
     for number, (name, stage, call) in enumerate(calls, start=1):
         progress.status(f"Compiling {name} for {stage}: {number} of {len(calls)}")
-        folder = re.sub(r"[^\w-]", "_", f"{number:02}-{name}-{stage}")
+        folder = file_name(number, name, stage)
         started = time.perf_counter()
         compile_fully(call, dump_to.absolute() / folder if dump_to else None)
         compiled.append(Compiled(name, stage, round(time.perf_counter() - started, 2)))
@@ -51,12 +50,3 @@ def _distinct_calls(network: Network) -> list[tuple[str, str, Call]]:
         for name, call in (launch for part in (step.embedding, *layers, head) for launch in part):
             calls.setdefault((name, call.specialisation), (name, phase, call))
     return list(calls.values())
-
-
-def _prepare_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise ZooError(f"{folder} is not empty: give --dump-passes a new folder")
-    except OSError as error:
-        raise ZooError(f"cannot write to {folder}: {error.strerror}") from error

@@ -19,6 +19,7 @@ _GATHERS = ("GATHER", "GATHER_IN_UB", "GATHER_IN_L1")
 class Work:
     bytes: int  # of the arguments, each read once and written once
     multiply_adds: int
+    streamed: int  # elements through the cube's right operand, with padding and reloads
 
 
 def least_work(graph: Graph, tensors: Sequence[torch.Tensor]) -> Work:
@@ -28,13 +29,13 @@ def least_work(graph: Graph, tensors: Sequence[torch.Tensor]) -> Work:
         min(sum(regions.values()), tensors[argument].numel()) * tensors[argument].element_size()
         for (argument, _), regions in walk.regions.items()
     )
-    return Work(sum(touched), walk.multiply_adds)
+    return Work(sum(touched), walk.multiply_adds, walk.streamed)
 
 
 class _Walk:
     def __init__(self, graph: Graph, tensors: Sequence[torch.Tensor]) -> None:
         self.graph = graph
-        self.multiply_adds = 0
+        self.multiply_adds = self.streamed = 0
         # (argument, whether written) -> each distinct region -> its elements
         self.regions: dict[tuple[int, bool], dict[object, int]] = defaultdict(dict)
         self._symbols: dict[str, Any] = {
@@ -78,6 +79,7 @@ class _Walk:
             if op.opcode == "INDEX_OUTCAST":
                 scattered.add(op.outputs[0])
             elif op.opcode == "A_MUL_B":
+                self.streamed += math.prod(op.inputs[1].shape)
                 depth = op.inputs[0].valid[-2 if op.attrs["trans_a"] else -1]
                 self.multiply_adds += self._size(op.outputs[0]) * self._value(depth)
             elif op.outputs and op.outputs[0] in arguments and op.inputs[0] not in scattered:

@@ -2,12 +2,13 @@
 
 from dataclasses import asdict
 from importlib.metadata import version
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from typer import Option
 
 from zoo_core.cli import options, render, terminal
+from zoo_core.cli.profile import profile
 from zoo_core.cli.run import run
 from zoo_core.registry import Registry
 
@@ -30,6 +31,7 @@ def zoo(
 
 
 app.command()(run)
+app.command()(profile)
 
 
 @app.command("list")
@@ -68,30 +70,3 @@ def info(
         terminal.print_json(asdict(description))
     else:
         render.description(description)
-
-
-@app.command()
-def profile(
-    model: options.Model,
-    stage: Annotated[Literal["decode", "prefill"], Option(help="The kind of step.")] = "decode",
-    batch: Annotated[
-        int | None, Option(min=1, help="Sequences.", show_default="16 in decode, 1 in prefill")
-    ] = None,
-    context: Annotated[
-        int | None, Option(min=1, help="Tokens a sequence.", show_default="2048, 512 in prefill")
-    ] = None,
-    weights: options.Weights = None,
-    revision: options.Revision = None,
-    dtype: options.Dtype = "bfloat16",
-    json: options.Json = False,
-) -> None:
-    """Simulate each kernel on PyPTO's cost model of a 910B. Needs no weights."""
-    from zoo_core.analysis.profiling import profile_model
-    from zoo_core.source import resolve
-
-    with terminal.showing_progress():
-        result = profile_model(resolve(model, weights, revision), dtype, stage, batch, context)
-    if json:
-        terminal.print_json(asdict(result))
-    else:
-        render.profile(result)

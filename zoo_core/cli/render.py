@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
     from zoo_core.analysis.compiling import Compiled
     from zoo_core.analysis.describing import Description
-    from zoo_core.analysis.profiling import KernelProfile, LayerProfile, Profile
     from zoo_core.engine.model import Completion
     from zoo_core.validation.report import Check, Report
 
@@ -133,28 +132,3 @@ def compiled(kernels: list[Compiled], dumped_to: Path | None) -> None:
     say(f"All {len(kernels)} went through every PyPTO pass. Nothing was run.", "bold green")
     if dumped_to:
         say(f"Each pass's graphs are in {dumped_to}")
-
-
-def profile(profile: Profile) -> None:
-    from zoo_core.analysis.profiling import CYCLES_PER_MICROSECOND
-
-    say(
-        f"{profile.model}, {profile.dtype}: {profile.stage}, batch {profile.batch}, "
-        f"context {profile.context:,}"
-    )
-    say("Simulated cycles, from PyPTO's cost model of a 910B. Not measured on hardware.", "yellow")
-    for layer in profile.layers:
-        microseconds = layer.estimate_cycles / CYCLES_PER_MICROSECOND
-        say()
-        say(f"One of {layer.count} {layer.kind} layers: {microseconds:,.0f} µs, simulated", "bold")
-        rows = [
-            [kernel.name, f"{kernel.model_cycles:,}", size(kernel.bytes), *_against_floor(kernel)]
-            for kernel in layer.kernels
-        ]
-        headings = ["kernel", "cost model", "moved", "estimate", "floor", "ratio"]
-        table(headings, [*rows, ["whole layer", "", "", *_against_floor(layer)]])
-
-
-def _against_floor(item: KernelProfile | LayerProfile) -> list[str]:
-    ratio = item.estimate_cycles / max(item.floor_cycles, 1)
-    return [f"{item.estimate_cycles:,}", f"{item.floor_cycles:,}", f"{ratio:,.2f}x"]

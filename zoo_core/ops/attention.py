@@ -14,13 +14,22 @@ from zoo_core.ops.tiles import (
     pypto_dtype,
     set_cube_tile,
     set_vector_tile,
+    tuned,
     whole_rows,
     with_rows,
 )
+from zoo_core.step import PAGE_SIZE
 
 KEYS_PER_TILE = 512
 PREFILL_TOKENS = 128  # the cube's tallest tile
+PAGES_PER_TASK = 13  # as many as keep the scores of five heads within one vector tile
+_SCORE_TILE = 9216
 MASKED = -1e30  # finite, so that no infinities are subtracted
+
+
+def decode_tile_keys(context: int) -> int:
+    """Each tile adds dependency edges, but a ragged one costs as much as a full one."""
+    return KEYS_PER_TILE if context <= KEYS_PER_TILE else PAGES_PER_TASK * PAGE_SIZE
 
 
 @lru_cache(maxsize=4)
@@ -42,9 +51,10 @@ def query_tile(tiles: Tile, index: Index) -> list[Index]:
 
 
 def scores_of(queries: Tile, keys: Tile, scale: float) -> Tile:
-    set_cube_tile(queries.shape[0], queries.shape[1], keys.shape[0], keys.dtype)
+    # A page at a time, so that the cube loads pages straight from the cache, with no copy first.
+    set_cube_tile(queries.shape[0], queries.shape[1], min(keys.shape[0], PAGE_SIZE), keys.dtype)
     product = pypto.matmul(queries, keys, DT_FP32, b_trans=True)
-    set_vector_tile(product.shape)
+    set_vector_tile(product.shape, _SCORE_TILE)
     # Lowering loses a product's valid shape unless a view states it.
     valid = [queries.valid_shape[0], keys.valid_shape[0]]
     return pypto.view(product, product.shape, [0, 0], valid_shape=valid) * scale
@@ -66,14 +76,16 @@ class OnlineSoftmax:
 
     def add(self, scores: Tile, values: Tile, first: bool) -> tuple[Tile, Tile]:
         """Returns the weighted values and the sum of the weights so far: divide at the end."""
-        set_vector_tile(scores.shape)
+        set_vector_tile(scores.shape, _SCORE_TILE)
         peak = pypto.amax(scores, -1, keepdim=True)
         if not first:
             peak = pypto.maximum(peak, self._carried(self._peak))
         weights = pypto.exp(scores - peak)
         total = pypto.sum(weights, -1, keepdim=True)
         rounded = pypto.cast(weights, values.dtype)
-        set_cube_tile(scores.shape[0], values.shape[0], values.shape[1], values.dtype)
+        set_cube_tile(
+            scores.shape[0], values.shape[0], values.shape[1], values.dtype, deepest=PAGE_SIZE
+        )
         mix = pypto.matmul(rounded, values, DT_FP32)
         set_vector_tile(mix.shape)
         if not first:
@@ -99,9 +111,8 @@ def decode_attention(
     Queries and output have a row a head. The heads of a group share one load of their keys.
     """
     element, group = pypto_dtype(dtype), heads // kv_heads
-    kv_tile = [KEYS_PER_TILE, head_dim]
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned(cube_merge=PAGES_PER_TASK))
     def decode_attention(
         queries: pypto.Tensor([DYNAMIC, head_dim], element),
         key_cache: pypto.Tensor([DYNAMIC, kv_heads * head_dim], element),
@@ -109,16 +120,24 @@ def decode_attention(
         block_table: pypto.Tensor([DYNAMIC, DYNAMIC], DT_INT32),
         tiles: pypto.Tensor([DYNAMIC, 4], DT_INT32),
         out: pypto.Tensor([DYNAMIC, head_dim], element),
+        tile_keys: int,
     ):
         for tile in pypto.loop(tiles.shape[0]):
             token, _, sequence, position = query_tile(tiles, tile)
             for kv_head in pypto.loop(kv_heads):
                 row = token * heads + kv_head * group
                 softmax = OnlineSoftmax(group, head_dim, group)
-                for block in pypto.loop(position // KEYS_PER_TILE + 1):
-                    start = block * KEYS_PER_TILE
-                    length = (position + 1 - start).min(KEYS_PER_TILE)
-                    pages = (block_table, sequence, start, length, kv_tile, kv_head * head_dim)
+                for block in pypto.loop(position // tile_keys + 1):
+                    start = block * tile_keys
+                    length = (position + 1 - start).min(tile_keys)
+                    pages = (
+                        block_table,
+                        sequence,
+                        start,
+                        length,
+                        [tile_keys, head_dim],
+                        kv_head * head_dim,
+                    )
                     q = whole_rows(queries, row, group)
                     scores = scores_of(q, read_pages(key_cache, *pages), scale)
                     mix, total = softmax.add(
@@ -137,7 +156,7 @@ def prefill_attention(
     element, group = pypto_dtype(dtype), heads // kv_heads
     q_tile, kv_tile = [PREFILL_TOKENS, head_dim], [KEYS_PER_TILE, head_dim]
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned(cube_merge=PAGES_PER_TASK))
     def prefill_attention(
         queries: pypto.Tensor([DYNAMIC, heads * head_dim], element),
         key_cache: pypto.Tensor([DYNAMIC, kv_heads * head_dim], element),

@@ -88,7 +88,14 @@ class GroupedQueryAttention:
             mask = attention.causal_mask(step.device)
             launch("prefill_attention", queries.flatten(1), *paged, tiles, mask, heads.flatten(1))
         if len(tiles := step.decode_tiles):
-            launch("decode_attention", queries.view(-1, dim), *paged, tiles, heads.view(-1, dim))
+            launch(
+                "decode_attention",
+                queries.view(-1, dim),
+                *paged,
+                tiles,
+                heads.view(-1, dim),
+                tile_keys=attention.decode_tile_keys(step.context),
+            )
         output: Tensor = launch("o_proj", heads.flatten(1), weights["o_proj"], residual)
         return output
 

@@ -14,7 +14,7 @@ from zoo_core.graph.call import Kernel
 from zoo_core.ops import grouping
 from zoo_core.ops.blocks import GatedMlp
 from zoo_core.ops.linear import Columns, gated, multiply, weight_block
-from zoo_core.ops.tiles import Index, Tile, pypto_dtype
+from zoo_core.ops.tiles import Index, Tile, pypto_dtype, tuned
 from zoo_core.step import Launcher, Tensors, tile_rows_for
 
 _STACKS = ("expert_gate", "expert_up", "expert_down")
@@ -29,9 +29,9 @@ def _expert_rows(x: Tile, extents: Tile, expert: Index, offset: Index, count: in
 def expert_swiglu(mlp: GatedMlp) -> Kernel:
     """(sorted rows, stacked gates, stacked ups, extents) -> each row's expert's activation."""
     width, inner, limit, element = mlp.width, mlp.inner, mlp.limit, pypto_dtype(mlp.dtype)
-    columns = Columns.of(width, inner)
+    columns = Columns.widest(inner)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def expert_swiglu(
         x: pypto.Tensor([DYNAMIC, width], element),
         gates: pypto.Tensor([STATIC, width], element),
@@ -57,9 +57,9 @@ def expert_swiglu(mlp: GatedMlp) -> Kernel:
 def expert_down(mlp: GatedMlp) -> Kernel:
     """(activations, stacked down projections, extents) -> each row's expert's output, in FP32."""
     width, inner, element = mlp.width, mlp.inner, pypto_dtype(mlp.dtype)
-    columns = Columns.of(inner, width)
+    columns = Columns.widest(width)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def expert_down(
         x: pypto.Tensor([DYNAMIC, inner], element),
         downs: pypto.Tensor([STATIC, inner], element),

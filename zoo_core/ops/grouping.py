@@ -14,6 +14,7 @@ from zoo_core.ops.tiles import (
     set_cube_tile,
     set_vector_tile,
     to_fp32,
+    tuned,
     whole_rows,
     with_rows,
 )
@@ -57,7 +58,7 @@ def sort_by_expert(experts: int) -> Kernel:
     The extents are each expert's first row and its number of rows.
     """
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def sort_by_expert(
         pairs: pypto.Tensor([DYNAMIC, 1], DT_INT32),
         expert_ids: pypto.Tensor([1, experts], DT_FP32),
@@ -90,7 +91,7 @@ def dispatch(width: int, chosen: int, dtype: torch.dtype) -> Kernel:
     """(x, each pair's sorted row, out): copy each token to its experts' rows."""
     element = pypto_dtype(dtype)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def dispatch(
         x: pypto.Tensor([DYNAMIC, width], element),
         rows: pypto.Tensor([DYNAMIC, chosen], DT_INT32),
@@ -113,7 +114,7 @@ def combine(width: int, chosen: int) -> Kernel:
             total = total + whole_rows(outputs, rows[token, pick], 1) * weight
         return total
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def combine(
         base: pypto.Tensor([DYNAMIC, width], DT_FP32),
         outputs: pypto.Tensor([DYNAMIC, width], DT_FP32),

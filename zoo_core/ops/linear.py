@@ -18,6 +18,7 @@ from zoo_core.ops.tiles import (
     rows_of,
     set_cube_tile,
     set_vector_tile,
+    tuned,
 )
 
 _WIDEST_TASK = 256  # with 128 rows, all of the 128 KB accumulator
@@ -44,6 +45,11 @@ class Columns:
         task = min(task, round_up(outputs, 16))
         tasks = max(1, min(_BLOCK_WEIGHTS // (task * inputs), CUBE_CORES))
         return cls(task, min(task * tasks, outputs))
+
+    @classmethod
+    def widest(cls, outputs: int) -> "Columns":
+        """For one of many matrices, which fill the cores between them."""
+        return cls(min(_WIDEST_TASK, round_up(outputs, 16)), min(_WIDEST_TASK, outputs))
 
 
 def multiply(x: Tile, weights: Tile, columns: Columns) -> Tile:
@@ -79,7 +85,7 @@ def linear(inputs: int, outputs: int, dtype: torch.dtype) -> Kernel:
     """(x, weight) -> x @ weight.T, in FP32."""
     element, columns = pypto_dtype(dtype), Columns.of(inputs, outputs)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def linear(
         x: pypto.Tensor([DYNAMIC, inputs], element),
         weight: pypto.Tensor([outputs, inputs], element),
@@ -97,7 +103,7 @@ def linear_residual(inputs: int, outputs: int, dtype: torch.dtype) -> Kernel:
     """(x, weight, residual FP32) -> residual + x @ weight.T, in FP32."""
     element, columns = pypto_dtype(dtype), Columns.of(inputs, outputs)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def linear_residual(
         x: pypto.Tensor([DYNAMIC, inputs], element),
         weight: pypto.Tensor([outputs, inputs], element),
@@ -118,7 +124,7 @@ def swiglu(inputs: int, outputs: int, dtype: torch.dtype, limit: float | None = 
     """(x, gate, up) -> silu(x @ gate.T) * (x @ up.T), in `dtype`."""
     element, columns = pypto_dtype(dtype), Columns.of(inputs, outputs)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def swiglu(
         x: pypto.Tensor([DYNAMIC, inputs], element),
         gate: pypto.Tensor([outputs, inputs], element),
@@ -139,9 +145,10 @@ def swiglu(inputs: int, outputs: int, dtype: torch.dtype, limit: float | None = 
 
 def grouped_linear(groups: int, inputs: int, outputs: int, dtype: torch.dtype) -> Kernel:
     """(x, stacked weights) -> each group of x's columns times its own matrix, in `dtype`."""
-    element, columns = pypto_dtype(dtype), Columns.of(inputs, outputs)
+    element = pypto_dtype(dtype)
+    columns = Columns.widest(outputs) if groups > 1 else Columns.of(inputs, outputs)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def grouped_linear(
         x: pypto.Tensor([DYNAMIC, groups * inputs], element),
         weights: pypto.Tensor([groups * outputs, inputs], element),

@@ -5,7 +5,7 @@ import torch
 from pypto import DT_FP32, DYNAMIC
 
 from zoo_core.graph.call import Kernel
-from zoo_core.ops.tiles import Tile, pypto_dtype, rows_of, set_vector_tile
+from zoo_core.ops.tiles import Tile, pypto_dtype, rows_of, set_vector_tile, tuned
 
 
 def rms_normalize(x: Tile, eps: float) -> Tile:
@@ -18,7 +18,7 @@ def rms_norm(width: int, eps: float, dtype: torch.dtype) -> Kernel:
     """(x FP32, weight FP32 [1, width]) -> the normalised rows, in `dtype`."""
     element = pypto_dtype(dtype)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def rms_norm(
         x: pypto.Tensor([DYNAMIC, width], DT_FP32),
         weight: pypto.Tensor([1, width], DT_FP32),

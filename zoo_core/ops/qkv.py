@@ -8,7 +8,15 @@ from zoo_core.graph.call import Kernel
 from zoo_core.ops.kv_cache import write_rows
 from zoo_core.ops.norm import rms_normalize
 from zoo_core.ops.rope import rotate
-from zoo_core.ops.tiles import VECTOR_ROWS, Index, Tile, pypto_dtype, rows_of, set_vector_tile
+from zoo_core.ops.tiles import (
+    VECTOR_ROWS,
+    Index,
+    Tile,
+    pypto_dtype,
+    rows_of,
+    set_vector_tile,
+    tuned,
+)
 
 _TILE_ELEMENTS = 4096  # the rotation keeps more tiles alive than most ops
 
@@ -38,7 +46,7 @@ def rope_and_cache(
     """
     element = pypto_dtype(dtype)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def rope_and_cache(
         qkv: pypto.Tensor([DYNAMIC, heads + 2 * kv_heads, head_dim], DT_FP32),
         norm_weights: pypto.Tensor([1, heads + kv_heads, head_dim], DT_FP32),

@@ -6,7 +6,7 @@ import pypto
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
 from zoo_core.graph.call import Kernel
-from zoo_core.ops.tiles import VECTOR_ROWS, Tile, round_up, rows_of
+from zoo_core.ops.tiles import VECTOR_ROWS, Tile, round_up, rows_of, tuned
 
 Score = Callable[[Tile], Tile]
 
@@ -33,7 +33,7 @@ def routing_weights(
             scores = scores / (pypto.sum(scores, -1, keepdim=True) + 1e-20)
         return scores * gain
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def routing_weights(
         logits: pypto.Tensor([DYNAMIC, experts], DT_FP32),
         picks: pypto.Tensor([DYNAMIC, chosen], DT_INT32),

@@ -8,7 +8,7 @@ from pypto import DT_FP32, DT_INT32, DYNAMIC
 from torch import Tensor
 
 from zoo_core.graph.call import Kernel
-from zoo_core.ops.attention import KEYS_PER_TILE, MASKED, scores_of
+from zoo_core.ops.attention import KEYS_PER_TILE, MASKED, PAGES_PER_TASK, scores_of
 from zoo_core.ops.kv_cache import read_pages
 from zoo_core.ops.tiles import (
     VECTOR_ROWS,
@@ -18,6 +18,7 @@ from zoo_core.ops.tiles import (
     pypto_dtype,
     round_up,
     rows_of,
+    tuned,
     whole_rows,
     with_rows,
 )
@@ -34,7 +35,7 @@ def index_scores(heads: int, dim: int, dtype: torch.dtype, tokens_per_key: int) 
     """
     element = pypto_dtype(dtype)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned(cube_merge=PAGES_PER_TASK))
     def index_scores(
         queries: pypto.Tensor([DYNAMIC, dim], element),
         head_weights: pypto.Tensor([DYNAMIC, 1], DT_FP32),
@@ -116,7 +117,7 @@ def top_keys(count: int) -> Kernel:
     """
     width, kept = keys_per_round(count), padded_count(count)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def top_keys(
         scores: pypto.Tensor([DYNAMIC, DYNAMIC], DT_FP32),
         key_ids: pypto.Tensor([1, DYNAMIC], DT_FP32),

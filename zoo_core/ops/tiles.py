@@ -28,6 +28,19 @@ def pypto_dtype(dtype: torch.dtype) -> Any:
     return _PYPTO_DTYPES[dtype]
 
 
+def tuned(*, cube_merge: int | None = None) -> dict[str, Any]:
+    """Options for `pypto.frontend.jit`.
+
+    Every task adds dependency edges, which cost more than a small task's work. So a few like
+    vector tasks may become one, as may `cube_merge` matmuls that share an operand.
+    """
+    passes = {"vec_nbuffer_setting": {-1: 4}}
+    if cube_merge:
+        passes["cube_l1_reuse_setting"] = {-1: cube_merge}
+    # By default, every tenth iteration of a loop waits so as to reuse the first one's memory.
+    return {"runtime_options": {"stitch_function_max_num": 128}, "pass_options": passes}
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -48,15 +61,18 @@ def set_vector_tile(shape: Sequence[int], elements: int = VECTOR_TILE_ELEMENTS) 
     pypto.set_vec_tile_shapes(*tile)
 
 
-def set_cube_tile(rows: int, depth: int, columns: int, dtype: Any) -> None:
+def set_cube_tile(
+    rows: int, depth: int, columns: int, dtype: Any, deepest: int | None = None
+) -> None:
     """Tile the matmuls that follow: each task makes at most [rows, columns] of the product."""
     item = pypto.bytes_of(dtype)
     m, n = min(round_up(rows, 16), 128), round_up(columns, 16)
     n0 = max(size for size in range(16, 257, 16) if n % size == 0)
+    depth = min(depth, deepest or depth)
     k0 = min(round_up(depth, 16), _power_of_two_within(_L0_TILE_BYTES // (max(m, n0) * item)))
     # Every load pays a fixed cost, so the L1 tile is as deep as fits.
-    deepest = _L1_TILE_BYTES // ((m + n) * item * k0)
-    k1 = k0 * max(1, min(deepest, ceil_div(depth, k0)))
+    fitting = _L1_TILE_BYTES // ((m + n) * item * k0)
+    k1 = k0 * max(1, min(fitting, ceil_div(depth, k0)))
     pypto.set_cube_tile_shapes([m, m], [k0, k1], [n0, n])
 
 

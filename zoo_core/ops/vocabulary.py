@@ -7,7 +7,7 @@ from pypto import DT_FP32, DT_INT32, DYNAMIC
 from zoo_core.graph.call import Kernel
 from zoo_core.ops.linear import linear
 from zoo_core.ops.norm import rms_norm
-from zoo_core.ops.tiles import Tile, pypto_dtype, set_vector_tile, to_fp32, whole_rows
+from zoo_core.ops.tiles import Tile, pypto_dtype, set_vector_tile, to_fp32, tuned, whole_rows
 
 _PICK_TILE_ELEMENTS = 4096  # `where` needs scratch space beside its three tiles
 
@@ -16,7 +16,7 @@ def embedding(vocabulary: int, width: int, dtype: torch.dtype, copies: int = 1) 
     """(token ids, table) -> their rows in FP32, `copies` times side by side."""
     element = pypto_dtype(dtype)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def embedding(
         token_ids: pypto.Tensor([DYNAMIC], DT_INT32),
         table: pypto.Tensor([vocabulary, width], element),
@@ -43,7 +43,7 @@ def greedy_pick(vocabulary: int) -> Kernel:
     A row with a NaN gets n. The ids are an input because so long an arange fails lowering.
     """
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def greedy_pick(
         logits: pypto.Tensor([DYNAMIC, vocabulary], DT_FP32),
         ids: pypto.Tensor([1, pypto.STATIC], DT_FP32),

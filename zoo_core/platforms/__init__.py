@@ -6,7 +6,7 @@ from zoo_core.platforms.emu import Emu
 from zoo_core.platforms.npu import Npu, missing_for_npu
 from zoo_core.platforms.sim import Sim
 
-__all__ = ["Emu", "Platform", "Sim", "select_platform"]
+__all__ = ["Emu", "Npu", "Platform", "Sim", "select_platform"]
 
 
 def select_platform(name: str = "auto", device: int | None = None) -> Platform:

@@ -2,6 +2,8 @@
 
 import importlib
 import os
+import time
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -45,6 +47,21 @@ class Npu(Platform):
         self.device = torch.device(f"npu:{index}")
         # PyPTO compiles into ./output unless told otherwise.
         os.environ.setdefault("TILE_FWK_OUTPUT_DIR", str(cache_dir("npu")))
+
+    def microseconds(self, call: Call, repeats: int = 20) -> float:
+        """The mean time of a launch, after one that compiles it. Meta tensors become zeros."""
+        tensors = [
+            torch.zeros_like(t, device=self.device) if t.is_meta else self.place(t)
+            for t in call.tensors
+        ]
+        placed = replace(call, tensors=tensors)
+        self.run(placed)
+        self._npu.synchronize()
+        started = time.perf_counter()
+        for _ in range(repeats):
+            self.run(placed)
+        self._npu.synchronize()
+        return (time.perf_counter() - started) / repeats * 1e6
 
     def run(self, call: Call) -> None:
         # The card's context cannot cross a fork, so this launch alone stays in the process.

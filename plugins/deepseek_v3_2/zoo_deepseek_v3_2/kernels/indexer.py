@@ -15,6 +15,7 @@ from zoo_core.ops.tiles import (
     pypto_dtype,
     rows_of,
     set_vector_tile,
+    tuned,
 )
 from zoo_core.plugin import Kernel
 from zoo_deepseek_v3_2.config import DeepseekV32Config
@@ -32,7 +33,7 @@ def index_keys(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
     """(projected keys, LayerNorm weight and bias, angles, slots, key cache)."""
     element, dim, rope_dim = pypto_dtype(dtype), config.index_head_dim, config.qk_rope_head_dim
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def index_keys(
         keys: pypto.Tensor([DYNAMIC, dim], DT_FP32),
         weight: pypto.Tensor([1, dim], DT_FP32),
@@ -56,7 +57,7 @@ def index_queries(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
     element, heads, dim = pypto_dtype(dtype), config.index_n_heads, config.index_head_dim
     rope_dim = config.qk_rope_head_dim
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def index_queries(
         queries: pypto.Tensor([DYNAMIC, heads, dim], DT_FP32),
         angles: pypto.Tensor([DYNAMIC, 1, 2 * rope_dim], DT_FP32),

@@ -17,6 +17,7 @@ from zoo_core.ops.tiles import (
     pypto_dtype,
     rows_of,
     set_vector_tile,
+    tuned,
     whole_rows,
     with_rows,
 )
@@ -31,7 +32,7 @@ def mla_latents(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
     element = pypto_dtype(dtype)
     q_rank, kv_rank, rope_dim = config.q_lora_rank, config.kv_lora_rank, config.qk_rope_head_dim
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def mla_latents(
         down: pypto.Tensor([DYNAMIC, q_rank + kv_rank + rope_dim], DT_FP32),
         q_norm: pypto.Tensor([1, q_rank], DT_FP32),
@@ -63,7 +64,7 @@ def mla_queries(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
     plain_dim, rope_dim = config.qk_nope_head_dim, config.qk_rope_head_dim
     columns = Columns(task=min(kv_rank, 256), block=kv_rank)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def mla_queries(
         queries: pypto.Tensor([DYNAMIC, heads * (plain_dim + rope_dim)], DT_FP32),
         key_up: pypto.Tensor([heads * kv_rank, plain_dim], element),
@@ -95,7 +96,7 @@ def sparse_attention(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
     width, top_k, scale = kv_rank + config.qk_rope_head_dim, config.index_topk, config.softmax_scale
     tile, context = gather_tile(top_k), config.context_limit
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def sparse_attention(
         queries: pypto.Tensor([DYNAMIC, width], element),
         cache: pypto.Tensor([STATIC, width], element),

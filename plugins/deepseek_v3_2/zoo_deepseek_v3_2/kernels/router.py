@@ -5,7 +5,7 @@ from pypto import DT_FP32, DT_INT32, DYNAMIC
 
 from zoo_core.ops.attention import MASKED
 from zoo_core.ops.routing import set_routing_tile, sigmoid
-from zoo_core.ops.tiles import VECTOR_ROWS, Index, Tile, columns_of, to_fp32, with_rows
+from zoo_core.ops.tiles import VECTOR_ROWS, Index, Tile, columns_of, to_fp32, tuned, with_rows
 from zoo_core.plugin import Kernel
 from zoo_deepseek_v3_2.config import DeepseekV32Config
 
@@ -27,7 +27,7 @@ def choose_groups(config: DeepseekV32Config) -> Kernel:
         joined = pypto.concat(sums, -1) if len(sums) > 1 else sums[0]
         return with_rows(joined, sums[0].valid_shape[0])
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def choose_groups(
         logits: pypto.Tensor([DYNAMIC, experts], DT_FP32),
         bias: pypto.Tensor([1, experts], DT_FP32),
@@ -52,7 +52,7 @@ def choose_experts(config: DeepseekV32Config) -> Kernel:
             distance = apart if distance is None else pypto.minimum(distance, apart)
         return pypto.where(pypto.eq(distance, 0.0), scores, MASKED)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def choose_experts(
         logits: pypto.Tensor([DYNAMIC, experts], DT_FP32),
         bias: pypto.Tensor([1, experts], DT_FP32),

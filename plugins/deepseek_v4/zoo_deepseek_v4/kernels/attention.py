@@ -11,7 +11,15 @@ from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
 
 from zoo_core.ops.attention import OnlineSoftmax, is_first, scores_of
 from zoo_core.ops.kv_cache import gather_rows
-from zoo_core.ops.tiles import Index, Tile, pypto_dtype, set_vector_tile, whole_rows, with_rows
+from zoo_core.ops.tiles import (
+    Index,
+    Tile,
+    pypto_dtype,
+    set_vector_tile,
+    tuned,
+    whole_rows,
+    with_rows,
+)
 from zoo_core.plugin import PAGE_SIZE, Kernel
 from zoo_deepseek_v4.config import DeepseekV4Config
 from zoo_deepseek_v4.kernels.heads import TILE_ELEMENTS, rotate_back
@@ -40,7 +48,7 @@ def window_attention(config: DeepseekV4Config, dtype: torch.dtype) -> Kernel:
     element, heads, dim = pypto_dtype(dtype), config.num_attention_heads, config.head_dim
     window, rope_dim = config.sliding_window, config.qk_rope_head_dim
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def window_attention(
         queries: pypto.Tensor([DYNAMIC, dim], element),
         ring: pypto.Tensor([DYNAMIC, dim], element),
@@ -69,7 +77,7 @@ def compressed_attention(
     element, heads, dim = pypto_dtype(dtype), config.num_attention_heads, config.head_dim
     window, rope_dim, context = config.sliding_window, config.qk_rope_head_dim, config.context_limit
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def compressed_attention(
         queries: pypto.Tensor([DYNAMIC, dim], element),
         ring: pypto.Tensor([DYNAMIC, dim], element),

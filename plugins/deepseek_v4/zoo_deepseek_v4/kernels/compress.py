@@ -5,7 +5,7 @@ import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
 from zoo_core.ops.norm import rms_normalize
-from zoo_core.ops.tiles import Index, Tile, pypto_dtype, set_vector_tile, whole_rows
+from zoo_core.ops.tiles import Index, Tile, pypto_dtype, set_vector_tile, tuned, whole_rows
 from zoo_core.plugin import Kernel
 from zoo_deepseek_v4.config import DeepseekV4Config
 from zoo_deepseek_v4.kernels.heads import TILE_ELEMENTS, rotate_back
@@ -15,7 +15,7 @@ def store_rows(width: int, dtype: torch.dtype) -> Kernel:
     """(rows, moves, ring): each move is a row, and the ring's row to copy it to."""
     element = pypto_dtype(dtype)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def store_rows(
         rows: pypto.Tensor([DYNAMIC, width], element),
         moves: pypto.Tensor([DYNAMIC, 2], DT_INT32),
@@ -61,7 +61,7 @@ def compress(
             return _pooled([part(ring, bias, previous, 0), part(ring, bias, own, dim)])
         return _pooled([part(ring, bias, own, width - dim)])
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def compress(
         ring: pypto.Tensor([DYNAMIC, 2 * width], DT_FP32),
         entries: pypto.Tensor([DYNAMIC, 3], DT_INT32),

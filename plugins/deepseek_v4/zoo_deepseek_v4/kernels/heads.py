@@ -14,6 +14,7 @@ from zoo_core.ops.tiles import (
     pypto_dtype,
     rows_of,
     set_vector_tile,
+    tuned,
 )
 from zoo_core.plugin import Kernel
 from zoo_deepseek_v4.config import DeepseekV4Config
@@ -34,7 +35,7 @@ def turned_queries(
     """(projected queries, angles) -> the queries; with `norm_eps`, after a weightless RMSNorm."""
     element = pypto_dtype(dtype)
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def turned_queries(
         queries: pypto.Tensor([DYNAMIC, heads, dim], DT_FP32),
         angles: pypto.Tensor([DYNAMIC, 1, 2 * rope_dim], DT_FP32),
@@ -55,7 +56,7 @@ def turned_keys(config: DeepseekV4Config, dtype: torch.dtype) -> Kernel:
     element, dim, eps = pypto_dtype(dtype), config.head_dim, config.rms_norm_eps
     rope_dim = config.qk_rope_head_dim
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def turned_keys(
         keys: pypto.Tensor([DYNAMIC, dim], DT_FP32),
         weight: pypto.Tensor([1, dim], DT_FP32),

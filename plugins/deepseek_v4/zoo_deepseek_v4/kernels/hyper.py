@@ -8,7 +8,15 @@ import pypto
 from pypto import DT_FP32, DYNAMIC
 
 from zoo_core.ops.routing import sigmoid
-from zoo_core.ops.tiles import VECTOR_ROWS, Index, Tile, columns_of, rows_of, set_vector_tile
+from zoo_core.ops.tiles import (
+    VECTOR_ROWS,
+    Index,
+    Tile,
+    columns_of,
+    rows_of,
+    set_vector_tile,
+    tuned,
+)
 from zoo_core.plugin import Kernel
 from zoo_deepseek_v4.config import DeepseekV4Config
 
@@ -23,7 +31,7 @@ def hyper_mixes(config: DeepseekV4Config, count: int) -> Kernel:
     """(streams @ fn.T, streams, scale, base) -> the mixes. The norm commutes with the product."""
     width, eps = config.hc_mult * config.hidden_size, config.rms_norm_eps
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def hyper_mixes(
         product: pypto.Tensor([DYNAMIC, count], DT_FP32),
         streams: pypto.Tensor([DYNAMIC, width], DT_FP32),
@@ -54,7 +62,7 @@ def hyper_read(config: DeepseekV4Config, count: int) -> Kernel:
         ]
         return sum(terms[1:], terms[0])
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def hyper_read(
         streams: pypto.Tensor([DYNAMIC, streams_count * width], DT_FP32),
         mixes: pypto.Tensor([DYNAMIC, count], DT_FP32),
@@ -78,7 +86,7 @@ def sinkhorn(config: DeepseekV4Config) -> Kernel:
             matrix = matrix / (pypto.sum(matrix, axis, keepdim=True) + eps)
         return matrix
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def sinkhorn(
         mixes: pypto.Tensor([DYNAMIC, 2 + count, count], DT_FP32),
         out: pypto.Tensor([DYNAMIC, count, count], DT_FP32),
@@ -96,7 +104,7 @@ def hyper_write(config: DeepseekV4Config) -> Kernel:
     """(a block's output, streams, mixes, mixing matrix) -> the streams after the block."""
     count, width = config.hc_mult, config.hidden_size
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def hyper_write(
         branch: pypto.Tensor([DYNAMIC, width], DT_FP32),
         streams: pypto.Tensor([DYNAMIC, count * width], DT_FP32),

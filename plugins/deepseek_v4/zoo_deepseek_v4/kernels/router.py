@@ -4,7 +4,7 @@ import pypto
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
 from zoo_core.ops.routing import set_routing_tile
-from zoo_core.ops.tiles import VECTOR_ROWS, Tile, rows_of, set_vector_tile, whole_rows
+from zoo_core.ops.tiles import VECTOR_ROWS, Tile, rows_of, set_vector_tile, tuned, whole_rows
 from zoo_core.plugin import Kernel
 from zoo_deepseek_v4.config import DeepseekV4Config
 
@@ -18,7 +18,7 @@ def hashed_experts(config: DeepseekV4Config) -> Kernel:
     """(token ids, table) -> each token's experts."""
     vocabulary, chosen = config.vocab_size, config.num_experts_per_tok
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def hashed_experts(
         token_ids: pypto.Tensor([DYNAMIC], DT_INT32),
         table: pypto.Tensor([vocabulary, chosen], DT_INT32),
@@ -35,7 +35,7 @@ def choose_experts(config: DeepseekV4Config) -> Kernel:
     """(router logits, correction bias) -> each token's experts."""
     experts, chosen = config.n_routed_experts, config.num_experts_per_tok
 
-    @pypto.frontend.jit()
+    @pypto.frontend.jit(**tuned())
     def choose_experts(
         logits: pypto.Tensor([DYNAMIC, experts], DT_FP32),
         bias: pypto.Tensor([1, experts], DT_FP32),
