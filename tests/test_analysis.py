@@ -60,6 +60,7 @@ def test_profile_with_its_files_and_an_earlier_run(zoo, tiny, tmp_path):
 # Simulated cycles are deterministic. After making one of these faster, lower its figure.
 RECORDED_CYCLES = {
     ("decode", 16, 3328, "o_proj"): 75_318,
+    ("decode", 16, 3328, "norm"): 10_784,
     ("decode", 2, 3328, "decode_attention"): 186_452,
     ("prefill", 1, 128, "prefill_attention"): 109_243,
 }
@@ -84,14 +85,3 @@ def test_dump_passes_keeps_graphs_and_overwrites_nothing(zoo, tiny, tmp_path, mo
     status, _, err = zoo("run", tiny, "--compile-only", "--dump-passes", "my passes")
     assert status == 2
     assert "is not empty" in err
-
-
-def test_a_launch_too_large_to_simulate_is_extrapolated(monkeypatch):
-    x, weight = torch.zeros(16 * 192, 256).bfloat16(), torch.zeros(64, 256).bfloat16()
-    call = Call.bind(linear(256, 64, torch.bfloat16), x, weight, torch.zeros(len(x), 64), 16)
-    whole = profile_kernel("linear", call)
-    monkeypatch.setattr("zoo_core.analysis.sampling._MOST_STREAMED", 96 * weight.numel())
-    sampled = profile_kernel("linear", call)
-    assert (whole.extrapolated, sampled.extrapolated) == (False, True)
-    assert (sampled.bytes, sampled.tasks) == (whole.bytes, whole.tasks)
-    assert sampled.model_cycles == pytest.approx(whole.model_cycles, rel=0.15)

@@ -33,7 +33,8 @@ def test_sort_by_expert_is_a_stable_sort(platform, pairs, experts):
 
 
 @pytest.mark.parametrize("tokens", [1, 90])
-def test_routed_experts_read_only_the_chosen(platform, tokens):
+def test_routed_experts_read_only_the_chosen(platform, monkeypatch, tokens):
+    monkeypatch.setattr("zoo_core.ops.experts._LARGEST_STACK_BYTES", 4 * 200 * 72 * 4)
     experts = RoutedExperts(GatedMlp(72, 200, torch.float32, limit=0.7), count=6, chosen=2)
     launch = BoundKernels(experts.kernels(), select_platform(platform))
     gate, up, down = (
@@ -46,7 +47,11 @@ def test_routed_experts_read_only_the_chosen(platform, tokens):
     picks = torch.tensor([1, 2, 3, 5])[torch.rand(tokens, 4).topk(2).indices].int()
     x, base, shares = torch.randn(tokens, 72), torch.randn(tokens, 72), torch.rand(tokens, 2)
     stacks = {"expert_gate": gate, "expert_up": up, "expert_down": down}
-    weights = {name: launch.place(stack.flatten(0, 1)) for name, stack in stacks.items()}
+    weights = {
+        f"{name}_{first}": launch.place(stack[first : first + 3].flatten(0, 1))
+        for name, stack in stacks.items()
+        for first in (0, 3)
+    }
     weights |= {name: launch.place(t) for name, t in grouping.sorting_tables(6).items()}
     result = experts(launch, *map(launch.place, (x, base, picks, shares)), weights)
     gated, plain = (torch.einsum("tkih,th->tki", stack[picks], x) for stack in (gate, up))

@@ -5,16 +5,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from zoo_core import progress
 from zoo_core.analysis.floor import least_work
 from zoo_core.analysis.launches import DryStep, Launch, Phase
 from zoo_core.analysis.outputs import file_name, prepare_folder
-from zoo_core.analysis.sampling import simulate_within_memory
 from zoo_core.graph.call import Call
 from zoo_core.graph.recording import trace
 from zoo_core.network import Network
 from zoo_core.platforms import Npu
-from zoo_core.platforms.cost import Task
+from zoo_core.platforms.cost import Task, simulate
 
 FORMAT_VERSION = 1
 BYTES_PER_CYCLE = 768
@@ -36,7 +37,6 @@ class KernelProfile:
     vector_utilisation: float
     tasks: int
     edges: int
-    extrapolated: bool
     measured_microseconds: float | None = None
     swimlane: list[Task] = field(repr=False)
 
@@ -102,8 +102,9 @@ def profile_step(
 
     def profiled(launch: Launch) -> KernelProfile:
         name, call = launch
-        # Layers differ in which experts they reach, but one sample of that serves them all.
-        key = (name, call.specialisation, tuple(tensor.shape for tensor in call.tensors))
+        # Launches that differ only in where they read, not in how much, cost the same.
+        shapes = tuple(tensor.shape for tensor in call.tensors)
+        key = (name, call.specialisation, shapes, _steered_work(call))
         if key not in known:
             progress.status(f"Simulating {name}")
             stem = trace_to.absolute() / file_name(len(known) + 1, name) if trace_to else None
@@ -119,16 +120,19 @@ def profile_step(
     return Profile(workload, layers, LayerProfile("ends", 1, ends))
 
 
+def _steered_work(call: Call) -> int | None:
+    steered = any(tensor.dtype == torch.int32 for tensor in call.tensors)
+    return least_work(trace(call), call.tensors).streamed if steered else None
+
+
 def profile_kernel(name: str, call: Call, trace_stem: Path | None = None) -> KernelProfile:
-    graph = trace(call)
-    work = least_work(graph, call.tensors)
-    cost, sample = simulate_within_memory(graph, call, work, trace_stem)
+    cost, work = simulate(call, trace_stem), least_work(trace(call), call.tensors)
     memory_cycles = cost.bytes / BYTES_PER_CYCLE
     floor = max(work.bytes / BYTES_PER_CYCLE, work.multiply_adds / MULTIPLY_ADDS_PER_CYCLE)
 
     def busy(on_cube: bool, cores: int) -> float:
-        spent = sum(task.end - task.start for task in sample.swimlane if task.on_cube == on_cube)
-        return spent / cores / max(sample.cycles, 1)
+        spent = sum(task.end - task.start for task in cost.swimlane if task.on_cube == on_cube)
+        return spent / cores / max(cost.cycles, 1)
 
     shares = {
         "cube": busy(True, CUBE_CORES),
@@ -145,8 +149,7 @@ def profile_kernel(name: str, call: Call, trace_stem: Path | None = None) -> Ker
         bound="memory" if memory_cycles >= cost.cycles else max(shares, key=shares.__getitem__),
         cube_utilisation=round(shares["cube"], 4),
         vector_utilisation=round(shares["vector"], 4),
-        tasks=cost.tasks,
+        tasks=len(cost.swimlane),
         edges=cost.edges,
-        extrapolated=cost is not sample,
-        swimlane=sample.swimlane,
+        swimlane=cost.swimlane,
     )

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
+from huggingface_hub.utils.tqdm import tqdm
 
 from zoo_core import progress
 from zoo_core.checkpoint.shards import INDEX_FILE, SINGLE_FILE, indexed_shards, no_weights
@@ -18,6 +20,11 @@ _SMALL_FILES = [
     *("config.json", "generation_config.json", INDEX_FILE, "chat_template.jinja"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
 ]
+
+
+class _Silent(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
 
 
 def is_hub_id(text: str) -> bool:
@@ -38,11 +45,10 @@ class Repository:
 
     def download(self) -> Path:
         with self._explained():
-            folder = Path(
-                hub.snapshot_download(
-                    self.name, revision=self.revision, allow_patterns=_SMALL_FILES
-                )
+            small = hub.snapshot_download(
+                self.name, revision=self.revision, allow_patterns=_SMALL_FILES, tqdm_class=_Silent
             )
+            folder = Path(small)
             commit = folder.name  # so that a push during the download cannot mix two versions
             index = folder / INDEX_FILE
             shards = indexed_shards(index) if index.exists() else [SINGLE_FILE]

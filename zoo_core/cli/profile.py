@@ -126,7 +126,7 @@ def _show_part(part: LayerProfile, earlier: Earlier | None) -> None:
     rows = [
         [
             *(
-                k.name + " *" * k.extrapolated,
+                k.name,
                 *_beside_floor(k),
                 k.bound,
                 f"{k.model_cycles:,}",
@@ -147,8 +147,6 @@ def _show_part(part: LayerProfile, earlier: Earlier | None) -> None:
         for row, (key, now) in zip(rows, _estimates(part.to_json()).items(), strict=True):
             row.append(f"{now / earlier[key] - 1:+.1%}" if earlier.get(key) else "new")
     terminal.table(headings, rows)
-    if any(kernel.extrapolated for kernel in part.kernels):
-        say("* too large for the simulator's memory: extrapolated from two parts of its loop")
 
 
 def _beside_floor(item: KernelProfile | LayerProfile) -> list[str]:

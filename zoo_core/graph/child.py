@@ -13,21 +13,26 @@ import re
 import select
 import signal
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
+import psutil
 import torch
 
 from zoo_core.cache import scratch_dir
 from zoo_core.errors import ZooError
 from zoo_core.graph.diagnosis import reason_from
+from zoo_core.resources import available_memory
 
 Result = TypeVar("Result")
 
 DEFAULT_TIMEOUT_SECONDS = 600.0
+_POLL_SECONDS = 0.5
+_SPARE_BYTES = 2**28
 _PR_SET_PDEATHSIG = 1
 
 
@@ -44,16 +49,24 @@ def run_in_child(job: Callable[[Path], Result], doing: str) -> Result:
             _child_main(job, folder)
         os.close(alive)
         try:
-            finished = bool(select.select([ended], [], [], timeout)[0])
+            overrun = _wait(ended, pid, timeout)
         finally:
             os.close(ended)
             exit_status = _kill_and_reap(pid)
-        if not finished:
-            raise ZooError(
-                f"PyPTO did not finish {doing} within {timeout:g} s "
-                "(ZOO_PYPTO_TIMEOUT sets the limit)"
-            )
+        if overrun:
+            raise ZooError(f"PyPTO did not finish {doing} {overrun}")
         return _collect(folder, pid, exit_status, doing)  # type: ignore[return-value]
+
+
+def _wait(ended: int, pid: int, timeout: float) -> str | None:
+    """Which limit the child passed, if any. A simulation that is stuck logs until memory ends."""
+    deadline = time.monotonic() + timeout
+    while not select.select([ended], [], [], min(_POLL_SECONDS, timeout))[0]:
+        if time.monotonic() > deadline:
+            return f"within {timeout:g} s (ZOO_PYPTO_TIMEOUT sets the limit)"
+        if available_memory() < _SPARE_BYTES:
+            return f"before memory ran out, at {psutil.Process(pid).memory_info().rss / 1e9:.1f} GB"
+    return None
 
 
 def _timeout_seconds() -> float:

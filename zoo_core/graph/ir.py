@@ -78,15 +78,12 @@ class Graph:
     nodes: tuple[Node, ...]
 
     def bodies(self) -> Iterator[Body]:
-        return (node for node in self.walk() if isinstance(node, Body))
-
-    def walk(self) -> Iterator[Node]:
-        """Every node, each loop before what it holds."""
         pending = list(reversed(self.nodes))
         while pending:
             node = pending.pop()
-            yield node
-            if isinstance(node, Loop):
+            if isinstance(node, Body):
+                yield node
+            else:
                 pending += reversed([n for branch in node.branches for n in branch.nodes])
 
     def written_arguments(self) -> list[int]:

@@ -44,6 +44,7 @@ _CASTS = {
     _I8: {_F16},
     _U8: {_F16},
 }
+_MOST_ELEMENTS = 2**31 - 1
 _REDUCTION_TILE_BYTES = 64 * 1024
 _REDUCTION_TILE_ROWS = 255
 _TOP_K_TILE_BYTES = 22 * 1024
@@ -63,6 +64,8 @@ def _problems(op: Op) -> Iterator[str]:
         yield f"the 910B has no {op.opcode} of {operand.dtype}"
     if op.opcode == "CAST" and result not in {operand.dtype, *_CASTS.get(operand.dtype, ())}:
         yield f"the 910B has no cast from {operand.dtype} to {result}"
+    if math.prod(map(abs, operand.shape)) > _MOST_ELEMENTS:
+        yield f"a tensor can have at most {_MOST_ELEMENTS:,} elements, and {list(operand.shape)} has more"
     tile: list[int] = op.attrs.get("vector_tile") or []
     if len(tile) != len(operand.shape):
         return  # the compiler refuses this one

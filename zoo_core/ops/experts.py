@@ -18,6 +18,7 @@ from zoo_core.ops.tiles import Index, Tile, pypto_dtype, tuned
 from zoo_core.step import Launcher, Tensors, tile_rows_for
 
 _STACKS = ("expert_gate", "expert_up", "expert_down")
+_LARGEST_STACK_BYTES = 2**31 - 1
 _STREAM_ABOVE_BYTES = 4 * 2**30
 
 
@@ -100,7 +101,17 @@ class RoutedExperts:
         size = 3 * self.count * self.mlp.width * self.mlp.inner * self.mlp.dtype.itemsize
         if checkpoint.streaming and size > _STREAM_ABOVE_BYTES:
             return {"read_experts": stacks, **tables}
-        return dict(zip(_STACKS, stacks(range(self.count)), strict=True)) | tables
+        for bank in self._banks():
+            tables |= {f"{n}_{bank.start}": s for n, s in zip(_STACKS, stacks(bank), strict=True)}
+        return tables
+
+    def _banks(self) -> list[range]:
+        """Equal runs of experts, each stacked into tensors no larger than PyPTO can address."""
+        most = max(
+            1, _LARGEST_STACK_BYTES // (self.mlp.width * self.mlp.inner * self.mlp.dtype.itemsize)
+        )
+        size = max(n for n in range(1, min(most, self.count) + 1) if self.count % n == 0)
+        return [range(first, first + size) for first in range(0, self.count, size)]
 
     def kernels(self) -> dict[str, Kernel]:
         return {
@@ -138,9 +149,11 @@ class RoutedExperts:
     def _batches(
         self, launch: Launcher, weights: Tensors, extents: Tensor
     ) -> Iterator[tuple[list[Tensor], Tensor]]:
-        """All the experts at once; or, when streaming, only those reached, one at a time."""
+        """Each bank of experts; or, when streaming, only those reached, one at a time."""
         if "read_experts" not in weights:
-            yield [weights[name] for name in _STACKS], extents
+            for bank in self._banks():
+                own = extents[:, bank.start : bank.stop].contiguous()
+                yield [weights[f"{name}_{bank.start}"] for name in _STACKS], own
             return
         for expert in extents[1].nonzero().flatten().tolist():
             stacks = [launch.place(stack) for stack in weights["read_experts"]([expert])]

@@ -5,7 +5,16 @@ import torch
 from pypto import DT_FP32, DYNAMIC
 
 from zoo_core.graph.call import Kernel
-from zoo_core.ops.tiles import Tile, pypto_dtype, rows_of, set_vector_tile, tuned
+from zoo_core.ops.tiles import (
+    VECTOR_ROWS,
+    VECTOR_TILE_ELEMENTS,
+    Tile,
+    pypto_dtype,
+    round_up,
+    rows_of,
+    set_vector_tile,
+    tuned,
+)
 
 
 def rms_normalize(x: Tile, eps: float) -> Tile:
@@ -17,18 +26,18 @@ def rms_normalize(x: Tile, eps: float) -> Tile:
 def rms_norm(width: int, eps: float, dtype: torch.dtype) -> Kernel:
     """(x FP32, weight FP32 [1, width]) -> the normalised rows, in `dtype`."""
     element = pypto_dtype(dtype)
+    # Two tasks a loop body: more get joined by a hub, at two dependency edges a task.
+    rows = 2 * max(1, min(VECTOR_ROWS, VECTOR_TILE_ELEMENTS // round_up(width, 16)))
 
     @pypto.frontend.jit(**tuned())
     def rms_norm(
         x: pypto.Tensor([DYNAMIC, width], DT_FP32),
         weight: pypto.Tensor([1, width], DT_FP32),
         out: pypto.Tensor([DYNAMIC, width], element),
-        tile_rows: int,
     ):
-        for row in pypto.loop(0, x.shape[0], tile_rows):
-            set_vector_tile([tile_rows, width])
-            out[row:, 0:] = pypto.cast(
-                rms_normalize(rows_of(x, row, tile_rows), eps) * weight, element
-            )
+        for row in pypto.loop(0, x.shape[0], rows):
+            set_vector_tile([rows, width])
+            normed = rms_normalize(rows_of(x, row, rows), eps) * weight
+            out[row:, 0:] = pypto.cast(normed, element)
 
     return rms_norm

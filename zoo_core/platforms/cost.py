@@ -38,7 +38,6 @@ class Cost:
     cycles: int
     bytes: int  # to and from global memory, by every task, with ragged tiles counted whole
     edges: int
-    tasks: int
     swimlane: list[Task]
 
 
@@ -69,7 +68,6 @@ def simulate(call: Call, trace_stem: Path | None = None) -> Cost:
             cycles=int(re.findall(r"Total Cycles\.*:\s*(\d+)", report)[0]),
             bytes=_bytes_moved(output, topology),
             edges=sum(len(_successors(task)) for task in topology),
-            tasks=sum(task["coreType"] in _CORE_KINDS for task in topology),
             swimlane=_tasks(results / "_simulate.swim.json"),
         )
 

@@ -162,8 +162,8 @@ def test_every_kernel_agrees_with_sim_and_survives_lowering(tmp_path):
     assert_every_kernel_is_sound(tmp_path, "bfloat16", [random_ids(15), random_ids(3)], "mtp")
 
 
-@pytest.mark.parametrize("name", ["deepseek-v4-flash", "deepseek-v4-pro"])
-def test_every_kernel_compiles_at_the_published_sizes(zoo, name):
+def test_every_kernel_compiles_at_the_published_sizes(zoo):
+    name = "deepseek-v4-pro"  # the larger in every size
     status, out, err = zoo("run", name, "--compile-only", "--speculative", "mtp", "--json")
     assert status == 0, err
     compiled = {kernel["name"] for kernel in json.loads(out)["kernels"]}

@@ -30,6 +30,7 @@ class Generator:
         self.lines: list[str] = []
         self.locations: list[str] = []  # the kernel's file and line, for each of `lines`
         self.namespace: dict[str, Any] = {f.__name__: f for f in (*_RUNTIME, defaultdict)}
+        self.namespace["INT32"] = torch.int32
         self.symbols = {f"ARG_{name}": f"a{index}" for index, name in enumerate(graph.arguments)}
         self.location = graph.source
         self._depth = 0
@@ -41,6 +42,8 @@ class Generator:
             for slot in sorted(self.slots_read - graph.argument_slots.keys()):
                 self.emit(f"s{slot} = None")
             self.emit("widened = defaultdict(Widened)")
+            for name in self.symbols.values():  # numpy reads a scalar ten times as fast
+                self.emit(f"n{name} = {name}.numpy() if {name}.dtype is INT32 else None")
             self._nodes(graph.nodes)
 
     def emit(self, line: str) -> None:
@@ -76,7 +79,7 @@ class Generator:
                 f"kernel {self.graph.name}, {self.location}: a loop bound or a condition can "
                 "read a scalar only from an argument, not from a local tensor"
             )
-        return scalars.source_of(expr, self.expr)
+        return scalars.source_of(expr, self.expr, "n")
 
     def _nodes(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -256,7 +259,7 @@ class _BodyGenerator:
                 value = (self.body.writes if written else self.body.reads)[index].value
                 source = f"scalar(t{value.id}, *{(0,) * len(value.shape)})"
             else:
-                source = scalars.source_of(expr, self._expr)
+                source = scalars.source_of(expr, self._expr, "n")
             self.computed[expr] = f"e{len(self.out.lines)}"
             self.out.emit(f"{self.computed[expr]} = {source}")
         return self.computed[expr]

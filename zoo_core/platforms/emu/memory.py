@@ -5,7 +5,9 @@ rows. Padding exists once something reads it, and is then poison.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -108,7 +110,8 @@ class Widened:
         return self._copy
 
 
-def scalar(tensor: Tensor, *index: int) -> int:
-    if all(0 <= i < size for i, size in zip(index, tensor.shape, strict=True)):
-        return int(tensor[index])
+def scalar(tensor: Tensor | np.ndarray, *index: int) -> int:
+    if min(index) >= 0:
+        with suppress(IndexError):
+            return int(tensor[index])
     raise KernelFault(f"reads the scalar at {list(index)}, outside {list(tensor.shape)}")

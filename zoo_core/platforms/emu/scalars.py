@@ -29,14 +29,15 @@ def remainder(a: int, b: int) -> int:
     return a - b * quotient(a, b)
 
 
-def source_of(expr: Apply, operand_source: Callable[[Expr], str]) -> str:
+def source_of(expr: Apply, operand_source: Callable[[Expr], str], array_prefix: str = "") -> str:
+    """`array_prefix` turns an argument's name into that of the array to read its scalars from."""
     operands = [operand_source(operand) for operand in expr.operands]
     if expr.function in _INFIX:
         return f"({operands[0]} {expr.function} {operands[1]})"
     if expr.function in ("min", "max"):
         return f"{expr.function}([{', '.join(operands)}])"
     if expr.function.startswith("RUNTIME_GetInputDataInt32"):
-        return f"scalar({', '.join(operands)})"
+        return f"scalar({array_prefix}{', '.join(operands)})"
     if expr.function in _TEMPLATES:
         return _TEMPLATES[expr.function].format(*operands)
     raise ZooError(f"emu does not know the scalar function {expr.function}")
