@@ -8,8 +8,11 @@ from support.op_cases import F16, F32, I8, I32, kernel_for, p
 
 import zoo_core
 from zoo_core import ZooError
+from zoo_core.graph.call import Call
 from zoo_core.launcher import BoundKernels
+from zoo_core.ops.linear import linear
 from zoo_core.platforms import Emu
+from zoo_core.platforms.lowering import compile_fully
 
 
 def tiled(rows, columns, use):
@@ -55,6 +58,13 @@ def test_reading_memory_never_written_names_the_argument():
     zoo_core.launch(kernel_for(lambda a, b: a[:6] + b[:6]), a, b, out, platform="emu", checks=True)
     with pytest.raises(ZooError, match=r"test_checks.py:\d+: .* argument b that was never written"):
         zoo_core.launch(kernel_for(lambda a, b: a + b), a, b, out, platform="emu", checks=True)
+
+
+def test_compiling_enforces_the_rules_too_at_sizes_that_never_run_here():
+    weight = torch.empty(2**16, 2**15, device="meta")
+    kernel, x = linear(2**15, 2**16, torch.float32), torch.empty(1, 2**15, device="meta")
+    with pytest.raises(ZooError, match=r"under 2\^31 elements"):
+        compile_fully(Call.bind(kernel, x, weight, torch.empty(1, 2**16, device="meta"), 16))
 
 
 def test_an_output_never_written_is_named():

@@ -149,6 +149,12 @@ def test_a_hang_is_stopped(monkeypatch, tmp_path):
     assert not list((tmp_path / "scratch").iterdir())
 
 
+def test_a_child_that_uses_up_memory_is_stopped(monkeypatch):
+    monkeypatch.setattr("zoo_core.graph.child.available_memory", lambda: 0)
+    with pytest.raises(ZooError, match="did not finish waiting before memory ran out"):
+        run_in_child(lambda _: time.sleep(600), "waiting")
+
+
 def test_importing_pypto_leaves_logging_alone():
     script = "import logging, zoo_core.ops; print(logging.root.level, logging.root.handlers)"
     output = subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -141,6 +141,9 @@ def run(
         else:
             render.end_of_completion(completion)
         return
+    from zoo_core.platforms import select_platform
+
+    select_platform(platform)  # lowering is the same on all, but one that is missing is an error
     _compile(model, weights, revision, dtype, speculative, dump_passes, json)
 
 

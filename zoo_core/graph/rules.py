@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from zoo_core.errors import KernelError
 from zoo_core.graph.ir import Graph, Op
 
 _F32, _F16, _BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -51,11 +52,12 @@ _TOP_K_TILE_BYTES = 22 * 1024
 _WHOLE_AXIS = ("GATHER_ELEMENT", "SCATTER", "SCATTER_ELEMENT", "INDEX_ADD")
 
 
-def violations(graph: Graph) -> list[str]:
-    """Each with the kernel's file and line."""
+def enforce_rules(graph: Graph) -> None:
+    """Raise with every rule that the kernel breaks, each with its file and line."""
     ops = (op for body in graph.bodies() for op in body.ops if op.inputs)
     found = (f"{op.location}: {problem}" for op in ops for problem in _problems(op))
-    return list(dict.fromkeys(found))
+    if broken := "; ".join(dict.fromkeys(found)):
+        raise KernelError(f"kernel {graph.name} would not run on the card: {broken}")
 
 
 def _problems(op: Op) -> Iterator[str]:
@@ -65,7 +67,7 @@ def _problems(op: Op) -> Iterator[str]:
     if op.opcode == "CAST" and result not in {operand.dtype, *_CASTS.get(operand.dtype, ())}:
         yield f"the 910B has no cast from {operand.dtype} to {result}"
     if math.prod(map(abs, operand.shape)) > _MOST_ELEMENTS:
-        yield f"a tensor can have at most {_MOST_ELEMENTS:,} elements, and {list(operand.shape)} has more"
+        yield f"a tensor must have under 2^31 elements, and {list(operand.shape)} has more"
     tile: list[int] = op.attrs.get("vector_tile") or []
     if len(tile) != len(operand.shape):
         return  # the compiler refuses this one

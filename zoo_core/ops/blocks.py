@@ -38,7 +38,9 @@ class GroupedQueryAttention:
         }
         if self.head_norm:
             stored |= {"q_norm": scale(dim), "k_norm": scale(dim)}
-        return {f"{prefix}.{name}.weight": tensor for name, tensor in stored.items()}
+        # Older checkpoints store RoPE's frequencies. As in transformers, the config decides them.
+        stale = {f"{prefix}.rotary_emb.inv_freq": Stored(shape=(dim // 2,), optional=True)}
+        return {f"{prefix}.{name}.weight": tensor for name, tensor in stored.items()} | stale
 
     def weights(self, checkpoint: Checkpoint, prefix: str) -> Tensors:
         heads, kv_heads, dim = self._heads

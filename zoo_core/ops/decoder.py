@@ -93,7 +93,7 @@ class Decoder:
         kernels = end_kernels(
             config.vocab_size, config.hidden_size, config.rms_norm_eps, self.dtype
         )
-        for layer in {layer.kind: layer for layer in self.layers}.values():
+        for layer in {id(layer): layer for layer in self.layers}.values():
             kernels |= {**layer.attention.kernels(), **layer.mlp.kernels()}
         return kernels
 

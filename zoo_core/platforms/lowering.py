@@ -11,13 +11,15 @@ import pypto
 from zoo_core.errors import ZooError
 from zoo_core.graph.call import Call
 from zoo_core.graph.child import run_in_child
-from zoo_core.graph.recording import record
+from zoo_core.graph.recording import record, trace
+from zoo_core.graph.rules import enforce_rules
 from zoo_core.platforms.calculator import find_compiler
 
 
 def compile_fully(call: Call, dump_to: Path | None = None) -> None:
     """With `dump_to`, keep the graph before and after each pass."""
     find_compiler("compiling a kernel")
+    enforce_rules(trace(call))
 
     def prepare(_: object) -> None:
         if dump_to:

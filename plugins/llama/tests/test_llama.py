@@ -2,7 +2,13 @@ import json
 
 import pytest
 import torch
-from support.checkpoints import TINY_QWEN3, random_ids, save_checkpoint, transformers_logits
+from support.checkpoints import (
+    TINY_QWEN3,
+    edit_tensors,
+    random_ids,
+    save_checkpoint,
+    transformers_logits,
+)
 from support.kernels import assert_every_kernel_is_sound
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -27,6 +33,14 @@ def test_agrees_with_transformers_in_fp32(tmp_path, platform, changes):
     ids = random_ids(150)
     logits = zoo_core.load(tmp_path, platform=platform, dtype="float32").logits(ids)
     torch.testing.assert_close(logits, transformers_logits(tmp_path, ids), atol=1e-3, rtol=0)
+
+
+def test_an_old_checkpoint_that_stores_rope_frequencies(tmp_path, platform):
+    expected = transformers_logits(save_checkpoint(tmp_path, TINY), [3, 4, 5])
+    stale = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.zeros(8)}
+    edit_tensors(tmp_path, lambda tensors: tensors.update(stale))
+    logits = zoo_core.load(tmp_path, platform=platform, dtype="float32").logits([3, 4, 5])
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
 
 
 def test_every_kernel_agrees_with_sim_and_survives_lowering(tmp_path):

@@ -7,7 +7,7 @@ import torch
 
 from zoo_core.errors import KernelError, first_line
 from zoo_core.graph.ir import Graph
-from zoo_core.graph.rules import violations
+from zoo_core.graph.rules import enforce_rules
 from zoo_core.platforms.emu import taint
 from zoo_core.platforms.emu.codegen import Generator
 from zoo_core.platforms.emu.memory import KernelFault
@@ -18,8 +18,8 @@ _FILENAME = "<emu>"
 class Program:
     def __init__(self, graph: Graph, checked: bool) -> None:
         self.graph = graph
-        if checked and (broken := violations(graph)):
-            raise KernelError(f"kernel {graph.name} would not run on the card: {'; '.join(broken)}")
+        if checked:
+            enforce_rules(graph)
         generator = Generator(graph, checked)
         self._guards = generator.guards
         self._locations = generator.locations
