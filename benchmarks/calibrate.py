@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from zoo_core.build import Build
 from zoo_core.platforms import Emu
 from zoo_core.source import resolve
 from zoo_core.validation.metrics import relative_l2
@@ -57,7 +58,7 @@ def stage_errors(folder: Path, sequences: list[list[int]]) -> dict[str, float]:
 
 
 def main(model: str = "qwen3-0.6b", weights: str | None = None) -> None:
-    settings = Settings("bfloat16", None, None, None, None, seed=0)
+    settings = Settings(Build(), None, None, None, None, seed=0)
     with prepared(resolve(model, weights), Emu(), settings) as run:
         for block, error in stage_errors(run.folder, run.workload.sequences).items():
             print(f"{model}: {block} {error:.4f}")

@@ -12,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import zoo_core
+from zoo_core.build import Build
 from zoo_core.cache import scratch_dir
 from zoo_core.checkpoint.synthetic import write_synthetic
 from zoo_core.network import Network
@@ -59,7 +60,7 @@ def main() -> None:
     compare("smollm2-135m", resolve("smollm2-135m", published_weights=True).folder())
     source = resolve("qwen3-0.6b")
     with scratch_dir() as folder:
-        layout = Network(source.plugin, source.config, "bfloat16", Emu()).layout
+        layout = Network(source.plugin, source.config, Build(), Emu()).layout
         write_synthetic(folder, source.config, layout, seed=0)
         compare("qwen3-0.6b, synthetic", folder)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from measure import main as measure
 
+from zoo_core.build import Build
 from zoo_core.cache import scratch_dir
 from zoo_core.checkpoint.synthetic import write_synthetic
 from zoo_core.network import Network
@@ -25,7 +26,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
 def main(case: str, *options: str) -> int:
     name, changes = CASES[case]
     source = resolve(name)
-    network = Network(source.plugin, {**source.config, **changes}, "bfloat16", Emu())
+    network = Network(source.plugin, {**source.config, **changes}, Build(), Emu())
     with scratch_dir() as folder:
         write_synthetic(folder, network.spec.config, network.layout, 0, network.config.fp8_block)
         return measure(["run", name, "--weights", str(folder), "--validate", *options])

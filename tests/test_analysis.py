@@ -6,6 +6,7 @@ import torch
 from zoo_core.analysis.floor import least_work
 from zoo_core.analysis.launches import DryStep, dry_network
 from zoo_core.analysis.profiling import profile_kernel
+from zoo_core.build import Build
 from zoo_core.graph.call import Call
 from zoo_core.graph.recording import trace
 from zoo_core.ops.linear import linear
@@ -13,7 +14,7 @@ from zoo_core.source import resolve
 
 
 def test_the_floor_of_a_14b_decode_layer_is_its_weights_and_cache():
-    step = DryStep(dry_network(resolve("qwen3-14b"), "bfloat16"), "decode", 16, 3328)
+    step = DryStep(dry_network(resolve("qwen3-14b"), Build()), "decode", 16, 3328)
     work = {name: least_work(trace(call), call.tensors) for name, call in step.layer(0)}
     cache, queries = 16 * 3328 * 2 * 1024 * 2, 16 * 5120 * 2
     assert work["decode_attention"].bytes == cache + 2 * queries
@@ -69,7 +70,7 @@ RECORDED_CYCLES = {
 @pytest.mark.parametrize("case", RECORDED_CYCLES)
 def test_no_kernel_gets_more_than_2_percent_slower(case):
     *shape, name = case
-    step = DryStep(dry_network(resolve("qwen3-14b"), "bfloat16"), *shape)
+    step = DryStep(dry_network(resolve("qwen3-14b"), Build()), *shape)
     cycles = profile_kernel(name, dict(step.layer(0))[name]).estimate_cycles
     assert cycles <= 1.02 * RECORDED_CYCLES[case]
 

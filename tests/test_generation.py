@@ -29,13 +29,13 @@ def tokens(completions):
 
 
 @pytest.mark.parametrize("batch", [1, 8, 15, 17, 24])
-def test_each_row_equals_its_solo_run_amid_nan(tiny, model, batch):
+def test_each_row_equals_its_solo_run_amid_nan(tiny, platform, batch):
+    model = zoo_core.load(tiny, platform=platform, dtype="float32")
     prompts = [random_ids(2 + 7 * n, seed=n) for n in range(batch)]
-    executor = model._executor
+    executor = model._engine.executor
     solo = [model.logits(prompt)[-1] for prompt in prompts]
-    executor.pages = 0
-    executor.ensure_room(2 * batch + 1, 1)
-    assert all(cache.isnan().all() for layer in executor._caches for cache in layer.values())
+    executor.allocate(2 * batch + 1, 1)
+    assert all(cache.isnan().all() for layer in executor.caches for cache in layer.values())
     pages = [[2 * n + 2, 2 * n + 1] for n in range(batch)]
     executor.forward([Chunk(p[:-1], 0, own) for p, own in zip(prompts, pages, strict=True)])
     last = [Chunk(p[-1:], len(p) - 1, own) for p, own in zip(prompts, pages, strict=True)]
@@ -56,7 +56,7 @@ def test_prompts_take_turns_when_pages_are_short(tiny, platform, model, monkeypa
     monkeypatch.setattr(model_module, "_POOL_BYTES", 1)
     small = zoo_core.load(tiny, platform=platform, dtype="float32")
     assert tokens(small.generate(prompts, max_tokens=3)) == expected
-    assert small._executor.pages == 2
+    assert small._engine.scheduler.pool.size == 2
 
 
 def test_a_prompt_gives_identical_logits_every_time(model):

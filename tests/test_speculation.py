@@ -32,6 +32,7 @@ def reference_acceptance(folder, prompt, new_tokens):
     plugin = Registry().serving(json.loads((folder / "config.json").read_text())["model_type"])
     layers = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
     arguments = {"sequences": [tokens[:-1]], "next_tokens": [tokens[1:]], "layers": layers}
+    arguments["int8"] = False
     guesses = plugin.call("reference_forward", folder=folder, **arguments).draft.logits.argmax(1)
     known, drafted, accepted = len(prompt) + 1, 0, 0
     while known + 1 < len(tokens):

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from zoo_core.checkpoint.layout import stored_elements
+from zoo_core.build import Build
+from zoo_core.engine.engine import Engine
 from zoo_core.engine.model import Model
 from zoo_core.graph.call import Kernel
-from zoo_core.network import Network
-from zoo_core.platforms import select_platform
+from zoo_core.parallel import follow_if_launched, new_network, ranks_on_this_host
+from zoo_core.platforms import Platform, select_platform
 from zoo_core.resources import require_memory
-from zoo_core.source import PathOrName, resolve
+from zoo_core.source import PathOrName, Source, resolve
 from zoo_core.validation.report import Report
 from zoo_core.validation.run import run_validation
 from zoo_core.validation.setup import Settings
@@ -23,15 +24,28 @@ def load(
     revision: str | None = None,
     device: int | None = None,
     speculative: str | None = None,
+    quantization: str | None = None,
+    tensor_parallel_size: int = 1,
+    plugin: str | None = None,
 ) -> Model:
     """A listed name, a checkpoint folder or a hub id. A bare name downloads its weights."""
+    build = Build(dtype, speculative, quantization, tensor_parallel_size)
+    follow_if_launched(tensor_parallel_size)
     target = select_platform(platform, device)
-    source = resolve(name_or_path, weights, revision, published_weights=True)
-    network = Network(source.plugin, source.config, dtype, target, speculative)
-    if target.device.type == "cpu":
-        weights_bytes = stored_elements(network.layout) * network.spec.dtype.itemsize
-        require_memory(weights_bytes, f"holding {source.name} in {dtype}")
-    return Model(network, source.folder())
+    source = resolve(name_or_path, weights, revision, plugin_name=plugin, published_weights=True)
+    return Model(start_engine(source, build, target))
+
+
+def start_engine(source: Source, build: Build, platform: Platform) -> Engine:
+    network = new_network(source.plugin, source.config, build, platform)
+    if platform.device.type == "cpu":
+        size = network.model_bytes() * ranks_on_this_host(build.tensor_parallel_size)
+        require_memory(size, f"holding {source.name} in {build.quantization or build.dtype}")
+    try:
+        return Engine(network, source.folder())
+    except BaseException:
+        network.close()
+        raise
 
 
 def validate(
@@ -42,12 +56,15 @@ def validate(
     *,
     revision: str | None = None,
     device: int | None = None,
+    speculative: str | None = None,
+    quantization: str | None = None,
+    tensor_parallel_size: int = 1,
+    plugin: str | None = None,
     layers: int | None = None,
     batch: int | None = None,
     prompt_len: int | None = None,
     decode_steps: int | None = None,
     seed: int = 0,
-    speculative: str | None = None,
     only: str | None = None,
     save_data: PathOrName | None = None,
     golden_data: PathOrName | None = None,
@@ -56,20 +73,13 @@ def validate(
 
     A failed comparison is a report whose verdict is "fail", not an exception.
     """
+    build = Build(dtype, speculative, quantization, tensor_parallel_size)
+    follow_if_launched(tensor_parallel_size)
     target = select_platform(platform, device)
-    settings = Settings(
-        dtype,
-        layers,
-        batch,
-        prompt_len,
-        decode_steps,
-        seed,
-        speculative,
-        only,
-        _path(save_data),
-        _path(golden_data),
-    )
-    return run_validation(resolve(name_or_path, weights, revision), target, settings)
+    sizes = (layers, batch, prompt_len, decode_steps)
+    settings = Settings(build, *sizes, seed, only, _path(save_data), _path(golden_data))
+    source = resolve(name_or_path, weights, revision, plugin_name=plugin)
+    return run_validation(source, target, settings)
 
 
 def _path(path: PathOrName | None) -> Path | None:

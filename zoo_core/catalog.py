@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,3 +21,20 @@ class Family:
     model_types: Sequence[str]
     """The `model_type` values, from config.json, of the checkpoints that the plugin serves."""
     models: Sequence[NamedModel] = ()
+    supports: Sequence[Literal["w8a8", "tensor-parallel"]] = ()
+    """What its blocks and reference are written for. The options for the rest are refused."""
+    chat_template: str | None = None
+    """Jinja, as in transformers, for checkpoints that have none of their own."""
+
+    def __post_init__(self) -> None:
+        # Checked here, so that a slip shows as this plugin's and not in another's command.
+        if not _list_of(self.model_types, str):
+            raise TypeError("Family's model_types must be a list of strings")
+        if not _list_of(self.models, NamedModel) or not _list_of(
+            [m.name for m in self.models], str
+        ):
+            raise TypeError("Family's models must be a list of NamedModel, named by strings")
+
+
+def _list_of(values: object, kind: type) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(value, kind) for value in values)

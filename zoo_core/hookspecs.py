@@ -64,11 +64,13 @@ def reference_forward(
     sequences: Sequence[Sequence[int]],
     layers: int,
     next_tokens: Sequence[Sequence[int]] | None,
+    int8: bool,
 ) -> Reference:
     """transformers' FP32 activations and logits, from the checkpoint's first `layers` layers.
 
     It reads the folder by its own route, and shares no code with the loader or the kernels.
-    Given `next_tokens`, one for each token, it also runs the MTP layer.
+    Given `next_tokens`, one for each token, it also runs the MTP layer. With `int8`, it rounds
+    the same projections as the kernels do in W8A8.
     """
 
 

@@ -7,17 +7,20 @@ from typing import Any
 
 import torch
 
+from zoo_core.build import DTYPES, Build
 from zoo_core.checkpoint.config import Spec
 from zoo_core.checkpoint.layout import Layout, Part
-from zoo_core.checkpoint.reader import Checkpoint, SafetensorsCheckpoint
+from zoo_core.checkpoint.reader import Checkpoint, SafetensorsCheckpoint, ShapesOnly
 from zoo_core.errors import ZooError
 from zoo_core.launcher import BoundKernels
 from zoo_core.platforms import Platform
+from zoo_core.ranks import Ranks
 from zoo_core.registry import Plugin
-from zoo_core.runner import Runner
+from zoo_core.runner import Runner, Stage
 from zoo_core.step import Chunk, Step, Tensors
 
-_DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+Held = Mapping[int, tuple[Tensors, Tensors]]
+"""Layers in order, each with its weights and caches."""
 
 
 class Network:
@@ -25,17 +28,22 @@ class Network:
         self,
         plugin: Plugin,
         config: Mapping[str, Any],
-        dtype: str,
+        build: Build,
         platform: Platform,
-        speculative: str | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
-        if dtype not in _DTYPES:
-            raise ZooError(f"unknown dtype {dtype!r}: choose {' or '.join(_DTYPES)}")
-        if speculative not in (None, "mtp"):
-            raise ZooError(f"unknown speculative method {speculative!r}: the only one is mtp")
+        """Without `ranks` it is the first of the build's, with no others to talk to."""
+        build.require_support(plugin)
         self.plugin = plugin
+        self.build = build
         self.platform = platform
-        self.spec = Spec(config, _DTYPES[dtype], drafting=speculative is not None)
+        self.spec = Spec(
+            config,
+            DTYPES[build.dtype],
+            drafting=build.speculative is not None,
+            int8=build.quantization is not None,
+            ranks=ranks or Ranks(0, build.tensor_parallel_size),
+        )
         self.layout: Layout = plugin.call("checkpoint_layout", spec=self.spec)
         self.launch = BoundKernels(plugin.call("build_kernels", spec=self.spec), platform)
         self.runner: Runner = plugin.call("runner_for", spec=self.spec, launch=self.launch)
@@ -48,6 +56,9 @@ class Network:
             )
         self.draft_layer = len(self.layers) if self.spec.drafting else None
         self.all_layers = range(len(self.layers) + self.spec.drafting)
+        self.ends: list[Part] = ["embedding", "head"]
+        if self.spec.drafting:
+            self.ends += ["draft", "draft_head"]
 
     def open(self, folder: Path, *, streaming: bool = False) -> Checkpoint:
         try:
@@ -64,6 +75,21 @@ class Network:
         loaded = self.plugin.call("load_weights", spec=self.spec, checkpoint=checkpoint, part=part)
         place = self.platform.place
         return {name: place(v) if torch.is_tensor(v) else v for name, v in loaded.items()}
+
+    def weight_bytes(self, *parts: Part, streaming: bool = False) -> int:
+        """What these parts take together on this rank, worked out from shapes alone."""
+        shapes = ShapesOnly(self.layout, streaming)
+        loaded = [
+            self.plugin.call("load_weights", spec=self.spec, checkpoint=shapes, part=part)
+            for part in parts
+        ]
+        sizes = {id(t): t.nbytes for part in loaded for t in part.values() if torch.is_tensor(t)}
+        return sum(sizes.values())
+
+    def model_bytes(self) -> int:
+        kinds = self.layers_by_kind().values()
+        layers = sum(len(numbers) * self.weight_bytes(numbers[0]) for numbers in kinds)
+        return layers + self.weight_bytes(*self.ends)
 
     def new_caches(self, layer: int, pages: int, sequences: int) -> Tensors:
         caches = self.runner.caches(layer).items()
@@ -84,12 +110,20 @@ class Network:
     def step(self, chunks: Sequence[Chunk]) -> Step:
         return Step(chunks, self.platform.device)
 
-    def run_layer(
-        self, layer: int, hidden: torch.Tensor, weights: Tensors, caches: Tensors, step: Step
-    ) -> torch.Tensor:
-        for stage in self.runner.stages(layer).values():
-            hidden = stage(hidden, weights, caches, step)
+    def stages(self, layer: int) -> Mapping[str, Stage]:
+        return self.runner.stages(layer)
+
+    def run_layers(self, held: Held, hidden: torch.Tensor, step: Step) -> torch.Tensor:
+        for layer, (weights, caches) in held.items():
+            for stage in self.runner.stages(layer).values():
+                hidden = stage(hidden, weights, caches, step)
         return hidden
+
+    def check_alive(self) -> None:
+        """Raise if no step can ever run again."""
+
+    def close(self) -> None:
+        """Stop any other processes."""
 
     def layers_by_kind(self) -> dict[str, list[int]]:
         kinds: dict[str, list[int]] = {}

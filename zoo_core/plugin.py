@@ -5,6 +5,7 @@ from zoo_core.checkpoint.layout import Layout, Part, Stored, matrix, scale
 from zoo_core.checkpoint.reader import Checkpoint
 from zoo_core.checkpoint.rope import Rope, RopeSettings
 from zoo_core.graph.call import Kernel
+from zoo_core.ranks import Ranks
 from zoo_core.reference import Reference
 from zoo_core.runner import Runner, Stage
 from zoo_core.step import PAGE_SIZE, Cache, Launcher, Step, Tensors
@@ -20,6 +21,7 @@ __all__ = [
     "Launcher",
     "Layout",
     "Part",
+    "Ranks",
     "Reference",
     "Rope",
     "RopeSettings",

@@ -22,6 +22,7 @@ class Source:
     config: Mapping[str, Any]
     named: NamedModel | None
     weights: Path | Repository | None
+    plugin_chosen: bool = False
 
     def folder(self) -> Path:
         """The weights, downloaded if need be."""
@@ -35,10 +36,11 @@ def resolve(
     weights: PathOrName | None = None,
     revision: str | None = None,
     *,
+    plugin_name: str | None = None,
     published_weights: bool = False,
 ) -> Source:
     """A bare name gets its hub repository only with `published_weights`."""
-    registry, name = Registry(), os.fspath(model)
+    registry, name = Registry().only(plugin_name), os.fspath(model)
     plugin, named = (registry.named(name) if isinstance(model, str) else None) or (None, None)
     if plugin and named:
         name = named.name
@@ -46,7 +48,7 @@ def resolve(
             weights = named.repository
         if weights is None:
             _refuse_revision(revision)
-            return Source(name, plugin, named.config, named, None)
+            return Source(name, plugin, named.config, named, None, bool(plugin_name))
     elif not (os.path.exists(os.path.expanduser(name)) or "/" in name):
         raise registry.unknown_model(name)
     elif weights is not None:
@@ -63,7 +65,7 @@ def resolve(
         except ZooError as error:
             remote = " The code that its auto_map names is never run." * ("auto_map" in config)
             raise ZooError(f"{location}: {error}{remote}") from error
-    return Source(name, plugin, config, named, location)
+    return Source(name, plugin, config, named, location, bool(plugin_name))
 
 
 def _locate(text: str, revision: str | None) -> Path | Repository:

@@ -6,6 +6,7 @@ from torch.nn import functional
 from zoo_core.launcher import BoundKernels
 from zoo_core.ops import GatedMlp, RoutedExperts, grouping, selection
 from zoo_core.platforms import select_platform
+from zoo_core.plugin import Spec
 
 
 @pytest.mark.parametrize("count", [1, 13, 600])
@@ -35,7 +36,9 @@ def test_sort_by_expert_is_a_stable_sort(platform, pairs, experts):
 @pytest.mark.parametrize("tokens", [1, 90])
 def test_routed_experts_read_only_the_chosen(platform, monkeypatch, tokens):
     monkeypatch.setattr("zoo_core.ops.experts._LARGEST_STACK_BYTES", 4 * 200 * 72 * 4)
-    experts = RoutedExperts(GatedMlp(72, 200, torch.float32, limit=0.7), count=6, chosen=2)
+    experts = RoutedExperts(
+        GatedMlp(72, 200, Spec({}, torch.float32), limit=0.7), count=6, chosen=2
+    )
     launch = BoundKernels(experts.kernels(), select_platform(platform))
     gate, up, down = (
         torch.randn(6, 200, 72) / 8,

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from zoo_core.build import Build
 from zoo_core.checkpoint.synthetic import write_synthetic
 from zoo_core.network import Network
 from zoo_core.platforms import Emu
@@ -139,7 +140,7 @@ def save_published(folder, config, *, quantized=True, speculative=None, **change
     if quantized:
         config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     plugin = Registry().serving(config["model_type"])
-    network = Network(plugin, config, "float32", Emu(), speculative)
+    network = Network(plugin, config, Build("float32", speculative), Emu())
     folder.mkdir(exist_ok=True)
     write_synthetic(folder, config, network.layout, 0, network.config.fp8_block)
     (shard,) = folder.glob("*.safetensors")

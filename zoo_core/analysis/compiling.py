@@ -7,6 +7,7 @@ from pathlib import Path
 from zoo_core import progress
 from zoo_core.analysis.launches import DryStep, Phase, dry_network
 from zoo_core.analysis.outputs import file_name, prepare_folder
+from zoo_core.build import Build
 from zoo_core.graph.call import Call
 from zoo_core.network import Network
 from zoo_core.platforms.lowering import compile_fully
@@ -23,10 +24,8 @@ class Compiled:
     seconds: float
 
 
-def compile_model(
-    source: Source, dtype: str, dump_to: Path | None = None, speculative: str | None = None
-) -> list[Compiled]:
-    calls = _distinct_calls(dry_network(source, dtype, speculative=speculative))
+def compile_model(source: Source, build: Build, dump_to: Path | None = None) -> list[Compiled]:
+    calls = _distinct_calls(dry_network(source, build))
     if dump_to:
         prepare_folder(dump_to)
     compiled = []

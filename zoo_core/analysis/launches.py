@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 
 from zoo_core.arguments import whole_number
+from zoo_core.build import Build
 from zoo_core.checkpoint.reader import ShapesOnly
 from zoo_core.errors import ZooError
 from zoo_core.graph.call import Call
@@ -53,10 +54,8 @@ class _Dry(Platform):
         return tensor.contiguous()
 
 
-def dry_network(
-    source: Source, dtype: str, *, routed: bool = False, speculative: str | None = None
-) -> Network:
-    return Network(source.plugin, source.config, dtype, _Dry(routed), speculative)
+def dry_network(source: Source, build: Build, *, routed: bool = False) -> Network:
+    return Network(source.plugin, source.config, build, _Dry(routed))
 
 
 class DryStep:
@@ -89,7 +88,7 @@ class DryStep:
         weights = network.weights(self._checkpoint, layer)
         caches = network.new_caches(layer, self._pages, len(self._step.chunks))
         return self._record(
-            lambda: network.run_layer(layer, self._hidden, weights, caches, self._step)
+            lambda: network.run_layers({layer: (weights, caches)}, self._hidden, self._step)
         )
 
     def head(self, rows: int) -> list[Launch]:

@@ -68,6 +68,7 @@ class Workload:
     batch: int
     context: int
     dtype: str
+    quantization: str | None = None
 
 
 @dataclass(frozen=True)

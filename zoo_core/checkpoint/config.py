@@ -1,7 +1,7 @@
 """config.json, checked: the keys that decoders share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
@@ -9,6 +9,7 @@ import torch
 
 from zoo_core.checkpoint.rope import Rope, RopeSettings
 from zoo_core.errors import ZooError
+from zoo_core.ranks import Ranks
 
 # The bounds are far past any real model, and stop a slip from taking the machine down.
 Size = Annotated[int, pydantic.Field(gt=0, le=2**22, strict=True)]
@@ -26,6 +27,15 @@ class Spec:
     """Of weights, caches and matmul inputs. Accumulation, the residual and logits are FP32."""
     drafting: bool = False
     """Whether the MTP layer runs too, numbered after the last layer."""
+    int8: bool = False
+    """W8A8: whether projections take INT8 weights and activations."""
+    ranks: Ranks = field(default_factory=Ranks)
+    """The devices that share each layer."""
+
+    @property
+    def projection_dtype(self) -> torch.dtype:
+        """What to read a projection's weights in: a rounding before INT8's would move codes."""
+        return torch.float32 if self.int8 else self.dtype
 
     def parse(self, schema: type[Config]) -> Config:
         """The config as a pydantic model; an error names each bad key and its value."""

@@ -75,7 +75,7 @@ class Repository:
             raise
         except Exception as error:  # the client raises its own errors, and its HTTP library's
             raise ZooError(
-                f"there is no folder {self.name}, and the Hugging Face hub did not provide "
-                f"{self}: {first_line(error).rstrip('.')}. "
+                f"the Hugging Face hub did not provide {self}, and no folder has that name: "
+                f"{first_line(error).rstrip('.')}. "
                 "If you have the checkpoint, give its folder with --weights."
             ) from error

@@ -1,6 +1,7 @@
 """A checkpoint's tensors, read on demand."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
 from weakref import WeakValueDictionary
@@ -141,6 +142,7 @@ class ShapesOnly:
     def __init__(self, layout: Layout, streaming: bool = False) -> None:
         self.streaming = streaming
         self._layout = layout
+        self._read: dict[object, Tensor] = {}  # so that a tied head is the embedding itself
 
     def __contains__(self, name: str) -> bool:
         return name in self._layout and not self._layout[name].optional
@@ -148,11 +150,17 @@ class ShapesOnly:
     def read(self, name: str, dtype: torch.dtype) -> Tensor:
         stored = self._layout[name]
         if stored.ids_below is not None:  # these steer loops, so they need values
-            return draw_ids(stored, seed=0).to(dtype)
-        return torch.empty(stored.shape, dtype=dtype, device="meta")
+            return _some_ids(stored).to(dtype)
+        empty = torch.empty(stored.shape, dtype=dtype, device="meta")
+        return self._read.setdefault((name, dtype), empty)
 
     def stack(self, names: Sequence[str], dtype: torch.dtype) -> Tensor:
         return _empty_stack(self._layout, names, dtype, "meta")[0]
+
+
+@lru_cache(maxsize=1)
+def _some_ids(stored: Stored) -> Tensor:
+    return draw_ids(stored, seed=0)
 
 
 def _empty_stack(

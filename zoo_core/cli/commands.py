@@ -38,8 +38,8 @@ app.command()(profile)
 def list_models(json: options.Json = False) -> None:
     """List the installed plugins' models."""
     registry = Registry()
-    for name, reason in registry.broken.items():
-        terminal.warn(f"Plugin {name} did not load: {reason}")
+    for broken in registry.broken:
+        terminal.warn(f"Plugin {broken.distribution} did not load: {broken.reason}")
     models = [
         {"name": model.name, "plugin": plugin.distribution, "repository": model.repository}
         for plugin, model in registry.models()
@@ -59,13 +59,19 @@ def info(
     weights: options.Weights = None,
     revision: options.Revision = None,
     dtype: options.Dtype = "bfloat16",
+    speculative: options.Speculative = None,
+    quantization: options.Quantization = None,
+    tensor_parallel_size: options.Ranks = 1,
+    plugin: options.Plugin = None,
     json: options.Json = False,
 ) -> None:
-    """Show a model's sizes and kernels."""
+    """Show a model's sizes, the cards that it needs, and its kernels."""
     from zoo_core.analysis.describing import describe
+    from zoo_core.build import Build
     from zoo_core.source import resolve
 
-    description = describe(resolve(model, weights, revision), dtype)
+    build = Build(dtype, speculative, quantization, tensor_parallel_size)
+    description = describe(resolve(model, weights, revision, plugin_name=plugin), build)
     if json:
         terminal.print_json(asdict(description))
     else:

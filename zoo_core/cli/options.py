@@ -17,3 +17,13 @@ Platform = Annotated[
 Device = Annotated[int | None, Option(min=0, help="Which Ascend card.")]
 Dtype = Annotated[Literal["bfloat16", "float32"], Option(help="Of weights and matmul inputs.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Speculative = Annotated[
+    Literal["mtp"] | None, Option(help="Draft with the checkpoint's MTP layer.")
+]
+Quantization = Annotated[
+    Literal["w8a8"] | None, Option(help="INT8 weights and activations in projections and experts.")
+]
+Ranks = Annotated[int, Option(min=1, help="Split each layer across this many devices.")]
+Plugin = Annotated[
+    str | None, Option(metavar="PACKAGE", help="Which plugin, where two claim the model.")
+]

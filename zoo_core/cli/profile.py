@@ -44,11 +44,14 @@ def profile(
     platform: options.Platform = "auto",
     device: options.Device = None,
     dtype: options.Dtype = "bfloat16",
+    quantization: options.Quantization = None,
+    plugin: options.Plugin = None,
     json: options.Json = False,
 ) -> None:
     """Simulate each kernel on PyPTO's cost model of a 910B. Needs no weights."""
     from zoo_core.analysis.launches import dry_network
     from zoo_core.analysis.profiling import Workload, profile_step
+    from zoo_core.build import Build
     from zoo_core.platforms import Npu, select_platform
     from zoo_core.source import resolve
 
@@ -58,11 +61,12 @@ def profile(
         from zoo_core.analysis import swimlane
 
         swimlane.check_destination(plot)
-    target, source = select_platform(platform, device), resolve(model, weights, revision)
-    network = dry_network(source, dtype, routed=True)
+    target = select_platform(platform, device)
+    source = resolve(model, weights, revision, plugin_name=plugin)
+    network = dry_network(source, Build(dtype, quantization=quantization), routed=True)
     usual_batch, usual_context = (16, 2048) if stage == "decode" else (1, 512)
     context = context or min(usual_context, network.config.context_limit)
-    workload = Workload(source.name, stage, batch or usual_batch, context, dtype)
+    workload = Workload(source.name, stage, batch or usual_batch, context, dtype, quantization)
     earlier = _read_earlier(against, workload) if against else None
     with terminal.showing_progress():
         result = profile_step(network, workload, trace, target if isinstance(target, Npu) else None)
@@ -106,7 +110,8 @@ def _show(profile: Profile, earlier: Earlier | None) -> None:
     from zoo_core.analysis.profiling import CYCLES_PER_MICROSECOND
 
     work = profile.workload
-    say(f"{work.model}, {work.dtype}: {work.stage}, batch {work.batch}, context {work.context:,}")
+    precision = " with ".join(filter(None, [work.dtype, work.quantization]))
+    say(f"{work.model}, {precision}: {work.stage}, batch {work.batch}, context {work.context:,}")
     say("Simulated cycles, from PyPTO's cost model of a 910B. Not measured on hardware.", "yellow")
     for part in (*profile.layers, profile.ends):
         title = "Embedding and LM head"

@@ -24,11 +24,16 @@ _PLATFORMS = {
 }
 
 
+def _build(built: Report | Description) -> str:
+    ranks = f"{built.tensor_parallel_size} ranks" * (built.tensor_parallel_size > 1)
+    return ", ".join(filter(None, [built.dtype, built.quantization, ranks]))
+
+
 def facts(report: Report) -> list[tuple[str, str]]:
     inputs, synthetic = report.inputs, report.weights == "synthetic"
     lengths = ", ".join(map(str, inputs.prompt_lengths))
     return [
-        ("model", f"{report.model} ({report.plugin}), {report.dtype}"),
+        ("model", f"{report.model} ({report.plugin}), {_build(report)}"),
         ("platform", _PLATFORMS.get(report.platform, report.platform)),
         (
             "weights",
@@ -44,7 +49,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
             "reference",
             f"replayed from {report.golden_data}"
             if report.golden_data
-            else f"transformers {report.versions['transformers']}, float32",
+            else f"transformers {report.versions['transformers']}, float32"
+            + ", with the same INT8 rounding" * bool(report.quantization),
         ),
     ]
 
@@ -66,7 +72,7 @@ def report(report: Report) -> None:
     table(CHECK_HEADINGS, map(check_row, report.checks))
     say()
     if any(check.limit is None for check in report.checks):
-        say("The BF16 logit figures were not judged: their limits are for a whole, trained model.")
+        say("The logit figures were not judged: their limits are for a whole, trained BF16 model.")
     failure = report.first_failure
     if failure and failure.kernels:
         table(["kernels of the first wrong stage", "source"], failure.kernels.items())
@@ -107,15 +113,19 @@ def end_of_completion(completion: Completion) -> None:
 
 
 def description(model: Description) -> None:
+    each = ", each rank" * (model.tensor_parallel_size > 1)
+    state = model.cache_bytes_per_sequence
     facts = {
         "model": model.name,
         "plugin": model.plugin,
         "model_type": model.model_type,
         "weights on the hub": model.repository,
         "parameters": f"{model.parameters:,}",
-        f"weights in {model.dtype}": size(model.weight_bytes),
-        "cache a token": size(model.cache_bytes_per_token),
-        "state a sequence": model.cache_bytes_per_sequence and size(model.cache_bytes_per_sequence),
+        "built for": _build(model),
+        f"weights{each}": size(model.weight_bytes),
+        f"cache a token{each}": size(model.cache_bytes_per_token),
+        f"state a sequence{each}": state and size(state),
+        "64 GB cards needed": model.cards or "no split fits",
         "layers": ", ".join(f"{count} {kind}" for kind, count in model.layers.items()),
         "hidden size": f"{model.hidden_size:,}",
         "vocabulary": f"{model.vocabulary:,}",

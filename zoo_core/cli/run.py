@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -83,19 +83,27 @@ def run(
     platform: options.Platform = "auto",
     device: options.Device = None,
     dtype: options.Dtype = "bfloat16",
-    speculative: Annotated[
-        Literal["mtp"] | None, Option(help="Draft with the checkpoint's MTP layer.")
-    ] = None,
+    speculative: options.Speculative = None,
+    quantization: options.Quantization = None,
+    tensor_parallel_size: options.Ranks = 1,
+    plugin: options.Plugin = None,
     seed: Annotated[int | None, Option(min=0, help="For synthetic data, or sampling.")] = None,
     json: options.Json = False,
 ) -> None:
     """Validate a model, generate with it, or compile its kernels."""
     _check_mode(context)
-    where: dict[str, Any] = {
+    build: dict[str, Any] = {
+        "dtype": dtype,
+        "speculative": speculative,
+        "quantization": quantization,
+        "tensor_parallel_size": tensor_parallel_size,
+    }
+    where = {
         "platform": platform,
         "revision": revision,
         "device": device,
-        "speculative": speculative,
+        "plugin": plugin,
+        **build,
     }
     if validate:
         from zoo_core.cli.page import check_writable, write_page
@@ -106,7 +114,6 @@ def run(
             result = zoo_core.validate(
                 model,
                 weights,
-                dtype=dtype,
                 layers=layers,
                 batch=batch,
                 prompt_len=prompt_len,
@@ -131,41 +138,30 @@ def run(
         sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
         Sampling(max_tokens=max_tokens, seed=seed, **sampling)  # refuse before any download
         with terminal.showing_progress():
-            loaded = zoo_core.load(model, weights, dtype=dtype, **where)
+            loaded = zoo_core.load(model, weights, **where)
         on_text = None if json else lambda _, text: terminal.stream(text)
         (completion,) = loaded.generate(
             [prompt], max_tokens, seed=seed, chat=not raw, on_text=on_text, **sampling
         )
         if json:
-            terminal.print_json({"platform": loaded.platform, **asdict(completion)})
+            fields = {k: v for k, v in asdict(completion).items() if k != "logprobs"}
+            terminal.print_json({"platform": loaded.platform, **fields})
         else:
             render.end_of_completion(completion)
         return
-    from zoo_core.platforms import select_platform
-
-    select_platform(platform)  # lowering is the same on all, but one that is missing is an error
-    _compile(model, weights, revision, dtype, speculative, dump_passes, json)
-
-
-def _compile(
-    model: str,
-    weights: str | None,
-    revision: str | None,
-    dtype: str,
-    speculative: str | None,
-    to: Path | None,
-    json: bool,
-) -> None:
     from zoo_core.analysis.compiling import compile_model
+    from zoo_core.build import Build
+    from zoo_core.platforms import select_platform
     from zoo_core.source import resolve
 
+    select_platform(platform)  # lowering is the same on all, but one that is missing is an error
     with terminal.showing_progress():
-        source = resolve(model, weights, revision)
-        kernels = compile_model(source, dtype, to, speculative)
+        source = resolve(model, weights, revision, plugin_name=plugin)
+        kernels = compile_model(source, Build(**build), dump_passes)
     if json:
         terminal.print_json({"model": source.name, "kernels": [asdict(k) for k in kernels]})
     else:
-        render.compiled(kernels, to)
+        render.compiled(kernels, dump_passes)
 
 
 def _check_mode(context: typer.Context) -> None:

@@ -3,22 +3,13 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
 
 import torch
 
-from zoo_core.arguments import whole_number
-from zoo_core.checkpoint.files import stop_ids
-from zoo_core.checkpoint.tokenizer import Tokenizer, has_tokenizer
-from zoo_core.engine.executor import Executor
-from zoo_core.engine.sampling import Sampling
-from zoo_core.engine.scheduler import STEP_TOKENS, FinishReason, Request, Scheduler
-from zoo_core.errors import ZooError
-from zoo_core.network import Network
-from zoo_core.step import Chunk, pages_for
-
-Prompt = str | Sequence[int]
+from zoo_core.engine.engine import Engine, Prompt
+from zoo_core.engine.request import FinishReason, Request
+from zoo_core.engine.sampling import Logprobs, Sampling
+from zoo_core.step import pages_for
 
 _POOL_BYTES = 2 * 2**30  # past this, prompts take turns
 
@@ -28,40 +19,32 @@ class Completion:
     token_ids: list[int]
     """The new tokens, with the stop token if one ended them."""
     text: str | None
-    """None if the checkpoint has no tokenizer."""
+    """Up to any stop string. None if the checkpoint has no tokenizer."""
     finish_reason: FinishReason
     drafted: int = 0
     accepted: int = 0
     """With MTP: how many drafts were checked, and how many of them were right."""
+    logprobs: list[Logprobs] | None = None
+    """One for each new token, if they were asked for."""
 
 
 class Model:
-    def __init__(self, network: Network, folder: Path) -> None:
-        self._network = network
-        self._folder = folder
-        self._stop_ids = stop_ids(folder)
-        self._executor = Executor(network, network.open(folder))
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._one_call_at_a_time = threading.Lock()
 
     @property
     def platform(self) -> str:
-        return self._network.platform.name
+        return self._engine.network.platform.name
 
-    @cached_property
-    def _tokenizer(self) -> Tokenizer | None:
-        return Tokenizer(self._folder) if has_tokenizer(self._folder) else None
+    def close(self) -> None:
+        """Stop the other ranks, if there are any. They also stop when the model is dropped."""
+        self._engine.network.close()
 
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         """[tokens, vocabulary] in FP32, on the CPU."""
-        tokens = self._checked(token_ids)
-        pages = range(pages_for(len(tokens)))
-        starts = range(0, len(tokens), STEP_TOKENS)
-        chunks = [Chunk(tokens[start : start + STEP_TOKENS], start, pages) for start in starts]
         with self._one_call_at_a_time:
-            executor = self._executor
-            executor.ensure_room(len(pages), 1)
-            pieces = [executor.logits(executor.forward([chunk])).cpu() for chunk in chunks]
-        return torch.cat(pieces)
+            return self._engine.logits(self._engine.checked(token_ids))
 
     def generate(
         self,
@@ -73,6 +56,8 @@ class Model:
         top_p: float = 1.0,
         top_k: int = 0,
         seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        logprobs: int | None = None,
         chat: bool = False,
         on_text: Callable[[int, str], None] | None = None,
     ) -> list[Completion]:
@@ -88,79 +73,48 @@ class Model:
             top_k=top_k,
             seed=seed,
             ignore_eos=ignore_eos,
+            stop=[stop] if isinstance(stop, str) else stop,
+            logprobs=logprobs,
         )
         listed = [prompts] if isinstance(prompts, str) else prompts
-        requests = [self._request(self._encode(prompt, chat), sampling) for prompt in listed]
-        streams = {request: _TextStream(index) for index, request in enumerate(requests)}
+        requests = [self._engine.request(self._encode(p, chat), sampling) for p in listed]
         with self._one_call_at_a_time:
-            scheduler = self._scheduler_for(requests)
-            while scheduler.busy:
-                for request in scheduler.step():
-                    if on_text:
-                        streams[request].send(self._text(request) or "", request, on_text)
+            self._reserve_for(requests)
+            self._finish(requests, on_text)
         return [
             Completion(
                 request.new_tokens,
-                self._text(request),
+                request.stream.text if request.stream else None,
                 request.finish_reason or "length",
                 request.drafted,
                 request.accepted,
+                None if logprobs is None else request.logprobs,
             )
             for request in requests
         ]
 
-    def _scheduler_for(self, requests: list[Request]) -> Scheduler:
-        needs = [pages_for(request.length_limit) for request in requests]
-        affordable = _POOL_BYTES // max(self._network.cache_bytes(1, 0), 1)
-        slots = min(len(requests), max(1, _POOL_BYTES // max(self._network.cache_bytes(0, 1), 1)))
-        self._executor.ensure_room(max([min(sum(needs), affordable), *needs]), slots)
-        vocabulary = self._network.config.vocab_size
-        candidates = min(self._tokenizer.size, vocabulary) if self._tokenizer else vocabulary
-        scheduler = Scheduler(self._executor, self._stop_ids, candidates)
-        for request in requests:
-            scheduler.add(request)
-        return scheduler
-
-    def _request(self, prompt: list[int], sampling: Sampling) -> Request:
-        limit = min(len(prompt) + sampling.max_tokens, self._network.config.context_limit)
-        return Request(prompt, sampling, limit)
-
     def _encode(self, prompt: Prompt, chat: bool) -> list[int]:
-        if not isinstance(prompt, str):
-            return self._checked(prompt)
-        if self._tokenizer is None:
-            raise ZooError(f"{self._folder} has no tokenizer.json, so it takes only token ids")
-        return self._checked(self._tokenizer.encode(prompt, chat=chat))
+        if chat and isinstance(prompt, str):
+            return self._engine.encode_chat([{"role": "user", "content": prompt}])
+        return self._engine.encode(prompt)
 
-    def _checked(self, token_ids: Sequence[int]) -> list[int]:
-        if isinstance(token_ids, str | bytes) or not isinstance(token_ids, Iterable):
-            raise ZooError(f"expected a list of token ids, not {token_ids!r}")
-        config = self._network.config
-        tokens = [whole_number("a token id", t, 0, config.vocab_size - 1) for t in token_ids]
-        if not tokens:
-            raise ZooError("the prompt is empty")
-        if len(tokens) > config.context_limit:
-            raise ZooError(
-                f"the prompt has {len(tokens)} tokens, "
-                f"past the model's context limit of {config.context_limit}"
-            )
-        return tokens
+    def _reserve_for(self, requests: list[Request]) -> None:
+        needs = [pages_for(request.length_limit) for request in requests]
+        page, slot = (max(self._engine.network.cache_bytes(*one), 1) for one in [(1, 0), (0, 1)])
+        pages = max([min(sum(needs), _POOL_BYTES // page), *needs])
+        self._engine.reserve(pages, min(len(requests), max(1, _POOL_BYTES // slot)))
 
-    def _text(self, request: Request) -> str | None:
-        if self._tokenizer is None:
-            return None
-        spoken = request.new_tokens[:-1] if request.finish_reason == "stop" else request.new_tokens
-        return self._tokenizer.decode(spoken)
-
-
-@dataclass
-class _TextStream:
-    index: int
-    sent: int = 0
-
-    def send(self, text: str, request: Request, on_text: Callable[[int, str], None]) -> None:
-        # The next token may complete a character whose first bytes decode as U+FFFD.
-        settled = text if request.finish_reason else text.rstrip("\ufffd")
-        if len(settled) > self.sent:
-            on_text(self.index, settled[self.sent :])
-            self.sent = len(settled)
+    def _finish(self, requests: list[Request], on_text: Callable[[int, str], None] | None) -> None:
+        scheduler, numbers = self._engine.scheduler, {r: n for n, r in enumerate(requests)}
+        try:
+            for request in requests:
+                scheduler.add(request)
+            while scheduler.busy:
+                for request in self._engine.step():
+                    if request.error:
+                        raise request.error
+                    if on_text and request.stream and (piece := request.stream.take()):
+                        on_text(numbers[request], piece)
+        finally:
+            for request in [*scheduler.waiting, *scheduler.running]:
+                scheduler.remove(request)

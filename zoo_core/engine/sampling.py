@@ -1,12 +1,25 @@
 """How the next token is chosen."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from zoo_core.arguments import checked_seed, whole_number
 from zoo_core.errors import ZooError
+
+MOST_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Of the model's own distribution, before temperature, top-k and top-p."""
+
+    logprob: float
+    """The chosen token's."""
+    top: dict[int, float]
+    """The likeliest tokens' by id, best first."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,10 +30,18 @@ class Sampling:
     top_k: int = 0
     seed: int | None = None
     ignore_eos: bool = False
+    stop: Sequence[str] = ()
+    logprobs: int | None = None
 
     def __post_init__(self) -> None:
         whole_number("max_tokens", self.max_tokens, 1)
         whole_number("top_k", self.top_k, 0)
+        if self.logprobs is not None:
+            whole_number("logprobs", self.logprobs, 0, MOST_LOGPROBS)
+        if not isinstance(self.stop, Sequence) or not all(
+            isinstance(stop, str) and stop for stop in self.stop
+        ):
+            raise ZooError(f"stop must be strings that are not empty, not {self.stop!r}")
         if self.seed is not None:
             checked_seed(self.seed)
         if not (isinstance(self.temperature, int | float) and 0 <= self.temperature < math.inf):
@@ -52,3 +73,10 @@ class Sampling:
         by_id = torch.zeros(len(logits), dtype=torch.float64)
         by_id[ids[: len(scores)]] = probabilities
         return int(torch.multinomial(by_id, 1, generator=generator))
+
+    def logprobs_of(self, logits: torch.Tensor, token: int) -> Logprobs:
+        logprobs = logits.log_softmax(0)
+        values, ids = logprobs.topk(min(self.logprobs or 0, len(logits)))
+        return Logprobs(
+            float(logprobs[token]), dict(zip(ids.tolist(), values.tolist(), strict=True))
+        )

@@ -7,6 +7,7 @@ import zoo_core.graph  # noqa: F401  (imports pypto quietly)
 from zoo_core.ops.blocks import GatedMlp, GroupedQueryAttention
 from zoo_core.ops.decoder import Block, Decoder, DecoderRunner, Layer
 from zoo_core.ops.experts import RoutedExperts
+from zoo_core.ops.projection import Projection
 
 __all__ = [
     "Block",
@@ -15,5 +16,6 @@ __all__ = [
     "GatedMlp",
     "GroupedQueryAttention",
     "Layer",
+    "Projection",
     "RoutedExperts",
 ]

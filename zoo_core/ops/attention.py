@@ -18,7 +18,7 @@ from zoo_core.ops.tiles import (
     whole_rows,
     with_rows,
 )
-from zoo_core.step import PAGE_SIZE
+from zoo_core.step import PAGE_SIZE, Launcher, Step
 
 KEYS_PER_TILE = 512
 PREFILL_TOKENS = 128  # the cube's tallest tile
@@ -185,3 +185,26 @@ def prefill_attention(
                         out[row:, column:] = pypto.cast(mix / total, element)
 
     return prefill_attention
+
+
+def attention_kernels(
+    heads: int, kv_heads: int, head_dim: int, scale: float, dtype: torch.dtype
+) -> dict[str, Kernel]:
+    return {
+        "prefill_attention": prefill_attention(heads, kv_heads, head_dim, scale, dtype),
+        "decode_attention": decode_attention(heads, kv_heads, head_dim, scale, dtype),
+    }
+
+
+def attend(
+    launch: Launcher, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, step: Step
+) -> torch.Tensor:
+    """Launch `attention_kernels` on queries [tokens, heads, dim] and the two caches."""
+    heads, paged = launch.blank(queries.shape, queries.dtype), (keys, values, step.block_table)
+    if len(tiles := step.prefill_tiles(PREFILL_TOKENS)):
+        mask = causal_mask(step.device)
+        launch("prefill_attention", queries.flatten(1), *paged, tiles, mask, heads.flatten(1))
+    if len(tiles := step.decode_tiles):
+        by_head, tile_keys = (queries.flatten(0, 1), *paged), decode_tile_keys(step.context)
+        launch("decode_attention", *by_head, tiles, heads.flatten(0, 1), tile_keys=tile_keys)
+    return heads

@@ -1,16 +1,19 @@
 """Blocks that families share: their stored tensors, kernels, caches and launches."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from zoo_core.checkpoint.config import GroupedQueryConfig
+from zoo_core.checkpoint.config import GroupedQueryConfig, Spec
 from zoo_core.checkpoint.layout import Storage, Stored, matrix, scale
 from zoo_core.checkpoint.reader import Checkpoint
 from zoo_core.graph.call import Kernel
 from zoo_core.ops import attention
-from zoo_core.ops.linear import linear, linear_residual, swiglu
+from zoo_core.ops.int8 import int8_swiglu
+from zoo_core.ops.linear import swiglu
+from zoo_core.ops.projection import Operands, Projection
 from zoo_core.ops.qkv import rope_and_cache
 from zoo_core.ops.rope import rope_angles
 from zoo_core.step import Cache, Launcher, Step, Tensors
@@ -21,15 +24,30 @@ class GroupedQueryAttention:
     """Causal attention with RoPE, and optionally an RMSNorm on each query and key head."""
 
     config: GroupedQueryConfig
-    dtype: torch.dtype
+    spec: Spec
     head_norm: bool = False
 
-    @property
+    @cached_property
     def _heads(self) -> tuple[int, int, int]:
-        return self.config.num_attention_heads, self.config.kv_heads, self.config.head_size
+        """This rank's query heads and KV heads, and their size."""
+        config, ranks = self.config, self.spec.ranks
+        heads = ranks.part(config.num_attention_heads, "num_attention_heads")
+        return heads, ranks.part_or_copy(config.kv_heads, "num_key_value_heads"), config.head_size
+
+    @cached_property
+    def _qkv(self) -> Projection:
+        heads, kv_heads, dim = self._heads
+        outputs = (heads + 2 * kv_heads) * dim
+        return Projection("qkv_proj", self.config.hidden_size, outputs, self.spec)
+
+    @cached_property
+    def _output(self) -> Projection:
+        inputs = self.config.num_attention_heads * self.config.head_size
+        return Projection("o_proj", inputs, self.config.hidden_size, self.spec, "inputs", True)
 
     def layout(self, prefix: str) -> dict[str, Stored]:
-        (heads, kv_heads, dim), width = self._heads, self.config.hidden_size
+        c, width = self.config, self.config.hidden_size
+        heads, kv_heads, dim = c.num_attention_heads, c.kv_heads, c.head_size
         stored = {
             "q_proj": matrix(heads * dim, width, "fp8"),
             "k_proj": matrix(kv_heads * dim, width, "fp8"),
@@ -48,27 +66,26 @@ class GroupedQueryAttention:
         if self.head_norm:
             q, k = (checkpoint.read(f"{prefix}.{n}_norm.weight", torch.float32) for n in "qk")
             norms = torch.cat([q.expand(heads, dim), k.expand(kv_heads, dim)])
-        return {
-            "qkv_proj": checkpoint.stack([f"{prefix}.{n}_proj.weight" for n in "qkv"], self.dtype),
-            "head_norms": norms[None],
-            "o_proj": checkpoint.read(f"{prefix}.o_proj.weight", self.dtype),
-        }
+        q, k, v, o = (
+            checkpoint.read(f"{prefix}.{n}_proj.weight", self.spec.projection_dtype) for n in "qkvo"
+        )
+        share, most = self.spec.ranks.share, self.config.kv_heads
+        qkv = torch.cat([share(q), share(k, parts=most), share(v, parts=most)])
+        return {**self._qkv.weights(qkv), "head_norms": norms[None], **self._output.weights(o)}
 
     def kernels(self) -> dict[str, Kernel]:
-        (heads, kv_heads, dim), width, dtype = self._heads, self.config.hidden_size, self.dtype
+        (heads, kv_heads, dim), dtype = self._heads, self.spec.dtype
         norm_eps = self.config.rms_norm_eps if self.head_norm else None
-        shape = (heads, kv_heads, dim, dim**-0.5, dtype)
         return {
-            "qkv_proj": linear(width, (heads + 2 * kv_heads) * dim, dtype),
+            **self._qkv.kernels(),
             "rope_and_cache": rope_and_cache(heads, kv_heads, dim, norm_eps, dtype),
-            "prefill_attention": attention.prefill_attention(*shape),
-            "decode_attention": attention.decode_attention(*shape),
-            "o_proj": linear_residual(heads * dim, width, dtype),
+            **attention.attention_kernels(heads, kv_heads, dim, dim**-0.5, dtype),
+            **self._output.kernels(),
         }
 
     def caches(self) -> dict[str, Cache]:
         _, kv_heads, dim = self._heads
-        return dict.fromkeys(("keys", "values"), Cache(kv_heads * dim, self.dtype))
+        return dict.fromkeys(("keys", "values"), Cache(kv_heads * dim, self.spec.dtype))
 
     def __call__(
         self,
@@ -81,25 +98,11 @@ class GroupedQueryAttention:
     ) -> Tensor:
         """residual + attention(x)."""
         tokens, dim = len(x), self.config.head_size
-        qkv = launch("qkv_proj", x, weights["qkv_proj"]).view(tokens, -1, dim)
+        qkv = self._qkv(launch, x, weights).view(tokens, -1, dim)
         angles, cached = rope_angles(self.config.rope, step), (caches["keys"], caches["values"])
         queries = launch("rope_and_cache", qkv, weights["head_norms"], angles, step.slots, *cached)
-        heads = launch.blank(queries.shape, self.dtype)
-        paged = (*cached, step.block_table)
-        if len(tiles := step.prefill_tiles(attention.PREFILL_TOKENS)):
-            mask = attention.causal_mask(step.device)
-            launch("prefill_attention", queries.flatten(1), *paged, tiles, mask, heads.flatten(1))
-        if len(tiles := step.decode_tiles):
-            launch(
-                "decode_attention",
-                queries.view(-1, dim),
-                *paged,
-                tiles,
-                heads.view(-1, dim),
-                tile_keys=attention.decode_tile_keys(step.context),
-            )
-        output: Tensor = launch("o_proj", heads.flatten(1), weights["o_proj"], residual)
-        return output
+        heads = attention.attend(launch, queries, *cached, step)
+        return self._output(launch, heads.flatten(1), weights, residual)
 
 
 @dataclass(frozen=True)
@@ -108,12 +111,23 @@ class GatedMlp:
 
     width: int
     inner: int
-    dtype: torch.dtype
+    spec: Spec
     name: str = "mlp"
     limit: float | None = None
     """Clamps the gate from above, and the up projection on both sides."""
     stored_as: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     storage: Storage = "fp8"
+    residual: bool = True
+    """Whether it adds to a residual. If not, call `branch`."""
+
+    @cached_property
+    def _swiglu(self) -> Operands:
+        return Operands(f"{self.name}_swiglu", self.width, self.spec)
+
+    @cached_property
+    def _down(self) -> Projection:
+        sizes = (self.inner, self.width)
+        return Projection(f"{self.name}_down", *sizes, self.spec, "inputs", self.residual)
 
     def layout(self, prefix: str) -> dict[str, Stored]:
         gate, up, down = (f"{prefix}.{name}.weight" for name in self.stored_as)
@@ -124,15 +138,23 @@ class GatedMlp:
         }
 
     def weights(self, checkpoint: Checkpoint, prefix: str) -> Tensors:
+        gate, up, down = (
+            checkpoint.read(f"{prefix}.{name}.weight", self.spec.projection_dtype)
+            for name in self.stored_as
+        )
         return {
-            f"{self.name}_{part}": checkpoint.read(f"{prefix}.{stored}.weight", self.dtype)
-            for part, stored in zip(("gate", "up", "down"), self.stored_as, strict=True)
+            **self._swiglu.loaded(f"{self.name}_gate", self.spec.ranks.share(gate)),
+            **self._swiglu.loaded(f"{self.name}_up", self.spec.ranks.share(up)),
+            **self._down.weights(down),
         }
 
     def kernels(self) -> dict[str, Kernel]:
+        inner = self.spec.ranks.part(self.inner, "the MLP's intermediate size")
+        build = int8_swiglu if self.spec.int8 else swiglu
         return {
-            f"{self.name}_swiglu": swiglu(self.width, self.inner, self.dtype, self.limit),
-            f"{self.name}_down": linear_residual(self.inner, self.width, self.dtype),
+            **self._swiglu.kernels(),
+            self._swiglu.name: build(self.width, inner, self.spec.dtype, self.limit),
+            **self._down.kernels(),
         }
 
     def caches(self) -> dict[str, Cache]:
@@ -148,11 +170,10 @@ class GatedMlp:
         step: Step,
     ) -> Tensor:
         """residual + mlp(x)."""
-        inner = self.activations(launch, x, weights)
-        output: Tensor = launch(f"{self.name}_down", inner, weights[f"{self.name}_down"], residual)
-        return output
+        return self.branch(launch, x, weights, residual)
 
-    def activations(self, launch: Launcher, x: Tensor, weights: Tensors) -> Tensor:
-        gate, up = weights[f"{self.name}_gate"], weights[f"{self.name}_up"]
-        inner: Tensor = launch(f"{self.name}_swiglu", x, gate, up)
-        return inner
+    def branch(self, launch: Launcher, x: Tensor, weights: Tensors, *residual: Tensor) -> Tensor:
+        operands = self._swiglu
+        gate, up = (operands.of_weights(f"{self.name}_{n}", weights) for n in ("gate", "up"))
+        inner = launch(operands.name, *operands.of_activations(launch, x), *gate, *up)
+        return self._down(launch, inner, weights, *residual)

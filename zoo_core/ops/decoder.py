@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from zoo_core.checkpoint.config import DecoderConfig
+from zoo_core.checkpoint.config import DecoderConfig, Spec
 from zoo_core.checkpoint.layout import Part, Stored, end_layout, end_weights, scale
 from zoo_core.checkpoint.reader import Checkpoint
 from zoo_core.graph.call import Kernel
@@ -36,7 +36,10 @@ class Block(Protocol):
         caches: Tensors,
         step: Step,
     ) -> Tensor:
-        """residual + block(x), where x is the normalised stream."""
+        """residual + block(x), where x is the normalised stream.
+
+        Across ranks, each adds its own share of block(x), and their results are summed.
+        """
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Decoder:
     """Answers four of a plugin's hooks, for a checkpoint with transformers' usual names."""
 
     config: DecoderConfig
-    dtype: torch.dtype
+    spec: Spec
     layers: list[Layer]
 
     def layout(self) -> dict[str, Stored]:
@@ -81,7 +84,7 @@ class Decoder:
 
     def weights(self, checkpoint: Checkpoint, part: Part) -> Tensors:
         if not isinstance(part, int):
-            return end_weights(checkpoint, part, self.dtype)
+            return end_weights(checkpoint, part, self.spec.dtype)
         weights: Tensors = {}
         for stage, norm, prefix, block in self.layers[part].parts(part):
             weights[f"{stage}_norm"] = checkpoint.read(norm, torch.float32)[None]
@@ -91,7 +94,7 @@ class Decoder:
     def kernels(self) -> dict[str, Kernel]:
         config = self.config
         kernels = end_kernels(
-            config.vocab_size, config.hidden_size, config.rms_norm_eps, self.dtype
+            config.vocab_size, config.hidden_size, config.rms_norm_eps, self.spec.dtype
         )
         for layer in {id(layer): layer for layer in self.layers}.values():
             kernels |= {**layer.attention.kernels(), **layer.mlp.kernels()}
@@ -105,6 +108,7 @@ class DecoderRunner(Runner):
     def __init__(self, decoder: Decoder, launch: Launcher) -> None:
         super().__init__(decoder.config, launch)
         self._layers = decoder.layers
+        self._ranks = decoder.spec.ranks
 
     def stages(self, layer: int) -> dict[str, Stage]:
         parts = self._layers[layer].parts(layer)
@@ -113,7 +117,8 @@ class DecoderRunner(Runner):
     def _stage(self, name: str, block: Block) -> Stage:
         def run(hidden: Tensor, weights: Tensors, caches: Tensors, step: Step) -> Tensor:
             normed = self.launch("norm", hidden, weights[f"{name}_norm"])
-            return block(self.launch, normed, hidden, weights, caches, step)
+            residual = self._ranks.once(hidden)
+            return self._ranks.sum(block(self.launch, normed, residual, weights, caches, step))
 
         return run
 

@@ -1,81 +1,23 @@
-"""Routed experts. Tokens are grouped by expert, and an expert with no tokens is never read."""
+"""Routed experts: tokens are grouped by expert, and each rank runs its own experts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-import pypto
 import torch
-from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
 from torch import Tensor
 
 from zoo_core.checkpoint.layout import Stored
 from zoo_core.checkpoint.reader import Checkpoint
 from zoo_core.graph.call import Kernel
-from zoo_core.ops import grouping
+from zoo_core.ops import expert_matmuls, grouping
 from zoo_core.ops.blocks import GatedMlp
-from zoo_core.ops.linear import Columns, gated, multiply, weight_block
-from zoo_core.ops.tiles import Index, Tile, pypto_dtype, tuned
+from zoo_core.ops.projection import Operands
 from zoo_core.step import Launcher, Tensors, tile_rows_for
 
-_STACKS = ("expert_gate", "expert_up", "expert_down")
+_PARTS = ("gate", "up", "down")
 _LARGEST_STACK_BYTES = 2**31 - 1
 _STREAM_ABOVE_BYTES = 4 * 2**30
-
-
-def _expert_rows(x: Tile, extents: Tile, expert: Index, offset: Index, count: int) -> Tile:
-    valid = [(extents[1, expert] - offset).min(count), x.shape[1]]
-    return pypto.view(x, [count, x.shape[1]], [extents[0, expert] + offset, 0], valid_shape=valid)
-
-
-def expert_swiglu(mlp: GatedMlp) -> Kernel:
-    """(sorted rows, stacked gates, stacked ups, extents) -> each row's expert's activation."""
-    width, inner, limit, element = mlp.width, mlp.inner, mlp.limit, pypto_dtype(mlp.dtype)
-    columns = Columns.widest(inner)
-
-    @pypto.frontend.jit(**tuned())
-    def expert_swiglu(
-        x: pypto.Tensor([DYNAMIC, width], element),
-        gates: pypto.Tensor([STATIC, width], element),
-        ups: pypto.Tensor([STATIC, width], element),
-        extents: pypto.Tensor([2, DYNAMIC], DT_INT32),
-        out: pypto.Tensor([DYNAMIC, inner], element),
-        tile_rows: int,
-    ):
-        for expert in pypto.loop(extents.shape[1]):
-            for column in pypto.loop(0, inner, columns.block):
-                for offset in pypto.loop(0, extents[1, expert], tile_rows):
-                    rows = _expert_rows(x, extents, expert, offset, tile_rows)
-                    block = (expert, inner, column, columns)
-                    gate = multiply(rows, weight_block(gates, *block), columns)
-                    up = multiply(rows, weight_block(ups, *block), columns)
-                    out[extents[0, expert] + offset :, column:] = pypto.cast(
-                        gated(gate, up, limit), element
-                    )
-
-    return expert_swiglu
-
-
-def expert_down(mlp: GatedMlp) -> Kernel:
-    """(activations, stacked down projections, extents) -> each row's expert's output, in FP32."""
-    width, inner, element = mlp.width, mlp.inner, pypto_dtype(mlp.dtype)
-    columns = Columns.widest(width)
-
-    @pypto.frontend.jit(**tuned())
-    def expert_down(
-        x: pypto.Tensor([DYNAMIC, inner], element),
-        downs: pypto.Tensor([STATIC, inner], element),
-        extents: pypto.Tensor([2, DYNAMIC], DT_INT32),
-        out: pypto.Tensor([DYNAMIC, width], DT_FP32),
-        tile_rows: int,
-    ):
-        for expert in pypto.loop(extents.shape[1]):
-            for column in pypto.loop(0, width, columns.block):
-                for offset in pypto.loop(0, extents[1, expert], tile_rows):
-                    rows = _expert_rows(x, extents, expert, offset, tile_rows)
-                    weights = weight_block(downs, expert, width, column, columns)
-                    out[extents[0, expert] + offset :, column:] = multiply(rows, weights, columns)
-
-    return expert_down
 
 
 @dataclass(frozen=True)
@@ -86,40 +28,65 @@ class RoutedExperts:
     count: int
     chosen: int
 
+    @cached_property
+    def _swiglu(self) -> Operands:
+        return Operands("expert_swiglu", self.mlp.width, self.mlp.spec)
+
+    @cached_property
+    def _down(self) -> Operands:
+        return Operands("expert_down", self.mlp.inner, self.mlp.spec)
+
+    @cached_property
+    def _banks(self) -> list[range]:
+        """This rank's experts in equal runs, whose stacks are no larger than PyPTO can address."""
+        ranks = self.mlp.spec.ranks
+        own = ranks.part(self.count, "the number of routed experts")
+        most = max(1, _LARGEST_STACK_BYTES // self._matrix_bytes)
+        size = max(n for n in range(1, min(most, own) + 1) if own % n == 0)
+        firsts = range(ranks.index * own, (ranks.index + 1) * own, size)
+        return [range(first, first + size) for first in firsts]
+
+    @property
+    def _matrix_bytes(self) -> int:
+        return self.mlp.width * self.mlp.inner * self.mlp.spec.dtype.itemsize
+
     def layout(self, prefix: str) -> dict[str, Stored]:
         experts = (self.mlp.layout(f"{prefix}.{expert}") for expert in range(self.count))
         return {name: stored for expert in experts for name, stored in expert.items()}
 
     def weights(self, checkpoint: Checkpoint, prefix: str) -> Tensors:
-        def stacks(experts: Sequence[int]) -> list[Tensor]:
-            names = (
-                [f"{prefix}.{e}.{part}.weight" for e in experts] for part in self.mlp.stored_as
-            )
-            return [checkpoint.stack(matrices, self.mlp.dtype) for matrices in names]
+        def stacks(experts: Sequence[int]) -> Tensors:
+            loaded: Tensors = {}
+            for part, stored in zip(_PARTS, self.mlp.stored_as, strict=True):
+                names = [f"{prefix}.{expert}.{stored}.weight" for expert in experts]
+                stack = checkpoint.stack(names, self.mlp.spec.projection_dtype)
+                loaded |= self._swiglu.loaded(f"expert_{part}_{experts[0]}", stack)
+            return loaded
 
         tables = grouping.sorting_tables(self.count)
-        size = 3 * self.count * self.mlp.width * self.mlp.inner * self.mlp.dtype.itemsize
-        if checkpoint.streaming and size > _STREAM_ABOVE_BYTES:
+        if checkpoint.streaming and 3 * self.count * self._matrix_bytes > _STREAM_ABOVE_BYTES:
             return {"read_experts": stacks, **tables}
-        for bank in self._banks():
-            tables |= {f"{n}_{bank.start}": s for n, s in zip(_STACKS, stacks(bank), strict=True)}
+        for bank in self._banks:
+            tables |= stacks(bank)
         return tables
 
-    def _banks(self) -> list[range]:
-        """Equal runs of experts, each stacked into tensors no larger than PyPTO can address."""
-        most = max(
-            1, _LARGEST_STACK_BYTES // (self.mlp.width * self.mlp.inner * self.mlp.dtype.itemsize)
-        )
-        size = max(n for n in range(1, min(most, self.count) + 1) if self.count % n == 0)
-        return [range(first, first + size) for first in range(0, self.count, size)]
-
     def kernels(self) -> dict[str, Kernel]:
+        mlp, dtype, sizes = self.mlp, self.mlp.spec.dtype, (self.mlp.width, self.mlp.inner)
+        mlp.spec.ranks.part(self.count, "the number of routed experts")
+        if mlp.spec.int8:
+            swiglu = expert_matmuls.int8_expert_swiglu(*sizes, dtype, mlp.limit)
+            down = expert_matmuls.int8_expert_down(*sizes)
+        else:
+            swiglu = expert_matmuls.expert_swiglu(*sizes, dtype, mlp.limit)
+            down = expert_matmuls.expert_down(*sizes, dtype)
         return {
             "sort_by_expert": grouping.sort_by_expert(self.count),
-            "dispatch": grouping.dispatch(self.mlp.width, self.chosen, self.mlp.dtype),
-            "expert_swiglu": expert_swiglu(self.mlp),
-            "expert_down": expert_down(self.mlp),
-            "combine": grouping.combine(self.mlp.width, self.chosen),
+            "dispatch": grouping.dispatch(mlp.width, self.chosen, dtype),
+            **self._swiglu.kernels(),
+            "expert_swiglu": swiglu,
+            **self._down.kernels(),
+            "expert_down": down,
+            "combine": grouping.combine(mlp.width, self.chosen),
         }
 
     def __call__(
@@ -131,30 +98,39 @@ class RoutedExperts:
         shares: Tensor,
         weights: Tensors,
     ) -> Tensor:
-        """base + the sum of each token's picked experts, weighted by their shares."""
-        tables = (weights["expert_ids"], weights["earlier_pairs"])
+        """base + the sum of each token's picked experts on this rank, weighted by their shares."""
+        spec, tables = self.mlp.spec, (weights["expert_ids"], weights["earlier_pairs"])
         rows, extents = launch("sort_by_expert", picks.view(-1, 1), *tables)
         rows = rows.view(picks.shape)
-        grouped = launch.blank([picks.numel(), self.mlp.width], self.mlp.dtype)
+        grouped = launch.blank([picks.numel(), self.mlp.width], spec.dtype)
         launch("dispatch", x, rows, grouped)
-        tile_rows = tile_rows_for(picks.numel() // self.count)
-        inner = launch.blank([len(grouped), self.mlp.inner], self.mlp.dtype)
+        inputs = self._swiglu.of_activations(launch, grouped)
+        inner = launch.blank([len(grouped), self.mlp.inner], spec.dtype)
         outputs = launch.blank(grouped.shape, torch.float32)
-        for (gates, ups, downs), own in self._batches(launch, weights, extents):
-            launch("expert_swiglu", grouped, gates, ups, own, inner, tile_rows=tile_rows)
-            launch("expert_down", inner, downs, own, outputs, tile_rows=tile_rows)
+        if spec.int8:  # every row is quantised, also those of experts that have not run
+            inner.zero_()
+        if spec.ranks.count > 1:  # the other ranks' experts add nothing here
+            outputs.zero_()
+        tile_rows = tile_rows_for(picks.numel() // self.count)
+        for stacks, bank in self._batches(launch, weights, extents):
+            own = extents[:, bank.start : bank.stop].contiguous()
+            gates, ups, downs = (
+                self._swiglu.of_weights(f"expert_{part}_{bank.start}", stacks) for part in _PARTS
+            )
+            launch("expert_swiglu", *inputs, *gates, *ups, own, inner, tile_rows=tile_rows)
+            activations = self._down.of_activations(launch, inner)
+            launch("expert_down", *activations, *downs, own, outputs, tile_rows=tile_rows)
         total: Tensor = launch("combine", base, outputs, rows, shares)
         return total
 
     def _batches(
         self, launch: Launcher, weights: Tensors, extents: Tensor
-    ) -> Iterator[tuple[list[Tensor], Tensor]]:
+    ) -> Iterator[tuple[Tensors, range]]:
         """Each bank of experts; or, when streaming, only those reached, one at a time."""
-        if "read_experts" not in weights:
-            for bank in self._banks():
-                own = extents[:, bank.start : bank.stop].contiguous()
-                yield [weights[f"{name}_{bank.start}"] for name in _STACKS], own
-            return
-        for expert in extents[1].nonzero().flatten().tolist():
-            stacks = [launch.place(stack) for stack in weights["read_experts"]([expert])]
-            yield stacks, extents[:, expert : expert + 1].contiguous()
+        for bank in self._banks:
+            if "read_experts" not in weights:
+                yield weights, bank
+                continue
+            for expert in filter(extents[1].tolist().__getitem__, bank):
+                stacks = weights["read_experts"]([expert]).items()
+                yield {name: launch.place(s) for name, s in stacks}, range(expert, expert + 1)

@@ -18,6 +18,7 @@ from zoo_core.ops.tiles import (
     rows_of,
     set_cube_tile,
     set_vector_tile,
+    to_fp32,
     tuned,
 )
 
@@ -57,6 +58,8 @@ def multiply(x: Tile, weights: Tile, columns: Columns) -> Tile:
     rows, depth = x.shape
     set_cube_tile(rows, depth, columns.task, x.dtype)
     set_vector_tile([rows, columns.task])
+    if x.dtype == pypto.DT_INT8:
+        return to_fp32(pypto.matmul(x, weights, pypto.DT_INT32, b_trans=True))
     return pypto.matmul(x, weights, DT_FP32, b_trans=True)
 
 

@@ -6,11 +6,9 @@ from pypto import DT_FP32, DYNAMIC
 
 from zoo_core.graph.call import Kernel
 from zoo_core.ops.tiles import (
-    VECTOR_ROWS,
-    VECTOR_TILE_ELEMENTS,
     Tile,
     pypto_dtype,
-    round_up,
+    row_tile_height,
     rows_of,
     set_vector_tile,
     tuned,
@@ -25,9 +23,7 @@ def rms_normalize(x: Tile, eps: float) -> Tile:
 
 def rms_norm(width: int, eps: float, dtype: torch.dtype) -> Kernel:
     """(x FP32, weight FP32 [1, width]) -> the normalised rows, in `dtype`."""
-    element = pypto_dtype(dtype)
-    # Two tasks a loop body: more get joined by a hub, at two dependency edges a task.
-    rows = 2 * max(1, min(VECTOR_ROWS, VECTOR_TILE_ELEMENTS // round_up(width, 16)))
+    element, rows = pypto_dtype(dtype), row_tile_height(width)
 
     @pypto.frontend.jit(**tuned())
     def rms_norm(

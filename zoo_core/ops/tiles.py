@@ -21,6 +21,7 @@ _PYPTO_DTYPES = {
     torch.bfloat16: pypto.DT_BF16,
     torch.float32: pypto.DT_FP32,
     torch.int32: pypto.DT_INT32,
+    torch.int8: pypto.DT_INT8,
 }
 
 
@@ -49,11 +50,18 @@ def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
 
-def set_vector_tile(shape: Sequence[int], elements: int = VECTOR_TILE_ELEMENTS) -> None:
+def row_tile_height(width: int) -> int:
+    """Rows for two tasks a loop body: more get joined by a hub, at two dependency edges a task."""
+    return 2 * max(1, min(VECTOR_ROWS, VECTOR_TILE_ELEMENTS // round_up(width, 16)))
+
+
+def set_vector_tile(
+    shape: Sequence[int], elements: int = VECTOR_TILE_ELEMENTS, multiple: int = 16
+) -> None:
     """Tile the vector ops that follow, for tensors of this shape: whole rows where they fit."""
     *outer, width = shape
     pieces = ceil_div(width, elements)
-    tile = [round_up(ceil_div(width, pieces), 16)]
+    tile = [round_up(ceil_div(width, pieces), multiple)]
     room = elements // tile[0]
     for size in reversed(outer):
         tile.insert(0, max(1, min(size, room, 128)))  # a sum takes at most 255 rows
@@ -69,7 +77,8 @@ def set_cube_tile(
     m, n = min(round_up(rows, 16), 128), round_up(columns, 16)
     n0 = max(size for size in range(16, 257, 16) if n % size == 0)
     depth = min(depth, deepest or depth)
-    k0 = min(round_up(depth, 16), _power_of_two_within(_L0_TILE_BYTES // (max(m, n0) * item)))
+    whole = round_up(depth, max(16, 32 // item))  # the cube reads 32 bytes at a time
+    k0 = min(whole, _power_of_two_within(_L0_TILE_BYTES // (max(m, n0) * item)))
     # Every load pays a fixed cost, so the L1 tile is as deep as fits.
     fitting = _L1_TILE_BYTES // ((m + n) * item * k0)
     k1 = k0 * max(1, min(fitting, ceil_div(depth, k0)))

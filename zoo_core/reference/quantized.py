@@ -25,3 +25,9 @@ def unpacked_fp4(packed: Tensor) -> Tensor:
     both = packed.view(torch.uint8)
     nibbles = torch.stack([both & 15, both >> 4], dim=-1).flatten().int()
     return ((1 - 2 * sign) * magnitude).index_select(0, nibbles).view(len(packed), -1)
+
+
+def through_int8(rows: Tensor) -> Tensor:
+    """Each row after a round trip through INT8, in which its largest magnitude is 127."""
+    step = rows.abs().amax(-1, keepdim=True) / 127
+    return torch.where(step == 0, 0.0, torch.round(rows / step) * step)

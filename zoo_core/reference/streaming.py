@@ -1,5 +1,6 @@
 """Build a transformers model that holds a module's weights only while the module runs."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -7,11 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from zoo_core.errors import ZooError, first_line
+from zoo_core.reference.quantized import through_int8
 from zoo_core.reference.stored import StoredTensors
 
 
-def streamed_model(tensors: StoredTensors, layers: int) -> Any:
-    """transformers' causal LM for the checkpoint, in FP32, cut to its first `layers` layers."""
+def streamed_model(
+    tensors: StoredTensors, layers: int, int8: bool = False, never_int8: Collection[str] = ()
+) -> Any:
+    """transformers' causal LM for the checkpoint, in FP32, cut to its first `layers` layers.
+
+    With `int8`, every `nn.Linear` rounds its inputs and weights as W8A8 does, but for the LM head
+    and those that are, or are inside, a module with a name in `never_int8`.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings = {
@@ -42,19 +50,23 @@ def streamed_model(tensors: StoredTensors, layers: int) -> Any:
     for module, name in names.items():
         if type(module) is nn.Linear and module.bias is None:
             weight = head_weight if module is head else f"{name}.weight"
-            module.forward = partial(_project, tensors=tensors, name=weight)
+            rounds = int8 and module is not head and set(name.split(".")).isdisjoint(never_int8)
+            module.forward = partial(_project, tensors=tensors, name=weight, int8=rounds)
         elif module is not embedding:
             _compute_unstored_buffers(model, module)
             _load_while_running(module, name, tensors)
     return model.eval()
 
 
-def _project(x: Tensor, tensors: StoredTensors, name: str) -> Tensor:
+def _project(x: Tensor, tensors: StoredTensors, name: str, int8: bool) -> Tensor:
     """nn.Linear, one piece of the weight at a time."""
+    pieces = tensors.pieces(name)
+    if int8:
+        x, pieces = through_int8(x), map(through_int8, pieces)
     if not hasattr(torch.ops.mkldnn, "_linear_pointwise") or not x.numel():
-        return torch.cat([x @ piece.T for piece in tensors.pieces(name)], dim=-1)
+        return torch.cat([x @ piece.T for piece in pieces], dim=-1)
     linear = torch.ops.mkldnn._linear_pointwise  # the same FP32 product, up to twice as fast
-    return torch.cat([linear(x, p, None, "none", [], "") for p in tensors.pieces(name)], dim=-1)
+    return torch.cat([linear(x, piece, None, "none", [], "") for piece in pieces], dim=-1)
 
 
 def _compute_unstored_buffers(model: Any, module: nn.Module) -> None:

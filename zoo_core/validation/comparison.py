@@ -45,9 +45,15 @@ class Comparison:
         self.workload = workload
         self.reference = reference
         self.steps = [(network.step(step.chunks), step.rows) for step in workload.steps]
-        self._exact = network.spec.dtype == torch.float32
+        self._exact = network.spec.dtype == torch.float32 and not network.spec.int8
         self.layer: int | None = None
         self.stage = "embedding"
+
+    @property
+    def _precision(self) -> torch.dtype:
+        """The coarsest type that the current stage rounds to."""
+        spec = self.network.spec
+        return torch.int8 if spec.int8 and self.layer is not None else spec.dtype
 
     def _note_launch(self, name: str, call: Call) -> None:
         self._launched[name] = call.signature.source
@@ -98,7 +104,7 @@ class Comparison:
                 self._enter(target.layer, name)
                 weights = network.weights(self.checkpoint, target.layer)
                 caches = network.new_caches(target.layer, work.pages, work.slots)
-                stage = network.runner.stages(target.layer)[name]
+                stage = network.stages(target.layer)[name]
                 yield from self._check_stage(stage, given, expected, weights, caches)
             given = expected.output
 
@@ -124,7 +130,7 @@ class Comparison:
         yield self._judge_rows(chained, expected)
         for layer, references in enumerate(reference.layers, start=first):
             progress.status(f"Checking layer {layer + 1} of {first + len(reference.layers)}")
-            stages = self.network.runner.stages(layer)
+            stages = self.network.stages(layer)
             if list(stages) != list(references):
                 raise ZooError(
                     f"layer {layer} has the stages {list(stages)} in the runner, "
@@ -138,7 +144,7 @@ class Comparison:
                 yield from self._check_stage(stage, given, references[name], weights, caches[0])
                 # In FP32 a flipped near-tie would fail the logits; in BF16 the chain runs free.
                 steered = references[name].selections if self._exact else {}
-                judge = SelectionJudge(steered, self.network.spec.dtype, adopt_all=False)
+                judge = SelectionJudge(steered, self._precision, adopt_all=False)
                 chained = self._run_stage(stage, chained, weights, caches[1], judge)
             del weights, caches
         return chained
@@ -151,7 +157,7 @@ class Comparison:
         weights: Tensors,
         caches: Tensors,
     ) -> Iterator[Check]:
-        judge = SelectionJudge(expected.selections, self.network.spec.dtype, adopt_all=True)
+        judge = SelectionJudge(expected.selections, self._precision, adopt_all=True)
         branches: list[Tensor] = []
         self.network.launch.on_added = branches.append
         alone = self._run_stage(stage, given, weights, caches, judge)
@@ -228,7 +234,7 @@ class Comparison:
     def _judge_rows(self, ours: Tensor, expected: Tensor) -> Check:
         if ours.shape != expected.shape:
             raise KernelError(f"the output is {list(ours.shape)}, not {list(expected.shape)}")
-        limit = metrics.stage_limit(self.stage, self.network.spec.dtype)
+        limit = metrics.stage_limit(self.stage, self._precision)
         check = self._judge("relative L2", metrics.relative_l2(ours, expected), limit)
         if not expected.isfinite().all():
             return replace(check, detail="the reference has NaN or Inf")

@@ -51,6 +51,7 @@ def fingerprint(run: Prepared) -> dict[str, Any]:
         "config": _digest_of_json(dict(run.network.spec.config)),
         "layers": run.layers,
         "speculative": run.network.spec.drafting,
+        "W8A8": run.network.spec.int8,
         "prompt lengths": work.prompt_lengths,
         "decode steps": work.decode_steps,
         "input tokens": _digest_of_json(work.sequences),

@@ -14,6 +14,8 @@ def stage_limit(stage: str, dtype: torch.dtype) -> float:
     """On the relative L2 error. docs/validation.md says how these were calibrated."""
     if dtype == torch.float32:
         return 1e-3
+    if dtype == torch.int8:
+        return 0.10
     return 0.05 if stage == "attention" else 0.03
 
 

@@ -2,11 +2,8 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from zoo_core.cache import cache_dir
 from zoo_core.checkpoint.layout import Part
-from zoo_core.checkpoint.reader import ShapesOnly
 from zoo_core.network import Network
 from zoo_core.resources import require_disk, require_memory
 
@@ -16,7 +13,7 @@ _SCORE_COPIES = 3  # transformers' eager attention: scores, masked scores, weigh
 
 
 def require_room(network: Network, layers: int, lengths: Sequence[int]) -> None:
-    config, rows, shapes = network.config, sum(lengths), ShapesOnly(network.layout, streaming=True)
+    config, rows = network.config, sum(lengths)
     doing = f"validating {rows:,} tokens"
     heads = getattr(config, "num_attention_heads", 1)
     scores = _SCORE_COPIES * heads * max(lengths) ** 2
@@ -24,11 +21,7 @@ def require_room(network: Network, layers: int, lengths: Sequence[int]) -> None:
     # First without the loader, which makes small tables of its own from the config's sizes.
     require_memory(activations + config.vocab_size * config.hidden_size * 2, doing)
     parts: list[Part] = ["head", *(numbers[0] for numbers in network.layers_by_kind().values())]
-    loaded = (
-        network.plugin.call("load_weights", spec=network.spec, checkpoint=shapes, part=p)
-        for p in parts
-    )
-    weights = max(sum(t.nbytes for t in part.values() if torch.is_tensor(t)) for part in loaded)
+    weights = max(network.weight_bytes(part, streaming=True) for part in parts)
     require_memory(activations + weights, doing)
     spilled = 2 * layers * rows * config.hidden_size * _FP32
     require_disk(spilled, cache_dir("scratch"), f"keeping the activations of {rows:,} tokens")

@@ -61,6 +61,8 @@ class Report:
     plugin: str
     platform: str
     dtype: str
+    quantization: str | None = None
+    tensor_parallel_size: int = 1
     weights: str
     """"synthetic", or where the checkpoint is."""
     reductions: list[Reduction]

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import Any
 
 from zoo_core import progress
+from zoo_core.build import Build
 from zoo_core.checkpoint.hub import Repository
 from zoo_core.errors import ZooError
 from zoo_core.platforms import Platform
@@ -18,7 +19,7 @@ from zoo_core.validation.comparison import Comparison
 from zoo_core.validation.report import Check, Inputs, Reduction, Report
 from zoo_core.validation.setup import DEPTH, Prepared, Settings, prepared
 
-_REPLAYED = ("dtype", "layers", "batch", "prompt_len", "decode_steps", "seed", "speculative")
+_REPLAYED = ("layers", "batch", "prompt_len", "decode_steps", "seed")
 
 
 def run_validation(source: Source, platform: Platform, settings: Settings) -> Report:
@@ -38,7 +39,9 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
         model=source.name,
         plugin=source.plugin.distribution,
         platform=platform.name,
-        dtype=settings.dtype,
+        dtype=settings.build.dtype,
+        quantization=settings.build.quantization,
+        tensor_parallel_size=settings.build.tensor_parallel_size,
         weights=str(source.weights or "synthetic"),
         reductions=_reductions(published, {**network.spec.config, DEPTH: layers}, source),
         inputs=Inputs(
@@ -71,6 +74,7 @@ def _reference(run: Prepared, settings: Settings) -> Reference:
         sequences=run.workload.sequences,
         layers=layers,
         next_tokens=run.workload.next_tokens if drafting else None,
+        int8=run.network.spec.int8,
     )
     if len(reference.layers) != layers:
         raise ZooError(f"the reference ran {len(reference.layers)} layers, not {layers}")
@@ -89,6 +93,8 @@ def _replay(source: Source, platform: Platform, settings: Settings, failure: Che
         "revision": getattr(source.weights, "revision", None),
         "platform": platform.name,
         "device": platform.device.index,
+        "plugin": source.plugin.distribution if source.plugin_chosen else None,
+        **{k: v for k, v in vars(settings.build).items() if v != getattr(Build, k)},
         **{name: getattr(settings, name) for name in _REPLAYED},
         "golden_data": settings.golden_data or settings.save_data,
         "only": f"{failure.layer}:{failure.stage}" if in_a_layer else None,

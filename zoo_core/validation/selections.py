@@ -8,7 +8,7 @@ from torch import Tensor
 from zoo_core.reference import Selection
 
 # FP32's own unit is 6e-8, but a score is a long sum, taken in another order.
-_ROUNDING = {torch.bfloat16: 2.0**-8, torch.float32: 1e-5}
+_ROUNDING = {torch.bfloat16: 2.0**-8, torch.float32: 1e-5, torch.int8: 2.0**-7}
 
 
 def selection_gaps(ours: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:

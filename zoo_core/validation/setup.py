@@ -1,17 +1,20 @@
 """Settle and check everything about a validation before either side runs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from zoo_core.arguments import checked_seed, whole_number
+from zoo_core.build import Build
 from zoo_core.cache import scratch_dir
 from zoo_core.checkpoint.reader import Checkpoint
 from zoo_core.checkpoint.synthetic import write_synthetic
 from zoo_core.checkpoint.tokenizer import Tokenizer, has_tokenizer
 from zoo_core.errors import ZooError
 from zoo_core.network import Network
+from zoo_core.parallel import new_network
 from zoo_core.platforms import Platform
 from zoo_core.source import Source
 from zoo_core.step import random_tokens
@@ -23,13 +26,12 @@ DEPTH = "num_hidden_layers"
 
 @dataclass(frozen=True)
 class Settings:
-    dtype: str
+    build: Build
     layers: int | None
     batch: int | None
     prompt_len: int | None
     decode_steps: int | None
     seed: int
-    speculative: str | None = None
     only: str | None = None
     save_data: Path | None = None
     golden_data: Path | None = None
@@ -61,23 +63,17 @@ class Prepared:
 @contextmanager
 def prepared(source: Source, platform: Platform, settings: Settings) -> Iterator[Prepared]:
     seed = checked_seed(settings.seed)
-    network = Network(source.plugin, source.config, settings.dtype, platform, settings.speculative)
+    network = new_network(source.plugin, source.config, settings.build, platform)
     depth = len(network.layers)
     layers = depth if settings.layers is None else whole_number("layers", settings.layers, 1, depth)
     if source.weights is None and source.named:
         reduced = {**source.config, **source.named.reductions}
         layers = reduced[DEPTH] if settings.layers is None else layers
-        network = Network(
-            source.plugin,
-            {**reduced, DEPTH: layers},
-            settings.dtype,
-            platform,
-            settings.speculative,
-        )
+        network = new_network(source.plugin, _with_depth(reduced, layers), settings.build, platform)
     lengths, decode_steps = _lengths(settings, network.config.context_limit)
     only = None if settings.only is None else _target(settings.only, network, layers)
     require_room(network, layers, lengths)
-    with _weights(source, network, seed) as folder:
+    with _weights(source, network, seed) as folder, closing(network):
         checkpoint = network.open(folder, streaming=True)
         trained, vocabulary = has_tokenizer(folder), network.config.vocab_size
         sequences = (
@@ -87,6 +83,12 @@ def prepared(source: Source, platform: Platform, settings: Settings) -> Iterator
         )
         work = workload.Workload(sequences, decode_steps, seed)
         yield Prepared(network, layers, folder, checkpoint, trained, work, only)
+
+
+def _with_depth(config: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    """transformers wants its lists of each layer's type to be as long as the model is deep."""
+    per_layer = (key for key in config if key.endswith("layer_types") and config[key])
+    return {**config, **{key: config[key][:layers] for key in per_layer}, DEPTH: layers}
 
 
 def _target(text: str, network: Network, layers: int) -> Target:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from zoo_core import Family, hookimpl
-from zoo_deepseek_v3_2.published import MODELS
+from zoo_deepseek_v3_2.published import CHAT_TEMPLATE, MODELS
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -23,7 +23,12 @@ def _decoder(spec: plugin.Spec) -> Decoder:
 
 @hookimpl
 def list_models() -> Family:
-    return Family(model_types=["deepseek_v32"], models=MODELS)
+    return Family(
+        model_types=["deepseek_v32"],
+        models=MODELS,
+        supports=["w8a8", "tensor-parallel"],
+        chat_template=CHAT_TEMPLATE,
+    )
 
 
 @hookimpl
@@ -54,7 +59,8 @@ def reference_forward(
     sequences: Sequence[Sequence[int]],
     layers: int,
     next_tokens: Sequence[Sequence[int]] | None,
+    int8: bool,
 ) -> plugin.Reference:
     from zoo_deepseek_v3_2.reference import reference
 
-    return reference(folder, sequences, layers, next_tokens)
+    return reference(folder, sequences, layers, next_tokens, int8)

@@ -1,11 +1,13 @@
 """DeepSeek sparse attention: latent attention over the positions that an indexer selects."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from zoo_core.ops.linear import grouped_linear, linear, linear_residual
+from zoo_core.ops import Projection
+from zoo_core.ops.linear import grouped_linear, linear
 from zoo_core.ops.rope import pairs_to_halves, rope_angles
 from zoo_core.ops.selection import select_keys, selection_kernels
 from zoo_core.plugin import (
@@ -13,6 +15,7 @@ from zoo_core.plugin import (
     Checkpoint,
     Kernel,
     Launcher,
+    Spec,
     Step,
     Stored,
     Tensors,
@@ -25,6 +28,8 @@ from zoo_deepseek_v3_2.kernels import indexer, mla
 
 @dataclass(frozen=True)
 class Indexer:
+    """Whole on every rank, and never in INT8: a small error here changes the selection."""
+
     config: DeepseekV32Config
     dtype: torch.dtype
 
@@ -83,11 +88,23 @@ class Indexer:
 @dataclass(frozen=True)
 class SparseLatentAttention:
     config: DeepseekV32Config
-    dtype: torch.dtype
+    spec: Spec
 
-    @property
+    @cached_property
     def _indexer(self) -> Indexer:
-        return Indexer(self.config, self.dtype)
+        return Indexer(self.config, self.spec.dtype)
+
+    @cached_property
+    def _projections(self) -> tuple[Projection, Projection, Projection]:
+        """Down to the latents, up to the queries, and from the heads' values."""
+        c, spec, heads = self.config, self.spec, self.config.num_attention_heads
+        latents = c.q_lora_rank + c.kv_lora_rank + c.qk_rope_head_dim
+        queries = heads * (c.qk_nope_head_dim + c.qk_rope_head_dim)
+        return (
+            Projection("mla_down", c.hidden_size, latents, spec),
+            Projection("q_up", c.q_lora_rank, queries, spec, "outputs"),
+            Projection("o_proj", heads * c.v_head_dim, c.hidden_size, spec, "inputs", True),
+        )
 
     def layout(self, prefix: str) -> dict[str, Stored]:
         c, heads = self.config, self.config.num_attention_heads
@@ -108,44 +125,45 @@ class SparseLatentAttention:
     def weights(self, checkpoint: Checkpoint, prefix: str) -> Tensors:
         c, heads = self.config, self.config.num_attention_heads
 
-        def read(name: str, dtype: torch.dtype = self.dtype) -> Tensor:
+        def read(name: str, dtype: torch.dtype = self.spec.projection_dtype) -> Tensor:
             return checkpoint.read(f"{prefix}.{name}.weight", dtype)
 
         # The model turns adjacent pairs. With the same reordering in queries and keys, turning
         # halves gives the same scores, and needs no gather.
-        down = torch.cat([read("q_a_proj"), read("kv_a_proj_with_mqa")])
-        q_up = read("q_b_proj").view(heads, -1, c.q_lora_rank)
-        kv_up = read("kv_b_proj").view(heads, -1, c.kv_lora_rank)
+        latents = torch.cat([read("q_a_proj"), read("kv_a_proj_with_mqa")])
+        queries = read("q_b_proj").view(heads, -1, c.q_lora_rank)
+        kv_up = read("kv_b_proj", self.spec.dtype).view(heads, -1, c.kv_lora_rank)
+        kv_up, (down, q_up, output) = self.spec.ranks.share(kv_up), self._projections
         return {
-            "mla_down": pairs_to_halves(down, 0, c.qk_rope_head_dim),
+            **down.weights(pairs_to_halves(latents, 0, c.qk_rope_head_dim)),
             "q_norm": read("q_a_layernorm", torch.float32)[None],
             "kv_norm": read("kv_a_layernorm", torch.float32)[None],
-            "q_up": pairs_to_halves(q_up, 1, c.qk_rope_head_dim).flatten(0, 1),
+            **q_up.weights(pairs_to_halves(queries, 1, c.qk_rope_head_dim).flatten(0, 1)),
             "key_up": kv_up[:, : c.qk_nope_head_dim].mT.flatten(0, 1),
             "value_up": kv_up[:, c.qk_nope_head_dim :].flatten(0, 1),
-            "o_proj": read("o_proj"),
+            **output.weights(read("o_proj")),
             **self._indexer.weights(checkpoint, f"{prefix}.indexer"),
         }
 
     def kernels(self) -> dict[str, Kernel]:
-        c, heads, dtype = self.config, self.config.num_attention_heads, self.dtype
-        down_width = c.q_lora_rank + c.kv_lora_rank + c.qk_rope_head_dim
+        c, dtype, (down, q_up, output) = self.config, self.spec.dtype, self._projections
+        heads = self.spec.ranks.part(c.num_attention_heads, "num_attention_heads")
         return {
-            "mla_down": linear(c.hidden_size, down_width, dtype),
+            **down.kernels(),
             "mla_latents": mla.mla_latents(c, dtype),
-            "q_up": linear(c.q_lora_rank, heads * (c.qk_nope_head_dim + c.qk_rope_head_dim), dtype),
-            "mla_queries": mla.mla_queries(c, dtype),
+            **q_up.kernels(),
+            "mla_queries": mla.mla_queries(c, heads, dtype),
             **self._indexer.kernels(),
-            "sparse_attention": mla.sparse_attention(c, dtype),
+            "sparse_attention": mla.sparse_attention(c, heads, dtype),
             "value_up": grouped_linear(heads, c.kv_lora_rank, c.v_head_dim, dtype),
-            "o_proj": linear_residual(heads * c.v_head_dim, c.hidden_size, dtype),
+            **output.kernels(),
         }
 
     def caches(self) -> dict[str, Cache]:
         c = self.config
         return {
-            "latents": Cache(c.kv_lora_rank + c.qk_rope_head_dim, self.dtype),
-            "index_keys": Cache(c.index_head_dim, self.dtype),
+            "latents": Cache(c.kv_lora_rank + c.qk_rope_head_dim, self.spec.dtype),
+            "index_keys": Cache(c.index_head_dim, self.spec.dtype),
         }
 
     def __call__(
@@ -158,14 +176,15 @@ class SparseLatentAttention:
         step: Step,
     ) -> Tensor:
         angles, cache = rope_angles(self.config.rope, step)[:, 0], caches["latents"]
-        down = launch("mla_down", x, weights["mla_down"])
+        down, q_up, output = self._projections
         norms = (weights["q_norm"], weights["kv_norm"])
-        q_latent = launch("mla_latents", down, *norms, angles, step.slots, cache)
-        queries = launch("q_up", q_latent, weights["q_up"])
+        q_latent = launch(
+            "mla_latents", down(launch, x, weights), *norms, angles, step.slots, cache
+        )
+        queries = q_up(launch, q_latent, weights)
         queries = launch("mla_queries", queries, weights["key_up"], angles).view(-1, cache.shape[1])
         selected = self._indexer(launch, x, q_latent, weights, caches["index_keys"], step)
         paged = (cache, step.block_table, step.visible_keys())
         mixed = launch("sparse_attention", queries, *paged, selected)
         heads = launch("value_up", mixed.view(len(x), -1), weights["value_up"])
-        output: Tensor = launch("o_proj", heads, weights["o_proj"], residual)
-        return output
+        return output(launch, heads, weights, residual)

@@ -30,8 +30,6 @@ from zoo_deepseek_v3_2.moe import MixtureOfExperts
 class WithMtp(Decoder):
     """The last of `layers` is the MTP layer. It is accounted for even when it does not run."""
 
-    drafting: bool
-
     @property
     def _prefix(self) -> str:
         return f"model.layers.{self.config.num_hidden_layers}"
@@ -48,12 +46,12 @@ class WithMtp(Decoder):
         }
         mtp = {f"{self._prefix}.{name}.weight": stored for name, stored in own.items()}
         mtp |= self.layer_layout(self.layers[-1], self.config.num_hidden_layers)
-        optional = not self.drafting
+        optional = not self.spec.drafting
         return super().layout() | {name: replace(s, optional=optional) for name, s in mtp.items()}
 
     def weights(self, checkpoint: Checkpoint, part: Part) -> Tensors:
         def read(name: str) -> Tensor:
-            return checkpoint.read(f"{self._prefix}.{name}.weight", self.dtype)
+            return checkpoint.read(f"{self._prefix}.{name}.weight", self.spec.dtype)
 
         def norm(name: str) -> Tensor:
             return checkpoint.read(f"{name}.weight", torch.float32)[None]
@@ -76,13 +74,13 @@ class WithMtp(Decoder):
         return super().weights(checkpoint, part)
 
     def kernels(self) -> dict[str, Kernel]:
-        width = self.config.hidden_size
-        if not self.drafting:
-            return Decoder(self.config, self.dtype, self.layers[:-1]).kernels()
+        width, dtype = self.config.hidden_size, self.spec.dtype
+        if not self.spec.drafting:
+            return Decoder(self.config, self.spec, self.layers[:-1]).kernels()
         return super().kernels() | {
             "draft_final_norm": rms_norm(width, self.config.rms_norm_eps, torch.float32),
-            "draft_token_proj": linear(width, width, self.dtype),
-            "draft_hidden_proj": linear_residual(width, width, self.dtype),
+            "draft_token_proj": linear(width, width, dtype),
+            "draft_hidden_proj": linear_residual(width, width, dtype),
         }
 
     def runner(self, launch: Launcher) -> Runner:
@@ -104,11 +102,11 @@ class _DraftingRunner(DecoderRunner):
 
 
 def decoder(spec: Spec) -> Decoder:
-    config, dtype = spec.parse(DeepseekV32Config), spec.dtype
-    attention = SparseLatentAttention(config, dtype)
-    moe = Layer(attention, MixtureOfExperts(config, dtype), "moe")
-    dense = Layer(attention, GatedMlp(config.hidden_size, config.intermediate_size, dtype), "dense")
+    config = spec.parse(DeepseekV32Config)
+    attention = SparseLatentAttention(config, spec)
+    moe = Layer(attention, MixtureOfExperts(config, spec), "moe")
+    dense = Layer(attention, GatedMlp(config.hidden_size, config.intermediate_size, spec), "dense")
     layers = [dense if config.is_dense(n) else moe for n in range(config.num_hidden_layers)]
     if config.num_nextn_predict_layers:
-        return WithMtp(config, dtype, [*layers, moe], spec.drafting)
-    return Decoder(config, dtype, layers)
+        return WithMtp(config, spec, [*layers, moe])
+    return Decoder(config, spec, layers)

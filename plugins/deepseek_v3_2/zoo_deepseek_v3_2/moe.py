@@ -1,6 +1,7 @@
 """The mixture of experts: group-limited sigmoid routing, routed experts and a shared one."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from zoo_core.ops import GatedMlp, RoutedExperts
 from zoo_core.ops.linear import linear
 from zoo_core.ops.routing import routing_weights, sigmoid
-from zoo_core.plugin import Cache, Checkpoint, Kernel, Launcher, Step, Stored, Tensors, matrix
+from zoo_core.plugin import Cache, Checkpoint, Kernel, Launcher, Spec, Step, Stored, Tensors, matrix
 from zoo_deepseek_v3_2.config import DeepseekV32Config
 from zoo_deepseek_v3_2.kernels import router
 
@@ -16,19 +17,19 @@ from zoo_deepseek_v3_2.kernels import router
 @dataclass(frozen=True)
 class MixtureOfExperts:
     config: DeepseekV32Config
-    dtype: torch.dtype
+    spec: Spec
 
-    @property
+    @cached_property
     def _routed(self) -> RoutedExperts:
         c = self.config
-        expert = GatedMlp(c.hidden_size, c.moe_intermediate_size, self.dtype)
+        expert = GatedMlp(c.hidden_size, c.moe_intermediate_size, self.spec)
         return RoutedExperts(expert, c.n_routed_experts, c.num_experts_per_tok)
 
-    @property
+    @cached_property
     def _shared(self) -> GatedMlp:
         c = self.config
         return GatedMlp(
-            c.hidden_size, c.moe_intermediate_size * c.n_shared_experts, self.dtype, "shared"
+            c.hidden_size, c.moe_intermediate_size * c.n_shared_experts, self.spec, "shared"
         )
 
     def layout(self, prefix: str) -> dict[str, Stored]:
@@ -43,7 +44,7 @@ class MixtureOfExperts:
     def weights(self, checkpoint: Checkpoint, prefix: str) -> Tensors:
         bias = checkpoint.read(f"{prefix}.gate.e_score_correction_bias", torch.float32)
         return {
-            "router": checkpoint.read(f"{prefix}.gate.weight", self.dtype),
+            "router": checkpoint.read(f"{prefix}.gate.weight", self.spec.dtype),
             "router_bias": bias[None],
             "group_of": (torch.arange(len(bias)) // self.config.group_size).float()[None],
             **self._shared.weights(checkpoint, f"{prefix}.shared_experts"),
@@ -53,7 +54,7 @@ class MixtureOfExperts:
     def kernels(self) -> dict[str, Kernel]:
         c = self.config
         return {
-            "router": linear(c.hidden_size, c.n_routed_experts, self.dtype),
+            "router": linear(c.hidden_size, c.n_routed_experts, self.spec.dtype),
             "choose_groups": router.choose_groups(c),
             "choose_experts": router.choose_experts(c),
             "routing_weights": routing_weights(

@@ -20,15 +20,18 @@ from zoo_core.reference import (
     streamed_model,
 )
 
+_NEVER_INT8 = ("indexer", "kv_b_proj")
+
 
 def reference(
     folder: Path,
     sequences: Sequence[Sequence[int]],
     layers: int,
     next_tokens: Sequence[Sequence[int]] | None,
+    int8: bool,
 ) -> Reference:
     tensors = StoredTensors(folder)
-    main = _run(tensors, layers, sequences)
+    main = _run(tensors, layers, sequences, int8)
     if next_tokens is None:
         return main
     prefix = f"model.layers.{tensors.config['num_hidden_layers']}."
@@ -50,7 +53,7 @@ def reference(
     hidden = norm(main.final_stream, "model.norm")
     both = torch.cat([norm(embedded, f"{prefix}enorm"), norm(hidden, f"{prefix}hnorm")], dim=-1)
     joined = both @ tensors[f"{prefix}eh_proj.weight"].T
-    return replace(main, draft=_run(draft, 1, next_tokens, joined))
+    return replace(main, draft=_run(draft, 1, next_tokens, int8, joined))
 
 
 def _draft_name(prefix: str, name: str) -> str | None:
@@ -67,12 +70,13 @@ def _run(
     tensors: StoredTensors,
     layers: int,
     sequences: Sequence[Sequence[int]],
+    int8: bool,
     inputs: Tensor | None = None,
 ) -> Reference:
-    model, log = streamed_model(tensors, layers), SelectionLog()
+    model, log = streamed_model(tensors, layers, int8, _NEVER_INT8), SelectionLog()
     for number, layer in enumerate(model.model.layers):
         if hasattr(layer.mlp, "experts"):
-            stream_experts(layer.mlp.experts, tensors, f"model.layers.{number}.mlp.experts")
+            stream_experts(layer.mlp.experts, tensors, f"model.layers.{number}.mlp.experts", int8)
             _watch_router(layer.mlp.gate, number, log)
     with log.watching_top_k(modeling, [layer.self_attn.indexer for layer in model.model.layers]):
         return pre_norm_reference(model, sequences, log, inputs=inputs)

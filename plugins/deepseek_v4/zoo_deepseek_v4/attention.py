@@ -5,7 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from zoo_core.ops.linear import grouped_linear, linear
+from zoo_core.ops import Projection
+from zoo_core.ops.linear import grouped_linear
 from zoo_core.ops.norm import rms_norm
 from zoo_core.ops.rope import inverse_rope_angles, pairs_to_halves, rope_angles
 from zoo_core.ops.selection import gather_tile
@@ -15,6 +16,7 @@ from zoo_core.plugin import (
     Checkpoint,
     Kernel,
     Launcher,
+    Spec,
     Step,
     Stored,
     Tensors,
@@ -32,8 +34,9 @@ _HEAVY_TILE = 64  # entries: 8,192 tokens at the published ratio
 
 
 class WindowedAttention:
-    def __init__(self, config: DeepseekV4Config, dtype: torch.dtype, kind: Attention) -> None:
-        self.config, self.dtype, self.kind = config, dtype, kind
+    def __init__(self, config: DeepseekV4Config, spec: Spec, kind: Attention) -> None:
+        c, dtype = config, spec.dtype
+        self.config, self.spec, self.dtype, self.kind = config, spec, dtype, kind
         self.name = {SLIDING: "window", SPARSE: "sparse", HEAVY: "heavy"}[kind]
         self.ring = WindowRing(config.sliding_window)
         self.indexer = Indexer(config, dtype) if kind == SPARSE else None
@@ -41,6 +44,15 @@ class WindowedAttention:
             None if kind == SLIDING else Compressor(config, dtype, kind, config.head_dim, self.name)
         )
         self._group_width = config.num_attention_heads * config.head_dim // config.o_groups
+        self._groups = spec.ranks.part_or_copy(c.o_groups, "o_groups")
+        self._heads = self._groups * c.num_attention_heads // c.o_groups
+        # Ranks that keep copies of one group's heads each make a part of its outputs.
+        outputs = spec.ranks.part(c.o_groups * c.o_lora_rank, "o_groups times o_lora_rank")
+        self._group_outputs = outputs // self._groups
+        self._q_down = Projection("q_down", c.hidden_size, c.q_lora_rank, spec)
+        self._q_up = Projection("q_up", c.q_lora_rank, self._heads * c.head_dim, spec)
+        self._kv_proj = Projection("kv_proj", c.hidden_size, c.head_dim, spec)
+        self._o_up = Projection("o_up", c.o_groups * c.o_lora_rank, c.hidden_size, spec, "inputs")
 
     def _helpers(self) -> dict[str, Compressor | Indexer]:
         helpers = {"compressor": self.compressor, "indexer": self.indexer}
@@ -69,9 +81,9 @@ class WindowedAttention:
         return layout
 
     def weights(self, checkpoint: Checkpoint, prefix: str) -> Tensors:
-        c = self.config
+        c, share = self.config, self.spec.ranks.share
 
-        def read(name: str, dtype: torch.dtype = self.dtype) -> Tensor:
+        def read(name: str, dtype: torch.dtype = self.spec.projection_dtype) -> Tensor:
             return checkpoint.read(f"{prefix}.{name}.weight", dtype)
 
         # The model turns adjacent pairs. The same reordering on every side of a head lets the
@@ -80,38 +92,39 @@ class WindowedAttention:
             by_head = tensor.view(-1, c.head_dim, *rest)
             return pairs_to_halves(by_head, 1, c.qk_rope_head_dim).view_as(tensor)
 
+        sinks = checkpoint.read(f"{prefix}.attn_sink", torch.float32)
         weights = {
-            "q_down": read("wq_a"),
+            **self._q_down.weights(read("wq_a")),
             "q_norm": read("q_norm", torch.float32)[None],
-            "q_up": halves(read("wq_b"), c.q_lora_rank),
-            "kv_proj": halves(read("wkv"), c.hidden_size),
+            **self._q_up.weights(halves(share(read("wq_b"), parts=c.o_groups), c.q_lora_rank)),
+            **self._kv_proj.weights(halves(read("wkv"), c.hidden_size)),
             "kv_norm": halves(read("kv_norm", torch.float32))[None],
-            "sinks": checkpoint.read(f"{prefix}.attn_sink", torch.float32)[:, None],
-            "o_down": halves(read("wo_a")),
-            "o_up": read("wo_b"),
+            "sinks": share(sinks, parts=c.o_groups)[:, None],
+            "o_down": halves(share(read("wo_a", self.dtype))),
+            **self._o_up.weights(read("wo_b")),
         }
         for name, helper in self._helpers().items():
             weights |= helper.weights(checkpoint, f"{prefix}.{name}")
         return weights
 
     def kernels(self) -> dict[str, Kernel]:
-        c, dtype, heads = self.config, self.dtype, self.config.num_attention_heads
+        c, dtype, heads = self.config, self.dtype, self._heads
         if self.compressor:
             tile = gather_tile(c.index_topk) if self.indexer else _HEAVY_TILE
-            attention = compressed_attention(c, self.compressor.ring.ratio, tile, dtype)
+            attention = compressed_attention(c, heads, self.compressor.ring.ratio, tile, dtype)
         else:
-            attention = window_attention(c, dtype)
+            attention = window_attention(c, heads, dtype)
         kernels = {
-            "q_down": linear(c.hidden_size, c.q_lora_rank, dtype),
+            **self._q_down.kernels(),
             "q_norm": rms_norm(c.q_lora_rank, c.rms_norm_eps, dtype),
-            "q_up": linear(c.q_lora_rank, heads * c.head_dim, dtype),
+            **self._q_up.kernels(),
             "queries": turned_queries(heads, c.head_dim, c.qk_rope_head_dim, c.rms_norm_eps, dtype),
-            "kv_proj": linear(c.hidden_size, c.head_dim, dtype),
+            **self._kv_proj.kernels(),
             "keys": turned_keys(c, dtype),
             "window_store": store_rows(c.head_dim, dtype),
             f"{self.name}_attention": attention,
-            "o_down": grouped_linear(c.o_groups, self._group_width, c.o_lora_rank, dtype),
-            "o_up": linear(c.o_groups * c.o_lora_rank, c.hidden_size, dtype),
+            "o_down": grouped_linear(self._groups, self._group_width, self._group_outputs, dtype),
+            **self._o_up.kernels(),
         }
         for helper in self._helpers().values():
             kernels |= helper.kernels()
@@ -130,12 +143,10 @@ class WindowedAttention:
     ) -> Tensor:
         c, rope, ring = self.config, self.config.rope(self.kind), caches["window"]
         angles, back = rope_angles(rope, step), inverse_rope_angles(rope, step)[:, 0]
-        q_latent = launch("q_norm", launch("q_down", x, weights["q_down"]), weights["q_norm"])
-        queries = launch("q_up", q_latent, weights["q_up"]).view(len(x), -1, c.head_dim)
+        q_latent = launch("q_norm", self._q_down(launch, x, weights), weights["q_norm"])
+        queries = self._q_up(launch, q_latent, weights).view(len(x), -1, c.head_dim)
         queries = launch("queries", queries, angles).flatten(0, 1)
-        keys = launch(
-            "keys", launch("kv_proj", x, weights["kv_proj"]), weights["kv_norm"], angles[:, 0]
-        )
+        keys = launch("keys", self._kv_proj(launch, x, weights), weights["kv_norm"], angles[:, 0])
         entries: tuple[Tensor, ...] = ()
         ratio, most = 1, 0
         if self.compressor:
@@ -166,8 +177,7 @@ class WindowedAttention:
                 heads,
             )
         grouped = launch("o_down", heads.view(len(x), -1), weights["o_down"])
-        output: Tensor = launch("o_up", grouped, weights["o_up"])
-        return output
+        return self._o_up(launch, grouped, weights)
 
 
 def _every_entry(step: Step, ratio: int) -> Tensor:

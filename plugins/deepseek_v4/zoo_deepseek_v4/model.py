@@ -1,7 +1,7 @@
 """DeepSeek V4: what it stores, and how its blocks are joined by hyper-connections."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -45,15 +45,16 @@ class Sublayer:
 
 class DeepseekV4:
     def __init__(self, spec: Spec) -> None:
-        self.config, self.dtype = spec.parse(DeepseekV4Config), spec.dtype
+        self.config, self.spec, self.dtype = spec.parse(DeepseekV4Config), spec, spec.dtype
         self.has_mtp = bool(self.config.num_nextn_predict_layers)
         self.drafting = spec.drafting and self.has_mtp
         self.head = HyperConnection(self.config, "hc_head")
+        self.sublayers = cache(self._sublayers)
 
-    def sublayers(self, layer: int) -> dict[str, Sublayer]:
+    def _sublayers(self, layer: int) -> dict[str, Sublayer]:
         c = self.config
-        attention = WindowedAttention(c, self.dtype, c.attention_of(layer))
-        experts = MixtureOfExperts(c, self.dtype, c.is_hashed(layer))
+        attention = WindowedAttention(c, self.spec, c.attention_of(layer))
+        experts = MixtureOfExperts(c, self.spec, c.is_hashed(layer))
         return {
             "attention": Sublayer("attn", attention, HyperConnection(c, "hc_attn")),
             "mlp": Sublayer("ffn", experts, HyperConnection(c, "hc_ffn")),
@@ -159,7 +160,7 @@ class _Runner(Runner):
         launch = self.launch
         x, mixes = sublayer.connection.read(launch, streams, weights)
         x = launch("norm", x, weights[f"{sublayer.stored_as}_norm"])
-        branch = sublayer.block(launch, x, weights, caches, step)
+        branch = self._model.spec.ranks.sum(sublayer.block(launch, x, weights, caches, step))
         launch.added(branch)
         return sublayer.connection.write(launch, branch, streams, mixes)
 

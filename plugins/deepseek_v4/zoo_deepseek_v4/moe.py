@@ -8,18 +8,25 @@ from torch import Tensor
 from zoo_core.ops import GatedMlp, RoutedExperts
 from zoo_core.ops.linear import linear
 from zoo_core.ops.routing import routing_weights
-from zoo_core.plugin import Cache, Checkpoint, Kernel, Launcher, Step, Stored, Tensors, matrix
+from zoo_core.plugin import Cache, Checkpoint, Kernel, Launcher, Spec, Step, Stored, Tensors, matrix
 from zoo_deepseek_v4.config import DeepseekV4Config
 from zoo_deepseek_v4.kernels import router
 
 
 class MixtureOfExperts:
-    def __init__(self, config: DeepseekV4Config, dtype: torch.dtype, hashed: bool) -> None:
-        self.config, self.dtype, self.hashed = config, dtype, hashed
+    def __init__(self, config: DeepseekV4Config, spec: Spec, hashed: bool) -> None:
+        self.config, self.dtype, self.hashed = config, spec.dtype, hashed
         self.name = "hash" if hashed else "learned"
         sizes = (config.hidden_size, config.moe_intermediate_size)
+        # The hyper-connection adds the residual.
         self.shared = GatedMlp(
-            *sizes, dtype, "shared", config.swiglu_limit, ("w1", "w3", "w2"), "fp8_e8m0"
+            *sizes,
+            spec,
+            "shared",
+            config.swiglu_limit,
+            ("w1", "w3", "w2"),
+            "fp8_e8m0",
+            residual=False,
         )
         expert = replace(self.shared, storage="fp4")
         self.routed = RoutedExperts(expert, config.n_routed_experts, config.num_experts_per_tok)
@@ -61,8 +68,6 @@ class MixtureOfExperts:
                 gain=c.routed_scaling_factor,
             ),
             **self.shared.kernels(),
-            # The hyper-connection adds the residual, so this takes none.
-            "shared_down": linear(c.moe_intermediate_size, c.hidden_size, self.dtype),
             **self.routed.kernels(),
         }
 
@@ -79,6 +84,5 @@ class MixtureOfExperts:
             picks = launch("choose_experts", logits, weights["choice"])
             launch.selected("experts", picks)
         shares = launch("routing_weights", logits, picks)
-        inner = self.shared.activations(launch, x, weights)
-        shared = launch("shared_down", inner, weights["shared_down"])
+        shared = self.shared.branch(launch, x, weights)
         return self.routed(launch, x, shared, picks, shares, weights)

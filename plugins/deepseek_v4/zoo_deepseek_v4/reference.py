@@ -19,6 +19,7 @@ from zoo_core.reference import (
     streamed_model,
 )
 
+_NEVER_INT8 = ("compressor", "o_a_proj")
 # From a stored name, published or saved, to transformers' module; applied in order.
 _RENAMES = [
     (r"^model\.", ""),
@@ -66,8 +67,9 @@ def reference(
     sequences: Sequence[Sequence[int]],
     layers: int,
     next_tokens: Sequence[Sequence[int]] | None,
+    int8: bool,
 ) -> Reference:
-    main = _run(StoredTensors(folder, _module_name), layers, sequences)
+    main = _run(StoredTensors(folder, _module_name), layers, sequences, int8)
     if next_tokens is None:
         return main
     kinds: dict[str, Any] = {"layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"]}
@@ -82,18 +84,19 @@ def reference(
     embedded = draft.stored("model.embed_tokens.weight")[list(chain(*next_tokens))].float()
     streams = main.final_stream.view(len(embedded), -1, embedded.shape[1])
     joined = projected(streams, "h") + projected(embedded, "e")[:, None]
-    return replace(main, draft=_run(draft, 1, next_tokens, joined))
+    return replace(main, draft=_run(draft, 1, next_tokens, int8, joined))
 
 
 def _run(
     tensors: StoredTensors,
     layers: int,
     sequences: Sequence[Sequence[int]],
+    int8: bool,
     inputs: Tensor | None = None,
 ) -> Reference:
-    model, log = streamed_model(tensors, layers), SelectionLog()
+    model, log = streamed_model(tensors, layers, int8, _NEVER_INT8), SelectionLog()
     for number, layer in enumerate(model.model.layers):
-        stream_experts(layer.mlp.experts, tensors, f"model.layers.{number}.mlp.experts")
+        stream_experts(layer.mlp.experts, tensors, f"model.layers.{number}.mlp.experts", int8)
         if not layer.mlp.is_hash:
             _watch_router(layer.mlp.gate, number, log)
     compressors = [layer.self_attn.compressor for layer in model.model.layers]

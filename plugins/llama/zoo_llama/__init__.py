@@ -23,7 +23,7 @@ def _decoder(spec: plugin.Spec) -> Decoder:
 
 @hookimpl
 def list_models() -> Family:
-    return Family(model_types=["llama"], models=MODELS)
+    return Family(model_types=["llama"], models=MODELS, supports=["w8a8", "tensor-parallel"])
 
 
 @hookimpl
@@ -50,8 +50,8 @@ def runner_for(spec: plugin.Spec, launch: plugin.Launcher) -> plugin.Runner:
 
 @hookimpl
 def reference_forward(
-    folder: Path, sequences: Sequence[Sequence[int]], layers: int
+    folder: Path, sequences: Sequence[Sequence[int]], layers: int, int8: bool
 ) -> plugin.Reference:
     from zoo_core.reference import StoredTensors, pre_norm_reference, streamed_model
 
-    return pre_norm_reference(streamed_model(StoredTensors(folder), layers), sequences)
+    return pre_norm_reference(streamed_model(StoredTensors(folder), layers, int8), sequences)

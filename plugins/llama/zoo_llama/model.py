@@ -13,7 +13,7 @@ class LlamaConfig(GroupedQueryConfig, frozen=True):
 def decoder(spec: Spec) -> Decoder:
     config = spec.parse(LlamaConfig)
     layer = Layer(
-        attention=GroupedQueryAttention(config, spec.dtype),
-        mlp=GatedMlp(config.hidden_size, config.intermediate_size, spec.dtype),
+        attention=GroupedQueryAttention(config, spec),
+        mlp=GatedMlp(config.hidden_size, config.intermediate_size, spec),
     )
-    return Decoder(config, spec.dtype, [layer] * config.num_hidden_layers)
+    return Decoder(config, spec, [layer] * config.num_hidden_layers)

@@ -18,7 +18,7 @@ class Qwen3Config(GroupedQueryConfig, frozen=True):
 def decoder(spec: Spec) -> Decoder:
     config = spec.parse(Qwen3Config)
     layer = Layer(
-        attention=GroupedQueryAttention(config, spec.dtype, head_norm=True),
-        mlp=GatedMlp(config.hidden_size, config.intermediate_size, spec.dtype),
+        attention=GroupedQueryAttention(config, spec, head_norm=True),
+        mlp=GatedMlp(config.hidden_size, config.intermediate_size, spec),
     )
-    return Decoder(config, spec.dtype, [layer] * config.num_hidden_layers)
+    return Decoder(config, spec, [layer] * config.num_hidden_layers)

@@ -55,12 +55,12 @@ def mla_latents(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
     return mla_latents
 
 
-def mla_queries(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
+def mla_queries(config: DeepseekV32Config, heads: int, dtype: torch.dtype) -> Kernel:
     """(queries, the key half of kv_b_proj transposed, angles) -> queries for the cached rows.
 
     Absorbing the key projection into the query means that the cache is never expanded.
     """
-    element, heads, kv_rank = pypto_dtype(dtype), config.num_attention_heads, config.kv_lora_rank
+    element, kv_rank = pypto_dtype(dtype), config.kv_lora_rank
     plain_dim, rope_dim = config.qk_nope_head_dim, config.qk_rope_head_dim
     columns = Columns(task=min(kv_rank, 256), block=kv_rank)
 
@@ -87,12 +87,12 @@ def mla_queries(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
     return mla_queries
 
 
-def sparse_attention(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
+def sparse_attention(config: DeepseekV32Config, heads: int, dtype: torch.dtype) -> Kernel:
     """(queries, cache, block table, `Step.visible_keys`, selected positions) -> mixed latents.
 
     Only the selected rows of the cache are read. Queries and output have a row a head.
     """
-    element, heads, kv_rank = pypto_dtype(dtype), config.num_attention_heads, config.kv_lora_rank
+    element, kv_rank = pypto_dtype(dtype), config.kv_lora_rank
     width, top_k, scale = kv_rank + config.qk_rope_head_dim, config.index_topk, config.softmax_scale
     tile, context = gather_tile(top_k), config.context_limit
 

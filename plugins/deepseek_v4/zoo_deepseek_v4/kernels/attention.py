@@ -43,9 +43,9 @@ def _finished(softmax: OnlineSoftmax, mix: Tile, total: Tile, sinks: Tile, angle
     return rotate_back(mix / (total + softmax.weight_of(sinks)), angles)
 
 
-def window_attention(config: DeepseekV4Config, dtype: torch.dtype) -> Kernel:
+def window_attention(config: DeepseekV4Config, heads: int, dtype: torch.dtype) -> Kernel:
     """(queries, ring, tokens, sinks, inverse angles, out)."""
-    element, heads, dim = pypto_dtype(dtype), config.num_attention_heads, config.head_dim
+    element, dim = pypto_dtype(dtype), config.head_dim
     window, rope_dim = config.sliding_window, config.qk_rope_head_dim
 
     @pypto.frontend.jit(**tuned())
@@ -68,13 +68,13 @@ def window_attention(config: DeepseekV4Config, dtype: torch.dtype) -> Kernel:
 
 
 def compressed_attention(
-    config: DeepseekV4Config, ratio: int, tile: int, dtype: torch.dtype
+    config: DeepseekV4Config, heads: int, ratio: int, tile: int, dtype: torch.dtype
 ) -> Kernel:
     """(queries, ring, tokens, sinks, inverse angles, cache, block table, selected entries, out).
 
     The first tile of keys is the window. The others gather `tile` selected entries each.
     """
-    element, heads, dim = pypto_dtype(dtype), config.num_attention_heads, config.head_dim
+    element, dim = pypto_dtype(dtype), config.head_dim
     window, rope_dim, context = config.sliding_window, config.qk_rope_head_dim, config.context_limit
 
     @pypto.frontend.jit(**tuned())
