@@ -40,9 +40,10 @@ def test_a_broken_plugin_harms_no_other(plugin):
     ]
     registry = Registry(points)
     assert [model.name for _, model in registry.models()] == ["smollm2-135m"]
-    assert "no_such_module" in registry.broken["absent"]
-    assert "build_kernals" in registry.broken["misspelt"]
-    assert "checkpoint_layout" in registry.broken["partial"]
+    reasons = {broken.distribution: broken.reason for broken in registry.broken}
+    assert "no_such_module" in reasons["absent"]
+    assert "build_kernals (did you mean build_kernels?)" in reasons["misspelt"]
+    assert "checkpoint_layout" in reasons["partial"]
 
 
 def test_two_plugins_that_claim_one_model_are_both_named(plugin):

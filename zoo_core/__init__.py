@@ -6,11 +6,21 @@ from typing import TYPE_CHECKING, Any
 from zoo_core.catalog import Family, NamedModel
 from zoo_core.errors import ZooError
 from zoo_core.hookspecs import hookimpl
+from zoo_core.model_hooks import ModelHooks
 
 if TYPE_CHECKING:
     from zoo_core.api import launch, load, validate
 
-__all__ = ["Family", "NamedModel", "ZooError", "hookimpl", "launch", "load", "validate"]
+__all__ = [
+    "Family",
+    "ModelHooks",
+    "NamedModel",
+    "ZooError",
+    "hookimpl",
+    "launch",
+    "load",
+    "validate",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,11 +11,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from zoo_core.build import Build
-from zoo_core.checkpoint.synthetic import write_synthetic
-from zoo_core.network import Network
-from zoo_core.platforms import Emu
-from zoo_core.registry import Registry
+from zoo_core.testing import synthetic_checkpoint
 
 FP8_NAMES = re.compile(r"\.(\w*(?<!weights)_proj\w*|w[qko]\w*|w[123])\.weight$")
 TINY_QWEN3 = {
@@ -139,10 +135,7 @@ def save_published(folder, config, *, quantized=True, speculative=None, **change
     config = {**config, **changes}
     if quantized:
         config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    plugin = Registry().serving(config["model_type"])
-    network = Network(plugin, config, Build("float32", speculative), Emu())
-    folder.mkdir(exist_ok=True)
-    write_synthetic(folder, config, network.layout, 0, network.config.fp8_block)
+    synthetic_checkpoint(folder, config, speculative=speculative)
     (shard,) = folder.glob("*.safetensors")
     shard.rename(folder / "model.safetensors")
     (folder / "model.safetensors.index.json").unlink()

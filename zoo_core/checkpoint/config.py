@@ -1,6 +1,6 @@
 """config.json, checked: the keys that decoders share."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -55,6 +55,13 @@ def _describe(problem: Mapping[str, Any]) -> str:
     return f"{key} is {problem['input']!r}, but {problem['msg'].replace('Input', 'it', 1)}"
 
 
+def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A multimodal checkpoint keeps its language model's settings in `text_config`."""
+    text = config.get("text_config")
+    own = {key: value for key, value in config.items() if key != "text_config"}
+    return {**own, **(text if isinstance(text, Mapping) else {})}
+
+
 class Quantization(pydantic.BaseModel, frozen=True):
     quant_method: Literal["fp8"]
     weight_block_size: tuple[Size, Size] = (128, 128)
@@ -74,8 +81,7 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _unify_spellings(cls, config: Mapping[str, Any]) -> dict[str, Any]:
-        text = config.get("text_config")
-        merged = {**config, **(text if isinstance(text, Mapping) else {})}
+        merged = flattened(config)
         rope = merged.get("rope_scaling") or merged.get("rope_parameters") or {}
         if isinstance(rope, Mapping):
             inherited = {
@@ -94,6 +100,11 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
     @property
     def fp8_block(self) -> tuple[int, int] | None:
         return self.quantization_config.weight_block_size if self.quantization_config else None
+
+    @property
+    def end_tokens(self) -> Collection[int]:
+        """Ids that stop generation, beyond those that the checkpoint's files name."""
+        return ()
 
     @property
     def context_limit(self) -> int:

@@ -47,6 +47,7 @@ class Tokenizer:
                 cause = first_line(error)
                 raise ZooError(f"cannot load the tokenizer in {folder}: {cause}") from error
         self.size: int = max(self._tokenizer.get_vocab().values()) + 1
+        self.end_tokens: set[int] = {self._tokenizer.eos_token_id} - {None}
         self._tokenizer.chat_template = self._tokenizer.chat_template or template
         self._backend = self._tokenizer.backend_tokenizer
         self._backend.no_truncation()

@@ -2,15 +2,18 @@
 
 from dataclasses import asdict
 from importlib.metadata import version
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from zoo_core.cli import options, render, terminal
+from zoo_core.cli.doctor import doctor
 from zoo_core.cli.profile import profile
 from zoo_core.cli.run import run
-from zoo_core.registry import Registry
+from zoo_core.cli.serve import serve
+from zoo_core.registry import BrokenPlugin, Plugin, Registry
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True)
 
@@ -32,6 +35,8 @@ def zoo(
 
 app.command()(run)
 app.command()(profile)
+app.command()(serve)
+app.command()(doctor)
 
 
 @app.command("list")
@@ -51,6 +56,41 @@ def list_models(json: options.Json = False) -> None:
         terminal.table(["model", "plugin", "weights on the hub"], rows)
     else:
         terminal.say("No models: each family is a plugin, and none is installed.")
+
+
+@app.command()
+def plugins(json: options.Json = False) -> None:
+    """List the installed plugins, and why any did not load."""
+    registry = Registry()
+    found: list[Plugin | BrokenPlugin] = [*registry.plugins, *registry.broken]
+    rows: list[dict[str, Any]] = [
+        {
+            "name": plugin.distribution,
+            "version": plugin.version,
+            "status": "ok" if isinstance(plugin, Plugin) else "broken",
+            "reason": None if isinstance(plugin, Plugin) else plugin.reason,
+            "model_types": [*plugin.family.model_types] if isinstance(plugin, Plugin) else [],
+            "models": [model.name for owner, model in registry.models() if owner is plugin],
+        }
+        for plugin in found
+    ]
+    if json:
+        terminal.print_json(rows)
+    else:
+        render.plugins(rows)
+
+
+@app.command()
+def new_plugin(
+    name: Annotated[str, Argument(help="Lower-case letters and digits, joined by hyphens.")],
+) -> None:
+    """Write ./zoo-NAME: a small plugin that validates as it is."""
+    from zoo_core.scaffold import write_plugin
+
+    folder = write_plugin(name, Path())
+    terminal.say(f"Wrote {folder}. Its README says what to change. First:")
+    terminal.say(f"  pip install -e ./{folder}")
+    terminal.say(f"  zoo run {folder.name.removeprefix('zoo-')}-tiny --validate")
 
 
 @app.command()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal as size
 from rich.text import Text
@@ -110,6 +110,17 @@ def end_of_completion(completion: Completion) -> None:
         warn(f"MTP: {completion.accepted} of {completion.drafted} drafts accepted ({rate:.0%})")
     if completion.finish_reason == "length":
         warn(f"Cut off after {len(completion.token_ids)} tokens, by --max-tokens or the context.")
+
+
+def plugins(rows: list[dict[str, Any]]) -> None:
+    def cells(row: dict[str, Any]) -> list[str]:
+        offer = row["reason"] or ", ".join(row["models"])
+        return [row["name"], row["version"], row["status"], ", ".join(row["model_types"]), offer]
+
+    if rows:
+        table(["plugin", "version", "status", "model_type", "models, or why not"], map(cells, rows))
+    else:
+        say("No plugin is installed. `zoo new-plugin NAME` starts one.")
 
 
 def description(model: Description) -> None:

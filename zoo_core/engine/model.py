@@ -100,9 +100,8 @@ class Model:
 
     def _reserve_for(self, requests: list[Request]) -> None:
         needs = [pages_for(request.length_limit) for request in requests]
-        page, slot = (max(self._engine.network.cache_bytes(*one), 1) for one in [(1, 0), (0, 1)])
-        pages = max([min(sum(needs), _POOL_BYTES // page), *needs])
-        self._engine.reserve(pages, min(len(requests), max(1, _POOL_BYTES // slot)))
+        affordable = _POOL_BYTES // max(self._engine.network.cache_bytes(1, 0), 1)
+        self._engine.reserve(max([min(sum(needs), affordable), *needs]), len(requests))
 
     def _finish(self, requests: list[Request], on_text: Callable[[int, str], None] | None) -> None:
         scheduler, numbers = self._engine.scheduler, {r: n for n, r in enumerate(requests)}

@@ -1,17 +1,31 @@
 """Import pypto without its side effects on the process."""
 
-import importlib
+import importlib.util
 import logging
 import os
 import sys
+from pathlib import Path
 
 from zoo_core.cache import cache_dir
 from zoo_core.errors import ZooError, first_line
+
+_INSTALL = "pip install pypto==0.2.0"
+
+
+def _refuse_the_other_pypto() -> None:
+    found = importlib.util.find_spec("pypto")
+    for folder in map(Path, (found and found.submodule_search_locations) or ()):
+        if any(folder.glob("language*")) and not (folder / "frontend").exists():
+            raise ZooError(
+                f"{folder} is the other project named pypto (hw-native-sys, with pypto.language), "
+                f"and zoo needs CANN's. Remove it, or use another environment, then: {_INSTALL}"
+            )
 
 
 def import_pypto() -> None:
     if "pypto" in sys.modules:
         return
+    _refuse_the_other_pypto()
     # pypto calls logging.basicConfig(DEBUG), which does nothing while the root has a handler.
     placeholder = logging.NullHandler()
     logging.root.addHandler(placeholder)
@@ -24,9 +38,7 @@ def import_pypto() -> None:
     try:
         importlib.import_module("pypto")
     except (ImportError, OSError) as error:
-        raise ZooError(
-            f"cannot import pypto: {first_line(error)}. zoo needs pypto 0.2.0 from PyPI."
-        ) from error
+        raise ZooError(f"cannot import pypto: {first_line(error)}. Run: {_INSTALL}") from error
     finally:
         logging.root.removeHandler(placeholder)
         for name in added:

@@ -57,7 +57,7 @@ def follow(store: dist.Store, index: int, card: int, *, local: bool) -> int:
         known = isinstance(error, ZooError)
         message = str(error) if known else f"{type(error).__name__}: {first_line(error)}"
         report = pickle.dumps((isinstance(error, KernelError), message))
-        store.set(f"error/{index}", report)  # type: ignore[arg-type]
+        store.set(f"error/{index}", report)
         return 2
     return 0
 

@@ -41,9 +41,8 @@ class Link:
             backend: Any = dist.ProcessGroupGloo
             if not local:
                 return backend(dist.PrefixStore(name, store), index, count, timeout)
-            options = (
-                backend._Options()
-            )  # the only way to keep it off the machine's other addresses
+            # The only way to keep it off the machine's other addresses.
+            options = backend._Options()
             options._devices = [backend.create_device(hostname="127.0.0.1")]
             options._timeout = timeout
             return backend(dist.PrefixStore(name, store), index, count, options)

@@ -31,7 +31,7 @@ class Team:
         try:
             local = launched_rank() is None
             self._store = self._spawn() if local else launchers_store()
-            self._store.set("setup", pickle.dumps(setup))  # type: ignore[arg-type]
+            self._store.set("setup", pickle.dumps(setup))
             self._await_ready()
             self.link = Link(self._store, 0, self._count, device, local)
         except BaseException:

@@ -9,6 +9,7 @@ from typing import Any
 
 from zoo_core import progress
 from zoo_core.build import Build
+from zoo_core.checkpoint.config import flattened
 from zoo_core.checkpoint.hub import Repository
 from zoo_core.errors import ZooError
 from zoo_core.platforms import Platform
@@ -29,12 +30,12 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
     with prepared(source, platform, settings) as run:
         network, layers, work = run.network, run.layers, run.workload
         reference = _reference(run, settings)
-        # The gate's limits are for a trained model's logits, which a part of one does not give.
-        gated = run.trained and layers == len(network.layers)
+        # The gate's limits are for BF16's rounding of a whole, trained model's logits.
+        gated = run.trained and layers == len(network.layers) and not network.spec.int8
         checks = Comparison(network, run.checkpoint, work, reference, run.only).checks(
             trained=gated
         )
-    published = source.named.config if source.named else source.config
+    published = flattened(source.named.config if source.named else source.config)
     report = Report(
         model=source.name,
         plugin=source.plugin.distribution,
@@ -43,7 +44,9 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
         quantization=settings.build.quantization,
         tensor_parallel_size=settings.build.tensor_parallel_size,
         weights=str(source.weights or "synthetic"),
-        reductions=_reductions(published, {**network.spec.config, DEPTH: layers}, source),
+        reductions=_reductions(
+            published, {**flattened(network.spec.config), DEPTH: layers}, source
+        ),
         inputs=Inputs(
             kind="text" if run.trained else "random ids",
             prompt_lengths=work.prompt_lengths,

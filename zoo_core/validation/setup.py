@@ -9,6 +9,7 @@ from typing import Any
 from zoo_core.arguments import checked_seed, whole_number
 from zoo_core.build import Build
 from zoo_core.cache import scratch_dir
+from zoo_core.checkpoint.config import flattened
 from zoo_core.checkpoint.reader import Checkpoint
 from zoo_core.checkpoint.synthetic import write_synthetic
 from zoo_core.checkpoint.tokenizer import Tokenizer, has_tokenizer
@@ -67,7 +68,7 @@ def prepared(source: Source, platform: Platform, settings: Settings) -> Iterator
     depth = len(network.layers)
     layers = depth if settings.layers is None else whole_number("layers", settings.layers, 1, depth)
     if source.weights is None and source.named:
-        reduced = {**source.config, **source.named.reductions}
+        reduced = {**flattened(source.config), **source.named.reductions}
         layers = reduced[DEPTH] if settings.layers is None else layers
         network = new_network(source.plugin, _with_depth(reduced, layers), settings.build, platform)
     lengths, decode_steps = _lengths(settings, network.config.context_limit)

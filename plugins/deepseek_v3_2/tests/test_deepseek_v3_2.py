@@ -10,16 +10,19 @@ from support.checkpoints import (
     quantize_fp8,
     random_ids,
     save_checkpoint,
-    save_published,
     transformers_greedy,
     transformers_logits,
 )
 from support.deepseek import TINY_V32
-from support.kernels import assert_every_kernel_is_sound, captured_calls
 
 import zoo_core
 import zoo_deepseek_v3_2.model  # so that planted bugs reach its imports
+from zoo_core.build import Build
+from zoo_core.network import Network
 from zoo_core.platforms import Emu
+from zoo_core.source import resolve
+from zoo_core.testing import Conformance
+from zoo_core.testing.calls import captured_calls
 
 PLUGIN = zoo_deepseek_v3_2.__name__
 GEOMETRIES = {
@@ -49,6 +52,15 @@ GEOMETRIES = {
         "moe_intermediate_size": 160,
     },
 }
+
+
+class TestConformance(Conformance):
+    plugin = "zoo-deepseek-v3-2"
+    # A dense layer, then MTP's experts.
+    config = TINY_V32 | {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}
+    compiled = ("deepseek-v3.2",)
+    speculative = "mtp"
+    ranks = (2, 4)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +93,10 @@ def test_a_top_k_of_more_than_one_tile(tmp_path, platform):
 
 
 def test_attention_reads_only_the_selected_positions(fp8):
-    calls = captured_calls(fp8, "float32", [random_ids(100)])
+    source = resolve(fp8)
+    calls = captured_calls(
+        Network(source.plugin, source.config, Build("float32"), Emu()), fp8, [100]
+    )
     call = next(call for name, call in calls if name == "sparse_attention")
     _, cache, _, _, selected, out = call.tensors
     Emu().run(call)
@@ -167,20 +182,5 @@ def test_the_mtp_layer_is_accounted_for(zoo, fp8, tmp_path):
     assert zoo_core.load(folder).logits([1]).shape == (1, 256)
 
 
-def test_every_kernel_agrees_with_sim_and_survives_lowering(tmp_path):
-    changes = {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}  # dense, then MTP's experts
-    save_published(tmp_path, TINY_V32, speculative="mtp", **changes)
-    assert_every_kernel_is_sound(tmp_path, "bfloat16", [random_ids(19), random_ids(3)], "mtp")
-
-
 def test_published_size(zoo):
     assert json.loads(zoo("info", "deepseek-v3.2", "--json")[1])["parameters"] == 671_877_944_064
-
-
-def test_every_kernel_compiles_at_the_published_sizes(zoo):
-    status, out, err = zoo(
-        "run", "deepseek-v3.2", "--compile-only", "--speculative", "mtp", "--json"
-    )
-    assert status == 0, err
-    compiled = {kernel["name"] for kernel in json.loads(out)["kernels"]}
-    assert compiled > set(json.loads(zoo("info", "deepseek-v3.2", "--json")[1])["kernels"])

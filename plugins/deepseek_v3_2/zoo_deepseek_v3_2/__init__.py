@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from zoo_core import Family, hookimpl
+from zoo_core import Family, ModelHooks, hookimpl
 from zoo_deepseek_v3_2.published import CHAT_TEMPLATE, MODELS
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Sequence
     from pathlib import Path
 
-    from zoo_core import plugin
-    from zoo_core.ops import Decoder
+    from zoo_core.plugin import Reference
 
-
-def _decoder(spec: plugin.Spec) -> Decoder:
-    from zoo_deepseek_v3_2.model import decoder
-
-    return decoder(spec)
+_model = ModelHooks("zoo_deepseek_v3_2.model:decoder")
+checkpoint_layout = _model.checkpoint_layout
+build_kernels = _model.build_kernels
+load_weights = _model.load_weights
+runner_for = _model.runner_for
 
 
 @hookimpl
@@ -32,35 +31,13 @@ def list_models() -> Family:
 
 
 @hookimpl
-def checkpoint_layout(spec: plugin.Spec) -> plugin.Layout:
-    return _decoder(spec).layout()
-
-
-@hookimpl
-def build_kernels(spec: plugin.Spec) -> Mapping[str, plugin.Kernel]:
-    return _decoder(spec).kernels()
-
-
-@hookimpl
-def load_weights(
-    spec: plugin.Spec, checkpoint: plugin.Checkpoint, part: plugin.Part
-) -> plugin.Tensors:
-    return _decoder(spec).weights(checkpoint, part)
-
-
-@hookimpl
-def runner_for(spec: plugin.Spec, launch: plugin.Launcher) -> plugin.Runner:
-    return _decoder(spec).runner(launch)
-
-
-@hookimpl
 def reference_forward(
     folder: Path,
     sequences: Sequence[Sequence[int]],
     layers: int,
     next_tokens: Sequence[Sequence[int]] | None,
     int8: bool,
-) -> plugin.Reference:
+) -> Reference:
     from zoo_deepseek_v3_2.reference import reference
 
     return reference(folder, sequences, layers, next_tokens, int8)

@@ -13,11 +13,12 @@ from support.checkpoints import (
     transformers_logits,
 )
 from support.deepseek import TINY_V4
-from support.kernels import assert_every_kernel_is_sound, launcher
+from support.kernels import launcher
 
 import zoo_core
 import zoo_deepseek_v4.model  # so that planted bugs reach its imports
 from zoo_core.plugin import Spec
+from zoo_core.testing import Conformance
 from zoo_deepseek_v4.config import DeepseekV4Config
 from zoo_deepseek_v4.kernels.hyper import sinkhorn
 
@@ -39,6 +40,18 @@ GEOMETRIES = {
         "rope_scaling": None,
     },
 }
+
+
+class TestConformance(Conformance):
+    plugin = "zoo-deepseek-v4"
+    config = TINY_V4 | {
+        "num_hidden_layers": 3,
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+    }
+    compiled = ("deepseek-v4-pro",)  # the larger in every size
+    speculative = "mtp"
+    ranks = (2, 4)
+    sim_prompts = (15, 3)
 
 
 @pytest.fixture(scope="module")
@@ -154,17 +167,3 @@ def test_a_planted_bug_is_named(zoo, published, platform, monkeypatch, tmp_path,
     shorter = ("--prompt-len", 20, "--batch", 1, "--layers", 2, "--platform", platform)
     failure = first_failure(zoo, published, *shorter)
     assert (failure["layer"], failure["stage"], failure["position"]) == expected
-
-
-def test_every_kernel_agrees_with_sim_and_survives_lowering(tmp_path):
-    rates = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}
-    save_published(tmp_path, TINY_V4, num_hidden_layers=3, compress_rates=rates, speculative="mtp")
-    assert_every_kernel_is_sound(tmp_path, "bfloat16", [random_ids(15), random_ids(3)], "mtp")
-
-
-def test_every_kernel_compiles_at_the_published_sizes(zoo):
-    name = "deepseek-v4-pro"  # the larger in every size
-    status, out, err = zoo("run", name, "--compile-only", "--speculative", "mtp", "--json")
-    assert status == 0, err
-    compiled = {kernel["name"] for kernel in json.loads(out)["kernels"]}
-    assert compiled > set(json.loads(zoo("info", name, "--json")[1])["kernels"])

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from zoo_core import Family, hookimpl
+from zoo_core import Family, ModelHooks, hookimpl
 from zoo_deepseek_v4.published import CHAT_TEMPLATE, MODELS
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Sequence
     from pathlib import Path
 
-    from zoo_core import plugin
-    from zoo_deepseek_v4.model import DeepseekV4
+    from zoo_core.plugin import Reference
 
-
-def _model(spec: plugin.Spec) -> DeepseekV4:
-    from zoo_deepseek_v4.model import DeepseekV4
-
-    return DeepseekV4(spec)
+_model = ModelHooks("zoo_deepseek_v4.model:DeepseekV4")
+checkpoint_layout = _model.checkpoint_layout
+build_kernels = _model.build_kernels
+load_weights = _model.load_weights
+runner_for = _model.runner_for
 
 
 @hookimpl
@@ -32,35 +31,13 @@ def list_models() -> Family:
 
 
 @hookimpl
-def checkpoint_layout(spec: plugin.Spec) -> plugin.Layout:
-    return _model(spec).layout()
-
-
-@hookimpl
-def build_kernels(spec: plugin.Spec) -> Mapping[str, plugin.Kernel]:
-    return _model(spec).kernels()
-
-
-@hookimpl
-def load_weights(
-    spec: plugin.Spec, checkpoint: plugin.Checkpoint, part: plugin.Part
-) -> plugin.Tensors:
-    return _model(spec).weights(checkpoint, part)
-
-
-@hookimpl
-def runner_for(spec: plugin.Spec, launch: plugin.Launcher) -> plugin.Runner:
-    return _model(spec).runner(launch)
-
-
-@hookimpl
 def reference_forward(
     folder: Path,
     sequences: Sequence[Sequence[int]],
     layers: int,
     next_tokens: Sequence[Sequence[int]] | None,
     int8: bool,
-) -> plugin.Reference:
+) -> Reference:
     from zoo_deepseek_v4.reference import reference
 
     return reference(folder, sequences, layers, next_tokens, int8)

@@ -9,15 +9,21 @@ from support.checkpoints import (
     save_checkpoint,
     transformers_logits,
 )
-from support.kernels import assert_every_kernel_is_sound
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import zoo_core
+from zoo_core.testing import Conformance
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why is the sky blue?"
 TINY = {**TINY_QWEN3, "model_type": "llama", "head_dim": None, "num_attention_heads": 6}
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+
+
+class TestConformance(Conformance):
+    plugin = "zoo-llama"
+    config = TINY
+    compiled = ("smollm2-135m",)
 
 
 @pytest.mark.parametrize(
@@ -41,11 +47,6 @@ def test_an_old_checkpoint_that_stores_rope_frequencies(tmp_path, platform):
     edit_tensors(tmp_path, lambda tensors: tensors.update(stale))
     logits = zoo_core.load(tmp_path, platform=platform, dtype="float32").logits([3, 4, 5])
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
-
-
-def test_every_kernel_agrees_with_sim_and_survives_lowering(tmp_path):
-    save_checkpoint(tmp_path, TINY, num_hidden_layers=1)
-    assert_every_kernel_is_sound(tmp_path, "bfloat16", [random_ids(20), random_ids(3)])
 
 
 @pytest.mark.hub

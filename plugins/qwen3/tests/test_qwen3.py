@@ -2,10 +2,16 @@ import json
 
 import pytest
 import torch
-from support.checkpoints import quantize_fp8, random_ids, save_checkpoint, transformers_logits
-from support.kernels import assert_every_kernel_is_sound
+from support.checkpoints import (
+    TINY_QWEN3,
+    quantize_fp8,
+    random_ids,
+    save_checkpoint,
+    transformers_logits,
+)
 
 import zoo_core
+from zoo_core.testing import Conformance
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 GEOMETRIES = {
@@ -42,6 +48,14 @@ PARAMETERS = {
 }
 
 
+class TestConformance(Conformance):
+    plugin = "zoo-qwen3"
+    config = TINY_QWEN3
+    compiled = ("qwen3-14b", "qwen3-32b")
+    ranks = (2, 4)
+    sim_prompts = (530, 3)  # the softmax is then carried over two tiles of keys
+
+
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_agrees_with_transformers_in_fp32(tmp_path, platform, geometry):
     save_checkpoint(tmp_path, **GEOMETRIES[geometry])
@@ -61,24 +75,9 @@ def test_an_fp8_release(tmp_path, platform):
     assert zoo_core.validate(folder, platform=platform, prompt_len=20).verdict == "pass"
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_every_kernel_agrees_with_sim_and_survives_lowering(tmp_path, dtype):
-    save_checkpoint(tmp_path, num_hidden_layers=1)
-    long = 530 if dtype == "bfloat16" else 130  # 530 carries the softmax over two tiles of keys
-    assert_every_kernel_is_sound(tmp_path, dtype, [random_ids(long), random_ids(3)])
-
-
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_published_sizes(zoo, name):
     assert json.loads(zoo("info", name, "--json")[1])["parameters"] == PARAMETERS[name]
-
-
-@pytest.mark.parametrize("name", ["qwen3-14b", "qwen3-32b"])
-def test_every_kernel_compiles_at_the_published_widths(zoo, name):
-    status, out, err = zoo("run", name, "--compile-only", "--json")
-    assert status == 0, err
-    compiled = {kernel["name"] for kernel in json.loads(out)["kernels"]}
-    assert compiled == set(json.loads(zoo("info", name, "--json")[1])["kernels"])
 
 
 def test_the_signature_command(zoo, platform):

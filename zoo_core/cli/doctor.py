@@ -1,0 +1,97 @@
+"""`zoo doctor`. It must work where torch or pypto does not."""
+
+import os
+import platform
+import re
+import shlex
+import subprocess
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import typer
+
+from zoo_core import progress
+from zoo_core.cli import options, terminal
+from zoo_core.errors import ZooError, first_line
+
+_FIXES = {
+    "emu": "install zoo again in a new environment, with torch first",
+    "sim": "install g++ 10 or newer, or name a C++20 compiler in CXX",
+    "npu": "on a machine with an Ascend card, install CANN, source its set_env.sh, "
+    "and install the torch-npu that matches torch",
+}
+
+
+def doctor(json: options.Json = False) -> None:
+    """Show what is installed, and run a small kernel on each platform."""
+    versions = {
+        "python": platform.python_version(),
+        **{name: _package(name) for name in ("zoo-core", "torch", "pypto", "transformers")},
+        "compiler": _compiler(),
+        "cann": _cann(),
+        "torch-npu": _package("torch-npu"),
+    }
+    with terminal.showing_progress():
+        problems = {name: _problem_on(name) for name in _FIXES}
+    fixes = {name: problem and _FIXES[name] for name, problem in problems.items()}
+    if json:
+        platforms = {
+            n: {"works": not p, "problem": p, "fix": fixes[n]} for n, p in problems.items()
+        }
+        terminal.print_json({"versions": versions, "platforms": platforms})
+    else:
+        terminal.table(["", ""], ([name, v or "not found"] for name, v in versions.items()))
+        terminal.say()
+        for name, problem in problems.items():
+            if problem:
+                terminal.say(f"{name}: does not work: {problem}", "yellow")
+                terminal.say(f"  Fix: {fixes[name]}.")
+            else:
+                terminal.say(f"{name}: works. A small kernel gave the right values.", "green")
+    raise typer.Exit(2 if all(problems.values()) else 0)
+
+
+def _package(name: str) -> str | None:
+    with suppress(PackageNotFoundError):
+        return version(name)
+    return None
+
+
+def _compiler() -> str | None:
+    with suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
+        command = [*shlex.split(os.environ.get("CXX") or "g++"), "--version"]
+        text = subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=30)
+        return text.decode(errors="replace").splitlines()[0]
+    return None
+
+
+def _cann() -> str | None:
+    if not (home := os.environ.get("ASCEND_HOME_PATH")):
+        return None
+    for pattern in ("*/ascend_toolkit_install.info", "*/version.info", "version.cfg"):
+        for file in sorted(Path(home).glob(pattern)):
+            with suppress(OSError):
+                if found := re.search(r"(?i)version=(\S+)", file.read_text(errors="replace")):
+                    return found[1]
+    return f"unknown version, in {home}"
+
+
+def _problem_on(name: str) -> str | None:
+    progress.status(f"Running a small kernel on {name}")
+    try:
+        import torch
+
+        from zoo_core.ops.norm import rms_norm
+        from zoo_core.platforms import select_platform
+
+        target = select_platform(name)
+        x, weight = torch.linspace(-1, 2, 96).view(3, 32), torch.linspace(1, 2, 32)[None]
+        out = target.blank(x.shape, x.dtype)
+        target.launch(rms_norm(32, 1e-6, x.dtype), target.place(x), target.place(weight), out)
+        right = torch.allclose(out.cpu(), torch.rms_norm(x, [32], weight[0], 1e-6), atol=1e-4)
+    except ZooError as error:
+        return str(error)
+    except Exception as error:  # a broken installation can raise anything
+        return f"{type(error).__name__}: {first_line(error)}"
+    return None if right else "a small kernel gave wrong values"

@@ -1,0 +1,74 @@
+"""`zoo serve`."""
+
+from contextlib import closing
+from typing import Annotated
+
+from typer import Option
+
+from zoo_core.cli import options, terminal
+from zoo_core.errors import ZooError
+
+
+def serve(
+    model: options.Model,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="ZOO_API_KEY", help="Require this bearer token.")
+    ] = None,
+    cache_tokens: Annotated[
+        int, Option(min=2, help="The size of the cache that requests share.")
+    ] = 32768,
+    max_requests: Annotated[
+        int, Option(min=1, help="Running and waiting together. More get 429.")
+    ] = 256,
+    weights: options.Weights = None,
+    revision: options.Revision = None,
+    platform: options.Platform = "auto",
+    device: options.Device = None,
+    dtype: options.Dtype = "bfloat16",
+    speculative: options.Speculative = None,
+    quantization: options.Quantization = None,
+    tensor_parallel_size: options.Ranks = 1,
+    plugin: options.Plugin = None,
+) -> None:
+    """Serve a model over OpenAI's API."""
+    if api_key is not None and not (api_key and all("!" <= char <= "~" for char in api_key)):
+        raise ZooError("--api-key must be one or more ASCII characters, with no spaces")
+    try:
+        from zoo_core.serve.server import Server, bind, url_of
+    except ModuleNotFoundError as error:
+        raise ZooError(
+            f"zoo serve needs {error.name}, from the extra zoo-core[serve]: "
+            "in zoo's checkout, run pip install '.[serve]'"
+        ) from error
+    from zoo_core.api import start_engine
+    from zoo_core.build import Build
+    from zoo_core.parallel import follow_if_launched
+    from zoo_core.platforms import select_platform
+    from zoo_core.source import resolve
+
+    build = Build(dtype, speculative, quantization, tensor_parallel_size)
+    follow_if_launched(tensor_parallel_size)
+    target, listener = select_platform(platform, device), bind(host, port)
+    with terminal.showing_progress():
+        source = resolve(model, weights, revision, plugin_name=plugin, published_weights=True)
+        engine = start_engine(source, build, target)
+    with closing(engine.network), listener:
+        limits = {"cache_tokens": cache_tokens, "most_requests": max_requests}
+        with terminal.showing_progress():
+            server = Server(engine, [source.name, str(source.weights)], api_key=api_key, **limits)
+        if target.name != "npu":
+            terminal.warn(
+                f"Platform {target.name} runs the kernels on the CPU. It is here to test a "
+                "deployment before the card is, not to serve users."
+            )
+        if api_key is None and not listener.getsockname()[0].startswith(("127.", "::1")):
+            terminal.warn("Other machines can reach this server, and it has no --api-key.")
+        server.drain_on_signals()
+        listener.listen()
+        terminal.say(
+            f"Serving {source.name} at {url_of(listener)}/v1, "
+            f"with a context of {engine.context_limit:,} tokens"
+        )
+        server.run(listener)

@@ -1,0 +1,61 @@
+"""Catch a model's real launches, and hold each to PyPTO's own interpreter and checks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from zoo_core.engine.executor import Executor
+from zoo_core.graph.call import Call
+from zoo_core.network import Network
+from zoo_core.platforms import Emu, Sim
+from zoo_core.platforms.sim import check_passes
+from zoo_core.step import Chunk, pages_for, random_tokens
+
+
+def _copy_of(call: Call) -> Call:
+    """With zeros for poison: PyPTO's own comparison counts NaN against NaN as a mismatch."""
+    tensors = [t.nan_to_num() if t.is_floating_point() else t.clone() for t in call.tensors]
+    return replace(call, tensors=tensors)
+
+
+def first_chunks(prompts: Sequence[Sequence[int]], room: int) -> list[Chunk]:
+    """Each prompt in a slot of its own, with pages for `room` tokens."""
+    each = pages_for(room)
+    return [Chunk(p, 0, range(n * each, (n + 1) * each), n) for n, p in enumerate(prompts)]
+
+
+def captured_calls(
+    network: Network, folder: Path, lengths: Sequence[int]
+) -> list[tuple[str, Call]]:
+    """The last launch of each specialisation of each kernel, in a ragged prefill and a decode."""
+    calls: dict[tuple[str, object], Call] = {}
+    network.launch.before_launch = lambda name, call: calls.update(
+        {(name, call.specialisation): _copy_of(call)}
+    )
+    executor, room = Executor(network, network.open(folder)), max(lengths) + 1
+    executor.allocate(pages_for(room) * len(lengths), len(lengths))
+    prefill = first_chunks(random_tokens(lengths, network.config.vocab_size, seed=0), room)
+    for chunks in (prefill, [replace(c, token_ids=[1], start=c.end) for c in prefill]):
+        hidden = executor.forward(chunks)
+        if network.spec.drafting:
+            hidden = executor.draft(chunks, hidden)
+        logits = executor.logits(hidden)
+    network.runner.pick(logits, logits.shape[1] - 1)
+    return [(name, call) for (name, _), call in calls.items()]
+
+
+def assert_sound(call: Call) -> None:
+    """`emu` and `sim` give the same values, and no lowering pass changes them."""
+    emulated, interpreted = _copy_of(call), _copy_of(call)
+    Emu().run(emulated)
+    Sim().run(interpreted)
+    rounded = any(tensor.dtype == torch.bfloat16 for tensor in call.tensors)
+    for ours, theirs in zip(emulated.tensors, interpreted.tensors, strict=True):
+        # Sums in another order can flip a BF16 rounding: one unit in the last place.
+        tolerance = 2**-7 if rounded and ours.is_floating_point() else 1e-5
+        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+    unchanged = map(torch.equal, call.tensors, emulated.tensors)
+    assert not all(unchanged), "it changed none of its arguments"
+    check_passes(_copy_of(call))
