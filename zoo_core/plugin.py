@@ -1,7 +1,7 @@
 """What a plugin's heavy hooks are written with. Kernels and layers are in `zoo_core.ops`."""
 
 from zoo_core.checkpoint.config import Count, DecoderConfig, GroupedQueryConfig, Size, Spec
-from zoo_core.checkpoint.layout import Layout, Part, Stored, matrix, scale
+from zoo_core.checkpoint.layout import Layout, Part, Stored, matrix, scale, skipped
 from zoo_core.checkpoint.reader import Checkpoint
 from zoo_core.checkpoint.rope import Rope, RopeSettings
 from zoo_core.graph.call import Kernel
@@ -34,4 +34,5 @@ __all__ = [
     "Tensors",
     "matrix",
     "scale",
+    "skipped",
 ]

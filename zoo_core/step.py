@@ -63,8 +63,8 @@ class Cache:
 
     It is paged, with a row for every `tokens_per_row` tokens; or, with `rows_per_sequence`, each
     running sequence has that many rows, from its `Chunk.slot` times as many, however long it is.
-    A new sequence finds old values there. Address rows by position, so that running a position
-    again overwrites it: that is how a rejected draft is rolled back.
+    A new sequence finds old values there, unless `Step.clear_new_sequences` is called. With an MTP
+    layer, address rows by position: running a position again is how a draft is rolled back.
     """
 
     width: int
@@ -111,6 +111,12 @@ class Step:
             self._derived[key] = make()
         value: Derived = self._derived[key]
         return value
+
+    def clear_new_sequences(self, state: Tensor, rows_per_sequence: int) -> None:
+        """Zero the rows of each sequence that starts, or starts again, in this step."""
+        for chunk in self.chunks:
+            if chunk.start == 0:
+                state.narrow(0, chunk.slot * rows_per_sequence, rows_per_sequence).zero_()
 
     @cached_property
     def token_ids(self) -> Tensor:

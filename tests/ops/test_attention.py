@@ -60,7 +60,7 @@ def test_paged_attention_reads_nothing_but_its_sequence(platform, heads, kv_head
 @pytest.mark.parametrize("eps", [None, 0.1])
 def test_rope_and_cache_writes_only_its_slots(platform, eps):
     step = scattered_step([(120, 19), (3, 1)])
-    launch = launcher({"rope": rope_and_cache(6, 2, 48, eps, torch.float32)}, platform)
+    launch = launcher({"rope": rope_and_cache(6, 2, 48, 48, eps, torch.float32)}, platform)
     qkv, weights, turn = torch.randn(20, 10, 48), torch.randn(1, 8, 48), torch.randn(20, 1, 24)
     angles = torch.cat([turn.cos(), turn.cos(), -turn.sin(), turn.sin()], -1)
     keys, values = torch.full((2, 48 * PAGE_SIZE, 96), torch.nan)

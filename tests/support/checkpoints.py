@@ -45,6 +45,8 @@ def save_checkpoint(folder, config=TINY_QWEN3, *, dtype=torch.float32, shard="1G
                 )
             elif name.endswith(("position_bias", "sinks", "base")):
                 tensor.normal_()
+            elif name.endswith(("A_log", "dt_bias")):  # the defaults erase the state at each step
+                tensor.normal_(-2.5, 1)
             elif tensor.dim() > 1:
                 tensor.normal_(0, tensor.shape[-1] ** -0.5)
             else:

@@ -37,6 +37,11 @@ class Stored:
 Layout: TypeAlias = Mapping[str, Stored]
 
 
+def skipped(*prefixes: str) -> dict[str, Stored]:
+    """Entries for tensors that a checkpoint may hold, and that the model knowingly leaves out."""
+    return {f"{prefix}*": Stored(shape=(), optional=True) for prefix in prefixes}
+
+
 def stored_elements(layout: Layout) -> int:
     return sum(math.prod(stored.shape) for stored in layout.values() if not stored.optional)
 

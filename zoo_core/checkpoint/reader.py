@@ -10,6 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from zoo_core import progress
 from zoo_core.checkpoint import quantized
 from zoo_core.checkpoint.layout import Layout, Stored
 from zoo_core.checkpoint.shards import read_headers
@@ -62,7 +63,12 @@ class SafetensorsCheckpoint:
         for name, alias in self._names.items():
             self._check(alias, layout[name])
         used = {*self._names.values(), *self._scales.values()}
-        if unused := [name for name in self._headers if name not in used]:
+        unused = [name for name in self._headers if name not in used]
+        for prefix in (name[:-1] for name in layout if name.endswith("*")):
+            if count := sum(name.startswith(prefix) for name in unused):
+                progress.notice(f"Skipping {prefix}*: the model does not use these {count} tensors")
+                unused = [name for name in unused if not name.startswith(prefix)]
+        if unused:
             raise ZooError(f"{folder} has {_some(unused)}, which the model would not use")
 
     def _check(self, name: str, stored: Stored) -> None:

@@ -66,19 +66,24 @@ class GroupedQueryAttention:
         if self.head_norm:
             q, k = (checkpoint.read(f"{prefix}.{n}_norm.weight", torch.float32) for n in "qk")
             norms = torch.cat([q.expand(heads, dim), k.expand(kv_heads, dim)])
-        q, k, v, o = (
-            checkpoint.read(f"{prefix}.{n}_proj.weight", self.spec.projection_dtype) for n in "qkvo"
+        k, v, o = (
+            checkpoint.read(f"{prefix}.{n}_proj.weight", self.spec.projection_dtype) for n in "kvo"
         )
+        q = self._query_rows(checkpoint, prefix)
         share, most = self.spec.ranks.share, self.config.kv_heads
         qkv = torch.cat([share(q), share(k, parts=most), share(v, parts=most)])
         return {**self._qkv.weights(qkv), "head_norms": norms[None], **self._output.weights(o)}
 
+    def _query_rows(self, checkpoint: Checkpoint, prefix: str) -> Tensor:
+        return checkpoint.read(f"{prefix}.q_proj.weight", self.spec.projection_dtype)
+
     def kernels(self) -> dict[str, Kernel]:
         (heads, kv_heads, dim), dtype = self._heads, self.spec.dtype
+        turned = self.config.rope.dim
         norm_eps = self.config.rms_norm_eps if self.head_norm else None
         return {
             **self._qkv.kernels(),
-            "rope_and_cache": rope_and_cache(heads, kv_heads, dim, norm_eps, dtype),
+            "rope_and_cache": rope_and_cache(heads, kv_heads, dim, turned, norm_eps, dtype),
             **attention.attention_kernels(heads, kv_heads, dim, dim**-0.5, dtype),
             **self._output.kernels(),
         }
@@ -101,8 +106,11 @@ class GroupedQueryAttention:
         qkv = self._qkv(launch, x, weights).view(tokens, -1, dim)
         angles, cached = rope_angles(self.config.rope, step), (caches["keys"], caches["values"])
         queries = launch("rope_and_cache", qkv, weights["head_norms"], angles, step.slots, *cached)
-        heads = attention.attend(launch, queries, *cached, step)
-        return self._output(launch, heads.flatten(1), weights, residual)
+        heads = attention.attend(launch, queries, *cached, step).flatten(1)
+        return self._output(launch, self._gated(launch, heads, x, weights), weights, residual)
+
+    def _gated(self, launch: Launcher, heads: Tensor, x: Tensor, weights: Tensors) -> Tensor:
+        return heads
 
 
 @dataclass(frozen=True)

@@ -47,19 +47,15 @@ class Layer:
     attention: Block
     mlp: Block
     kind: str = "decoder"
+    attention_name: str = "self_attn"
+    """What the checkpoint calls the attention's module."""
 
     def parts(self, number: int) -> list[tuple[str, str, str, Block]]:
         """Each stage's name, stored norm, stored prefix and block."""
         prefix = f"model.layers.{number}"
-        return [
-            (
-                "attention",
-                f"{prefix}.input_layernorm.weight",
-                f"{prefix}.self_attn",
-                self.attention,
-            ),
-            ("mlp", f"{prefix}.post_attention_layernorm.weight", f"{prefix}.mlp", self.mlp),
-        ]
+        attention = f"{prefix}.input_layernorm.weight", f"{prefix}.{self.attention_name}"
+        mlp = f"{prefix}.post_attention_layernorm.weight", f"{prefix}.mlp"
+        return [("attention", *attention, self.attention), ("mlp", *mlp, self.mlp)]
 
 
 @dataclass(frozen=True)

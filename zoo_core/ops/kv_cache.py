@@ -1,8 +1,19 @@
-"""The paged cache: a matrix with one row a token, in pages of `PAGE_SIZE` rows."""
+"""Reading and writing caches. A paged one has a row a token, in pages of `PAGE_SIZE` rows."""
 
 import pypto
+import torch
+from pypto import DT_INT32, DYNAMIC
 
-from zoo_core.ops.tiles import Index, Tile, round_up, set_vector_tile
+from zoo_core.graph.call import Kernel
+from zoo_core.ops.tiles import (
+    Index,
+    Tile,
+    pypto_dtype,
+    round_up,
+    set_vector_tile,
+    tuned,
+    whole_rows,
+)
 from zoo_core.step import PAGE_SIZE, pages_for
 
 
@@ -54,3 +65,20 @@ def gather_rows(
     set_vector_tile([positions.shape[1], cache.shape[1]])
     pages = pypto.view(block_table, [1, pages_for(context_limit)], [sequence, 0])
     return pypto.experimental.gather_in_ub(cache, positions, pages, page_rows, -2)
+
+
+def store_rows(width: int, dtype: torch.dtype) -> Kernel:
+    """(rows, moves, ring): each move is a row, and the ring's row to copy it to."""
+    element = pypto_dtype(dtype)
+
+    @pypto.frontend.jit(**tuned())
+    def store_rows(
+        rows: pypto.Tensor([DYNAMIC, width], element),
+        moves: pypto.Tensor([DYNAMIC, 2], DT_INT32),
+        ring: pypto.Tensor([DYNAMIC, width], element),
+    ):
+        for move in pypto.loop(moves.shape[0]):
+            set_vector_tile([1, width])
+            ring[moves[move, 1] :, 0:] = whole_rows(rows, moves[move, 0], 1)
+
+    return store_rows

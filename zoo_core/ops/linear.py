@@ -7,6 +7,7 @@ import torch
 from pypto import DT_FP32, DYNAMIC
 
 from zoo_core.graph.call import Kernel
+from zoo_core.ops.activations import silu
 from zoo_core.ops.tiles import (
     CUBE_CORES,
     Index,
@@ -81,7 +82,7 @@ def gated(gate: Tile, up: Tile, limit: float | None) -> Tile:
     if limit is not None:
         gate = pypto.minimum(gate, limit)
         up = pypto.maximum(pypto.minimum(up, limit), -limit)
-    return gate / (pypto.exp(gate * -1.0) + 1.0) * up
+    return silu(gate) * up
 
 
 def linear(inputs: int, outputs: int, dtype: torch.dtype) -> Kernel:

@@ -37,7 +37,12 @@ def _flatten_heads(x: Tile, valid_rows: Index) -> Tile:
 
 
 def rope_and_cache(
-    heads: int, kv_heads: int, head_dim: int, norm_eps: float | None, dtype: torch.dtype
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    rope_dim: int,
+    norm_eps: float | None,
+    dtype: torch.dtype,
 ) -> Kernel:
     """(qkv, norm weights, `rope_angles`, slots, key cache, value cache) -> the queries.
 
@@ -50,7 +55,7 @@ def rope_and_cache(
     def rope_and_cache(
         qkv: pypto.Tensor([DYNAMIC, heads + 2 * kv_heads, head_dim], DT_FP32),
         norm_weights: pypto.Tensor([1, heads + kv_heads, head_dim], DT_FP32),
-        angles: pypto.Tensor([DYNAMIC, 1, 2 * head_dim], DT_FP32),
+        angles: pypto.Tensor([DYNAMIC, 1, 2 * rope_dim], DT_FP32),
         slots: pypto.Tensor([1, DYNAMIC], DT_INT32),
         key_cache: pypto.Tensor([DYNAMIC, kv_heads * head_dim], element),
         value_cache: pypto.Tensor([DYNAMIC, kv_heads * head_dim], element),

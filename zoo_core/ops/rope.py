@@ -36,8 +36,10 @@ def _table(rope: Rope, positions: int, device: torch.device) -> torch.Tensor:
 
 
 def rotate(x: Tile, angles: Tile) -> Tile:
-    """Rotate the pairs (i, i + dim/2) of x's last axis by rows of `rope_angles`."""
-    dim = x.shape[-1]
+    """Turn the pairs (i, i + dim/2) of x's first `dim` columns by rows of `rope_angles`."""
+    dim, width = angles.shape[-1] // 2, x.shape[-1]
+    if dim < width:
+        return join(rotate(last_axis(x, 0, dim), angles), last_axis(x, dim, width))
     swapped = join(last_axis(x, dim // 2, dim), last_axis(x, 0, dim // 2))
     return x * last_axis(angles, 0, dim) + swapped * last_axis(angles, dim, 2 * dim)
 

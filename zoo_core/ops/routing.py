@@ -16,12 +16,6 @@ def set_routing_tile(width: int) -> None:
     pypto.set_vec_tile_shapes(4, round_up(width, 16))
 
 
-def sigmoid(x: Tile) -> Tile:
-    return pypto.full(x.shape, 1.0, DT_FP32, valid_shape=x.valid_shape) / (
-        pypto.exp(x * -1.0) + 1.0
-    )
-
-
 def routing_weights(
     experts: int, chosen: int, score: Score, *, normalize: bool, gain: float
 ) -> Kernel:

@@ -29,13 +29,14 @@ def pypto_dtype(dtype: torch.dtype) -> Any:
     return _PYPTO_DTYPES[dtype]
 
 
-def tuned(*, cube_merge: int | None = None) -> dict[str, Any]:
+def tuned(*, cube_merge: int | None = None, cube_batch: int = 1) -> dict[str, Any]:
     """Options for `pypto.frontend.jit`.
 
     Every task adds dependency edges, which cost more than a small task's work. So a few like
-    vector tasks may become one, as may `cube_merge` matmuls that share an operand.
+    vector tasks may become one, as may `cube_merge` matmuls that share an operand, and
+    `cube_batch` that only have the same shapes.
     """
-    passes = {"vec_nbuffer_setting": {-1: 4}}
+    passes = {"vec_nbuffer_setting": {-1: 4}, "cube_nbuffer_setting": {-1: cube_batch}}
     if cube_merge:
         passes["cube_l1_reuse_setting"] = {-1: cube_merge}
     # By default, every tenth iteration of a loop waits so as to reuse the first one's memory.

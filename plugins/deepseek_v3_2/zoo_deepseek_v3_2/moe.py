@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from zoo_core.ops import GatedMlp, RoutedExperts
+from zoo_core.ops.activations import sigmoid
 from zoo_core.ops.linear import linear
-from zoo_core.ops.routing import routing_weights, sigmoid
+from zoo_core.ops.routing import routing_weights
 from zoo_core.plugin import Cache, Checkpoint, Kernel, Launcher, Spec, Step, Stored, Tensors, matrix
 from zoo_deepseek_v3_2.config import DeepseekV32Config
 from zoo_deepseek_v3_2.kernels import router

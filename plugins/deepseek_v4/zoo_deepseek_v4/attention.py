@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from zoo_core.ops import Projection
+from zoo_core.ops.kv_cache import store_rows
 from zoo_core.ops.linear import grouped_linear
 from zoo_core.ops.norm import rms_norm
 from zoo_core.ops.rope import inverse_rope_angles, pairs_to_halves, rope_angles
@@ -26,7 +27,6 @@ from zoo_core.plugin import (
 from zoo_deepseek_v4.compressor import Compressor, Indexer
 from zoo_deepseek_v4.config import HEAVY, SLIDING, SPARSE, Attention, DeepseekV4Config
 from zoo_deepseek_v4.kernels.attention import compressed_attention, window_attention
-from zoo_deepseek_v4.kernels.compress import store_rows
 from zoo_deepseek_v4.kernels.heads import turned_keys, turned_queries
 from zoo_deepseek_v4.rings import WindowRing
 

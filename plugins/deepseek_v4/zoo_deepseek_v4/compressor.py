@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from zoo_core.ops.kv_cache import store_rows
 from zoo_core.ops.linear import linear
 from zoo_core.ops.rope import pairs_to_halves, rope_angles, rope_table
 from zoo_core.ops.selection import select_keys, selection_kernels
@@ -20,7 +21,7 @@ from zoo_core.plugin import (
     scale,
 )
 from zoo_deepseek_v4.config import SPARSE, Attention, DeepseekV4Config
-from zoo_deepseek_v4.kernels.compress import compress, store_rows
+from zoo_deepseek_v4.kernels.compress import compress
 from zoo_deepseek_v4.kernels.heads import turned_queries
 from zoo_deepseek_v4.rings import GroupRing
 

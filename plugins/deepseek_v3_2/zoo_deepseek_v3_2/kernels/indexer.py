@@ -9,9 +9,6 @@ from zoo_core.ops.norm import rms_normalize
 from zoo_core.ops.rope import rotate
 from zoo_core.ops.tiles import (
     VECTOR_ROWS,
-    Tile,
-    join,
-    last_axis,
     pypto_dtype,
     rows_of,
     set_vector_tile,
@@ -21,12 +18,6 @@ from zoo_core.plugin import Kernel
 from zoo_deepseek_v3_2.config import DeepseekV32Config
 
 _LAYER_NORM_EPS = 1e-6
-
-
-def _rotate_front(x: Tile, angles: Tile) -> Tile:
-    turned, dim = angles.shape[-1] // 2, x.shape[-1]
-    front = rotate(last_axis(x, 0, turned), angles)
-    return front if turned == dim else join(front, last_axis(x, turned, dim))
 
 
 def index_keys(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
@@ -47,7 +38,7 @@ def index_keys(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
             key = rows_of(keys, row, VECTOR_ROWS)
             centred = key - pypto.sum(key, -1, keepdim=True) * (1.0 / dim)
             normed = rms_normalize(centred, _LAYER_NORM_EPS) * weight + bias
-            write_rows(cache, slots, row, _rotate_front(normed, rows_of(angles, row, VECTOR_ROWS)))
+            write_rows(cache, slots, row, rotate(normed, rows_of(angles, row, VECTOR_ROWS)))
 
     return index_keys
 
@@ -65,9 +56,7 @@ def index_queries(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
     ):
         for row in pypto.loop(0, queries.shape[0], VECTOR_ROWS):
             set_vector_tile([VECTOR_ROWS, heads, dim], 4096)
-            turned = _rotate_front(
-                rows_of(queries, row, VECTOR_ROWS), rows_of(angles, row, VECTOR_ROWS)
-            )
+            turned = rotate(rows_of(queries, row, VECTOR_ROWS), rows_of(angles, row, VECTOR_ROWS))
             out[row:, 0:, 0:] = pypto.cast(turned, element)
 
     return index_queries

@@ -3,8 +3,9 @@
 import pypto
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
+from zoo_core.ops.activations import sigmoid
 from zoo_core.ops.attention import MASKED
-from zoo_core.ops.routing import set_routing_tile, sigmoid
+from zoo_core.ops.routing import set_routing_tile
 from zoo_core.ops.tiles import VECTOR_ROWS, Index, Tile, columns_of, to_fp32, tuned, with_rows
 from zoo_core.plugin import Kernel
 from zoo_deepseek_v3_2.config import DeepseekV32Config

@@ -11,23 +11,6 @@ from zoo_deepseek_v4.config import DeepseekV4Config
 from zoo_deepseek_v4.kernels.heads import TILE_ELEMENTS, rotate_back
 
 
-def store_rows(width: int, dtype: torch.dtype) -> Kernel:
-    """(rows, moves, ring): each move is a row, and the ring's row to copy it to."""
-    element = pypto_dtype(dtype)
-
-    @pypto.frontend.jit(**tuned())
-    def store_rows(
-        rows: pypto.Tensor([DYNAMIC, width], element),
-        moves: pypto.Tensor([DYNAMIC, 2], DT_INT32),
-        ring: pypto.Tensor([DYNAMIC, width], element),
-    ):
-        for move in pypto.loop(moves.shape[0]):
-            set_vector_tile([1, width])
-            ring[moves[move, 1] :, 0:] = whole_rows(rows, moves[move, 0], 1)
-
-    return store_rows
-
-
 def _pooled(parts: list[tuple[Tile, Tile]]) -> Tile:
     """A softmax down the rows of all the (values, gates), for each column by itself."""
     peaks = [pypto.amax(gates, 0, keepdim=True) for _, gates in parts]

@@ -7,7 +7,7 @@ each, then the matrix that mixes the streams with each other.
 import pypto
 from pypto import DT_FP32, DYNAMIC
 
-from zoo_core.ops.routing import sigmoid
+from zoo_core.ops.activations import sigmoid
 from zoo_core.ops.tiles import (
     VECTOR_ROWS,
     Index,

@@ -3,6 +3,7 @@
 import pypto
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
+from zoo_core.ops.activations import softplus
 from zoo_core.ops.routing import set_routing_tile
 from zoo_core.ops.tiles import VECTOR_ROWS, Tile, rows_of, set_vector_tile, tuned, whole_rows
 from zoo_core.plugin import Kernel
@@ -10,8 +11,7 @@ from zoo_deepseek_v4.config import DeepseekV4Config
 
 
 def sqrt_softplus(x: Tile) -> Tile:
-    """Written so that exp cannot overflow."""
-    return pypto.sqrt(pypto.maximum(x, 0.0) + pypto.log(pypto.exp(pypto.abs(x) * -1.0) + 1.0))
+    return pypto.sqrt(softplus(x))
 
 
 def hashed_experts(config: DeepseekV4Config) -> Kernel:

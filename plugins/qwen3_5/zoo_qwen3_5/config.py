@@ -1,0 +1,62 @@
+"""Qwen3.5's config.json, multimodal or text-only. The defaults are transformers'."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, Literal
+
+import pydantic
+
+from zoo_core.plugin import Count, GroupedQueryConfig, Rope, Size
+
+_END_OF_TEXT, _END_OF_TURN = 248044, 248046  # config.json names only the first
+_LARGEST_HEAD = 128  # a head's state must fit in one cube tile
+
+
+class Qwen35Config(GroupedQueryConfig, frozen=True):
+    head_dim: Size = 256
+    num_key_value_heads: Size | None = 4
+    partial_rotary_factor: float = pydantic.Field(0.25, gt=0, le=1)
+    attn_output_gate: Literal[True] = True
+    layer_types: tuple[Literal["linear_attention", "full_attention"], ...] | None = None
+    full_attention_interval: Count = 4
+    linear_conv_kernel_dim: int = pydantic.Field(4, ge=2, le=16)
+    linear_key_head_dim: Size = pydantic.Field(128, le=_LARGEST_HEAD)
+    linear_value_head_dim: Size = pydantic.Field(128, le=_LARGEST_HEAD)
+    linear_num_key_heads: Count = 16
+    linear_num_value_heads: Count = 32
+
+    @classmethod
+    def respelt(cls, config: dict[str, Any]) -> dict[str, Any]:
+        rope = config["rope_parameters"]
+        if isinstance(rope, Mapping) and "partial_rotary_factor" in rope:
+            return {**config, "partial_rotary_factor": rope["partial_rotary_factor"]}
+        return config
+
+    @pydantic.model_validator(mode="after")
+    def _check_sizes(self) -> "Qwen35Config":
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError(
+                f"linear_num_value_heads ({self.linear_num_value_heads}) is not divisible by "
+                f"linear_num_key_heads ({self.linear_num_key_heads})"
+            )
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError(f"layer_types must have {self.num_hidden_layers} entries")
+        if self.rope.dim % 2 or not self.rope.dim:
+            raise ValueError(
+                f"partial_rotary_factor is {self.partial_rotary_factor}, which turns "
+                f"{self.rope.dim} dimensions, but RoPE needs an even number"
+            )
+        return self
+
+    @property
+    def rope(self) -> Rope:
+        """For text, the three sections of mRoPE all turn by the same position."""
+        return Rope(int(self.head_size * self.partial_rotary_factor), self.rope_parameters)
+
+    @property
+    def end_tokens(self) -> Collection[int]:
+        return _END_OF_TEXT, _END_OF_TURN
+
+    def is_full(self, layer: int) -> bool:
+        if self.layer_types is None:
+            return (layer + 1) % self.full_attention_interval == 0
+        return self.layer_types[layer] == "full_attention"

@@ -1,0 +1,1 @@
+"""The kernels that only Qwen3.5 needs."""

@@ -1,0 +1,234 @@
+"""The gated delta rule for prefill, a chunk of tokens at a time.
+
+Within a chunk, each token's correction to the state depends on those before it through a unit
+triangular system. `delta_solve` inverts those, for all chunks at once. Only `delta_scan`, which is
+four products a chunk, runs in order. A short chunk is padded with zeros, which change nothing.
+"""
+
+from functools import lru_cache
+
+import pypto
+import torch
+from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
+
+from zoo_core.ops.tiles import (
+    Index,
+    Tile,
+    set_cube_tile,
+    set_vector_tile,
+    tuned,
+    whole_rows,
+    with_rows,
+)
+from zoo_core.plugin import Kernel
+from zoo_qwen3_5.kernels.heads import Heads, unit_rows
+
+CHUNK = 128  # the cube's tallest tile: half as many tasks, and edges, as with 64
+_LEVELS = CHUNK.bit_length() - 1
+_CAUSAL, _DIAGONAL, _FIRST_LEVEL = range(3)
+
+
+@lru_cache(maxsize=4)
+def masks(device: torch.device) -> torch.Tensor:
+    """Square masks, one below another: causal, the identity, then each level's of `_inverse`."""
+    tokens, causal = torch.arange(CHUNK), torch.ones(CHUNK, CHUNK).tril()
+    together = [(tokens[:, None] >> n == tokens >> n) * causal for n in range(_LEVELS + 1)]
+    signs = [2 * together[n] - together[n + 1] for n in range(_LEVELS)]
+    return torch.cat([causal, together[0], *signs]).to(device)
+
+
+def _mask(stack: Tile, number: int) -> Tile:
+    return whole_rows(stack, number * CHUNK, CHUNK)
+
+
+def _product(a: Tile, b: Tile, *, a_trans: bool = False, b_trans: bool = False) -> Tile:
+    rows, depth = a.shape[::-1] if a_trans else a.shape
+    set_cube_tile(rows, depth, b.shape[0 if b_trans else 1], DT_FP32)
+    return pypto.matmul(a, b, DT_FP32, a_trans=a_trans, b_trans=b_trans)
+
+
+def _padded(matrix: Tile, tiles: Tile, tile: Index, column: Index, width: int) -> Tile:
+    set_vector_tile([CHUNK, width], CHUNK * CHUNK)
+    corner, valid = [tiles[tile, 0], column], [tiles[tile, 1], width]
+    padded = pypto.fillpad(pypto.view(matrix, [CHUNK, width], corner, valid_shape=valid))
+    return with_rows(padded, CHUNK)
+
+
+def _column(matrix: Tile, row: Index, rows: int, column: Index) -> Tile:
+    return pypto.view(matrix, [rows, 1], [row, column], valid_shape=[rows, 1])
+
+
+def _inverse(system: Tile, stack: Tile) -> Tile:
+    """Of a unit lower triangular matrix, by doubling the blocks on its diagonal.
+
+    With X the inverse of the small blocks, B those blocks and C what joins them in pairs, the next
+    is X - X C X = X (B - C) X: products alone, on the cube. A series in powers of the system would
+    be as quick, but cancels catastrophically when a chunk's keys are alike.
+    """
+    inverse, *levels = (system * _mask(stack, _FIRST_LEVEL + n) for n in range(_LEVELS))
+    for level in levels:
+        inverse = _product(_product(inverse, level), inverse)
+    return inverse
+
+
+def sum_shapes(heads: Heads, tiles: int) -> list[list[int]]:
+    return [
+        [tiles * CHUNK, heads.values],
+        [tiles * heads.values, CHUNK],
+        [tiles * CHUNK, heads.values],
+    ]
+
+
+def delta_sums(count: int) -> Kernel:
+    """(log decays, betas, tiles, masks) -> each chunk's running sums of the first, as columns and
+    as rows, and its betas padded.
+    """
+
+    @pypto.frontend.jit(**tuned())
+    def delta_sums(
+        decays: pypto.Tensor([DYNAMIC, count], DT_FP32),
+        betas: pypto.Tensor([DYNAMIC, count], DT_FP32),
+        tiles: pypto.Tensor([DYNAMIC, 4], DT_INT32),
+        stack: pypto.Tensor([STATIC, CHUNK], DT_FP32),
+        sums: pypto.Tensor([DYNAMIC, count], DT_FP32),
+        sums_across: pypto.Tensor([DYNAMIC, CHUNK], DT_FP32),
+        padded_betas: pypto.Tensor([DYNAMIC, count], DT_FP32),
+    ):
+        for tile in pypto.loop(tiles.shape[0]):
+            logs, causal = [_padded(decays, tiles, tile, 0, count), _mask(stack, _CAUSAL)]
+            sums[tile * CHUNK :, 0:] = _product(causal, logs)
+            sums_across[tile * count :, 0:] = _product(logs, causal, a_trans=True, b_trans=True)
+            padded_betas[tile * CHUNK :, 0:] = _padded(betas, tiles, tile, 0, count)
+
+    return delta_sums
+
+
+def widths(heads: Heads) -> list[int]:
+    """Of `delta_solve`'s outputs."""
+    return [heads.value_dim, heads.key_dim, heads.key_dim, heads.key_dim, CHUNK]
+
+
+def delta_solve(heads: Heads) -> Kernel:
+    """(qkv, tiles, masks, `delta_sums`) -> what `delta_scan` needs of each chunk and head.
+
+    With S the state before the chunk, its corrections are `fresh - stale @ S`, its outputs are
+    `queries @ S + scores @ corrections`, and the state gains `keys.T @ corrections`.
+    """
+    key_dim, value_dim, count, group = heads.key_dim, heads.value_dim, heads.values, heads.group
+    width, key_width, key_heads = heads.width, heads.key_width, heads.keys
+
+    def solve(inputs: list[Tile], tile: Index, key_head: Index, outputs: list[Tile]) -> None:
+        qkv, tiles, stack, sums, sums_across, betas = inputs
+        q = unit_rows(_padded(qkv, tiles, tile, key_head * key_dim, key_dim)) * key_dim**-0.5
+        k = unit_rows(_padded(qkv, tiles, tile, key_width + key_head * key_dim, key_dim))
+        query_keys, key_keys = _product(q, k, b_trans=True), _product(k, k, b_trans=True)
+        for member in range(group):
+            head, first = key_head * group + member, tile * CHUNK
+            v = _padded(qkv, tiles, tile, 2 * key_width + head * value_dim, value_dim)
+            set_vector_tile([CHUNK, CHUNK])
+            total, beta = _column(sums, first, CHUNK, head), _column(betas, first, CHUNK, head)
+            across = pypto.expand_clone(
+                whole_rows(sums_across, tile * count + head, 1), [CHUNK] * 2
+            )
+            between = pypto.exp(pypto.minimum((across - total) * -1.0, 0.0)) * _mask(stack, _CAUSAL)
+            system, identity = key_keys * between * beta, _mask(stack, _DIAGONAL)
+            inverse = _inverse(system - system * identity + identity, stack)
+            since_start = pypto.exp(total)
+            until_end = pypto.exp((total - _column(sums, first + CHUNK - 1, 1, head)) * -1.0)
+            results = [
+                _product(inverse, v * beta),
+                _product(inverse, k * (beta * since_start)),
+                q * since_start,
+                k * until_end,
+                query_keys * between,
+            ]
+            for output, result in zip(outputs, results, strict=True):
+                output[(tile * count + head) * CHUNK :, 0:] = result
+
+    @pypto.frontend.jit(**tuned(cube_batch=group))
+    def delta_solve(
+        qkv: pypto.Tensor([DYNAMIC, width], DT_FP32),
+        tiles: pypto.Tensor([DYNAMIC, 4], DT_INT32),
+        stack: pypto.Tensor([STATIC, CHUNK], DT_FP32),
+        sums: pypto.Tensor([DYNAMIC, count], DT_FP32),
+        sums_across: pypto.Tensor([DYNAMIC, CHUNK], DT_FP32),
+        betas: pypto.Tensor([DYNAMIC, count], DT_FP32),
+        fresh: pypto.Tensor([DYNAMIC, value_dim], DT_FP32),
+        stale: pypto.Tensor([DYNAMIC, key_dim], DT_FP32),
+        queries: pypto.Tensor([DYNAMIC, key_dim], DT_FP32),
+        keys: pypto.Tensor([DYNAMIC, key_dim], DT_FP32),
+        scores: pypto.Tensor([DYNAMIC, CHUNK], DT_FP32),
+    ):
+        for tile in pypto.loop(tiles.shape[0]):
+            for key_head in pypto.loop(key_heads):
+                inputs = [qkv, tiles, stack, sums, sums_across, betas]
+                solve(inputs, tile, key_head, [fresh, stale, queries, keys, scores])
+
+    return delta_solve
+
+
+def delta_scan(heads: Heads) -> Kernel:
+    """(a sequence's first tile, tile count and slot; tiles, sums, `delta_solve`, states,
+    the same again, out).
+
+    Were the states one argument, each head would wait for the last to have written its own.
+    """
+    key_dim, value_dim, count, width = (
+        heads.key_dim,
+        heads.value_dim,
+        heads.values,
+        heads.value_width,
+    )
+
+    def advanced(
+        state: Tile, solved: list[Tile], sums: Tile, tile: Index, head: Index, tokens: Index
+    ) -> list[Tile]:
+        first = (tile * count + head) * CHUNK
+        fresh, stale, queries, keys, scores = (whole_rows(part, first, CHUNK) for part in solved)
+        set_vector_tile([CHUNK, value_dim])
+        corrections = fresh - _product(stale, state)
+        before, within = _product(queries, state), _product(scores, corrections)
+        read = with_rows(before, tokens) + with_rows(within, tokens)
+        decay = pypto.exp(_column(sums, tile * CHUNK + CHUNK - 1, 1, head))
+        kept = state * pypto.expand_clone(decay, [1, value_dim])
+        return [kept + _product(keys, corrections, a_trans=True), read]
+
+    @pypto.frontend.jit(**tuned(cube_batch=2))
+    def delta_scan(
+        spans: pypto.Tensor([DYNAMIC, 3], DT_INT32),
+        tiles: pypto.Tensor([DYNAMIC, 4], DT_INT32),
+        sums: pypto.Tensor([DYNAMIC, count], DT_FP32),
+        fresh: pypto.Tensor([DYNAMIC, value_dim], DT_FP32),
+        stale: pypto.Tensor([DYNAMIC, key_dim], DT_FP32),
+        queries: pypto.Tensor([DYNAMIC, key_dim], DT_FP32),
+        keys: pypto.Tensor([DYNAMIC, key_dim], DT_FP32),
+        scores: pypto.Tensor([DYNAMIC, CHUNK], DT_FP32),
+        states: pypto.Tensor([DYNAMIC, value_dim], DT_FP32),
+        new_states: pypto.Tensor([DYNAMIC, value_dim], DT_FP32),
+        out: pypto.Tensor([DYNAMIC, width], DT_FP32),
+    ):
+        for span in pypto.loop(spans.shape[0]):
+            for head in pypto.loop(count):
+                carried = pypto.tensor([key_dim, value_dim], DT_FP32, "carried")
+                home = (spans[span, 2] * count + head) * key_dim
+                for _ in pypto.loop(1):
+                    set_vector_tile([key_dim, value_dim], CHUNK * CHUNK)
+                    carried[:] = whole_rows(states, home, key_dim) + 0.0
+                for index in pypto.loop(spans[span, 1]):
+                    tile, solved = [spans[span, 0] + index, [fresh, stale, queries, keys, scores]]
+                    after, read = advanced(with_rows(carried, key_dim), solved, sums, tile, head, tiles[tile, 1])
+                    out[tiles[tile, 0] :, head * value_dim :] = read
+                    if pypto.is_loop_end(index):
+                        new_states[home:, 0:] = after
+                    else:
+                        carried[:] = after
+
+    return delta_scan
+
+
+def kernels(heads: Heads) -> dict[str, Kernel]:
+    return {
+        "delta_sums": delta_sums(heads.values),
+        "delta_solve": delta_solve(heads),
+        "delta_scan": delta_scan(heads),
+    }

@@ -1,0 +1,44 @@
+"""The delta rule's heads. A token's row holds all its queries, then its keys, then its values."""
+
+from dataclasses import dataclass
+
+import pypto
+
+from zoo_core.ops.tiles import Tile
+
+_L2_EPS = 1e-6  # fixed in the model
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Each query and key head serves `group` neighbouring value heads."""
+
+    keys: int
+    values: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def group(self) -> int:
+        return self.values // self.keys
+
+    @property
+    def key_width(self) -> int:
+        return self.keys * self.key_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.values * self.value_dim
+
+    @property
+    def width(self) -> int:
+        return 2 * self.key_width + self.value_width
+
+    @property
+    def state_rows(self) -> int:
+        """A sequence's states are [key_dim, value_dim] each, one below another."""
+        return self.values * self.key_dim
+
+
+def unit_rows(x: Tile) -> Tile:
+    return x / pypto.sqrt(pypto.sum(x * x, -1, keepdim=True) + _L2_EPS)

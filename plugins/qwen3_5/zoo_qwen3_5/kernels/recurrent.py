@@ -1,0 +1,61 @@
+"""The gated delta rule for one token of each sequence: decay the state, correct it, read it."""
+
+import pypto
+from pypto import DT_FP32, DT_INT32, DYNAMIC
+
+from zoo_core.ops.tiles import Index, Tile, round_up, set_vector_tile, tuned, whole_rows
+from zoo_core.plugin import Kernel
+from zoo_qwen3_5.kernels.heads import Heads, unit_rows
+
+_TILE_COLUMNS = 64  # a state's columns are independent, and its rows are summed in one tile
+
+
+def _part(matrix: Tile, row: Index, column: Index, width: int) -> Tile:
+    return pypto.view(matrix, [1, width], [row, column], valid_shape=[1, width])
+
+
+def delta_step(heads: Heads) -> Kernel:
+    """(qkv, log decays, betas, each token's row and slot, states, the same again, out).
+
+    PyPTO takes reading and writing one argument in one loop body for a cycle, so it comes twice.
+    """
+    key_dim, value_dim, count, group = heads.key_dim, heads.value_dim, heads.values, heads.group
+    width, key_width, value_width = heads.width, heads.key_width, heads.value_width
+
+    def unit_column(qkv: Tile, row: Index, column: Index) -> Tile:
+        set_vector_tile([1, key_dim])
+        return pypto.reshape(unit_rows(_part(qkv, row, column, key_dim)), [key_dim, 1])
+
+    def stepped(
+        state: Tile, qkv: Tile, decays: Tile, betas: Tile, row: Index, head: Index
+    ) -> list[Tile]:
+        query = unit_column(qkv, row, head // group * key_dim)
+        key = unit_column(qkv, row, key_width + head // group * key_dim)
+        value = _part(qkv, row, 2 * key_width + head * value_dim, value_dim)
+        pypto.set_vec_tile_shapes(key_dim, min(round_up(value_dim, 16), _TILE_COLUMNS))
+        decay = pypto.expand_clone(pypto.exp(_part(decays, row, head, 1)), [1, value_dim])
+        state = state * decay
+        error = (value - pypto.sum(state * key, 0, keepdim=True)) * _part(betas, row, head, 1)
+        state = state + pypto.expand_clone(error, state.shape) * key
+        return [state, pypto.sum(state * query, 0, keepdim=True) * key_dim**-0.5]
+
+    @pypto.frontend.jit(**tuned())
+    def delta_step(
+        qkv: pypto.Tensor([DYNAMIC, width], DT_FP32),
+        decays: pypto.Tensor([DYNAMIC, count], DT_FP32),
+        betas: pypto.Tensor([DYNAMIC, count], DT_FP32),
+        tokens: pypto.Tensor([DYNAMIC, 2], DT_INT32),
+        states: pypto.Tensor([DYNAMIC, value_dim], DT_FP32),
+        new_states: pypto.Tensor([DYNAMIC, value_dim], DT_FP32),
+        out: pypto.Tensor([DYNAMIC, value_width], DT_FP32),
+    ):
+        for token in pypto.loop(tokens.shape[0]):
+            for head in pypto.loop(count):
+                row, home = [tokens[token, 0], (tokens[token, 1] * count + head) * key_dim]
+                state, read = stepped(
+                    whole_rows(states, home, key_dim), qkv, decays, betas, row, head
+                )
+                new_states[home:, 0:] = state
+                out[row:, head * value_dim :] = read
+
+    return delta_step
