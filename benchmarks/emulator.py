@@ -1,10 +1,8 @@
-"""The emulator's speed beside transformers' in BF16, on the same processor, in one run.
-
-Usage: python benchmarks/emulator.py
-"""
+"""The emulator's speed beside transformers' in BF16, and beside PyPTO's interpreter's."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,56 +12,67 @@ from transformers import AutoModelForCausalLM
 import zoo_core
 from zoo_core.build import Build
 from zoo_core.cache import scratch_dir
-from zoo_core.checkpoint.synthetic import write_synthetic
 from zoo_core.network import Network
-from zoo_core.platforms import Emu
+from zoo_core.platforms import Emu, Sim
 from zoo_core.source import resolve
+from zoo_core.step import Chunk, random_tokens
+from zoo_core.testing import synthetic_checkpoint
 
-PROMPT = [2 + position % 1000 for position in range(512)]
-SHORT_PROMPT, DECODED = PROMPT[:16], 16
-
-
-def seconds(work: Callable[[], object]) -> float:
-    """The better of two runs; the first also traces the kernels."""
-    times = []
-    for _ in range(2):
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return min(times)
+PREFILLED, SHORT_PROMPT, DECODED = 512, 16, 32
 
 
-def rates(generate: Callable[[list[int], int], object]) -> tuple[float, float]:
-    """Tokens a second in prefill, and in decode."""
-    prefill = seconds(lambda: generate(PROMPT, 1))
-    first = seconds(lambda: generate(SHORT_PROMPT, 1))
-    decode = seconds(lambda: generate(SHORT_PROMPT, 1 + DECODED)) - first
-    return len(PROMPT) / prefill, DECODED / decode
+def best_seconds(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """They take turns, so that a slow spell of the machine falls on all alike."""
+    best = dict.fromkeys(works, float("inf"))
+    for _ in range(rounds):
+        for name, work in works.items():
+            started = time.perf_counter()
+            work()
+            best[name] = min(best[name], time.perf_counter() - started)
+    return best
 
 
 def compare(name: str, folder: Path) -> None:
     ours = zoo_core.load(folder, platform="emu")
     theirs: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    results = {
-        "emu": rates(lambda prompt, new: ours.generate([prompt], new, ignore_eos=True)),
-        "transformers": rates(
-            lambda prompt, new: theirs.generate(
-                torch.tensor([prompt]), max_new_tokens=new, min_new_tokens=new, do_sample=False
-            )
-        ),
-    }
-    for side, (prefill, decode) in results.items():
-        print(f"{name}, {side}: prefill {prefill:.0f}, decode {decode:.1f} tokens a second")
+    seeds = iter(range(1000))
+
+    def generate(side: str, length: int, new: int) -> None:
+        prompts = random_tokens([length], 1000, next(seeds))  # new, so that no prefix is cached
+        if side == "emu":
+            ours.generate(prompts, new, ignore_eos=True)
+        else:
+            settings = {"max_new_tokens": new, "min_new_tokens": new, "do_sample": False}
+            theirs.generate(torch.tensor(prompts), **settings)
+
+    def timed(length: int, new: int, rounds: int) -> dict[str, float]:
+        sides = ("emu", "transformers")
+        return best_seconds({side: partial(generate, side, length, new) for side in sides}, rounds)
+
+    prefill, first = timed(PREFILLED, 1, 2), timed(SHORT_PROMPT, 1, 3)
+    for side, seconds in timed(SHORT_PROMPT, 1 + DECODED, 4).items():
+        rates = PREFILLED / prefill[side], DECODED / (seconds - first[side])
+        print(f"{name}, {side}: prefill {rates[0]:.0f}, decode {rates[1]:.1f} tokens a second")
 
 
-def main() -> None:
+def against_transformers() -> None:
     compare("smollm2-135m", resolve("smollm2-135m", published_weights=True).folder())
-    source = resolve("qwen3-0.6b")
     with scratch_dir() as folder:
-        layout = Network(source.plugin, source.config, Build(), Emu()).layout
-        write_synthetic(folder, source.config, layout, seed=0)
-        compare("qwen3-0.6b, synthetic", folder)
+        compare("qwen3-0.6b, synthetic", synthetic_checkpoint(folder, resolve("qwen3-0.6b").config))
 
 
-if __name__ == "__main__":
-    main()
+def against_sim() -> None:
+    """One layer's decode step for 16 sequences, with weights as a validation streams them."""
+    source = resolve("qwen3-14b")
+    config = {**source.config, "num_hidden_layers": 1, "vocab_size": 16}
+    seconds: dict[str, float] = {}
+    with scratch_dir() as folder:
+        synthetic_checkpoint(folder, config)
+        for platform, rounds in ((Emu(), 3), (Sim(), 1)):
+            network = Network(source.plugin, config, Build(), platform)
+            held = {0: (network.weights(network.open(folder), 0), network.new_caches(0, 16, 16))}
+            step = network.step([Chunk([0], 0, [n], n) for n in range(16)])
+            run = partial(network.run_layers, held, torch.randn(16, config["hidden_size"]), step)
+            seconds |= best_seconds({platform.name: run}, rounds)
+    emu, sim = seconds.values()
+    print(f"A qwen3-14b layer: emu {emu:.2f} s, sim {sim:.1f} s, {sim / emu:.0f} times as long")

@@ -121,3 +121,37 @@ def test_prompt_and_tokenizer_files_as_other_editors_save_them(zoo, folder, enco
     assert zoo("run", folder, "--prompt-file", folder / "prompt.txt", *options)[:2] == (0, expected)
     (folder / "prompt.txt").write_bytes("café".encode("cp1252"))
     assert "not UTF-8 at byte 3" in zoo("run", folder, "--prompt-file", folder / "prompt.txt")[2]
+
+
+def test_doctor_runs_a_kernel_and_gives_each_fix(zoo, monkeypatch):
+    monkeypatch.delenv("ASCEND_HOME_PATH", raising=False)
+    status, out, _ = zoo("doctor", "--json")
+    found = json.loads(out)
+    assert (status, found["versions"]["pypto"], found["versions"]["cann"]) == (0, "0.2.0", None)
+    assert [platform["works"] for platform in found["platforms"].values()] == [True, True, False]
+    assert "install CANN" in found["platforms"]["npu"]["fix"]
+    monkeypatch.setattr("zoo_core.platforms.Emu.run", lambda self, call: None)
+    assert "emu: does not work: a small kernel gave wrong values" in zoo("doctor")[1]
+
+
+def test_doctor_knows_the_other_pypto(tmp_path):
+    (tmp_path / "pypto/language").mkdir(parents=True)
+    (tmp_path / "pypto/__init__.py").touch()
+    result = run_process("doctor", env={**os.environ, "PYTHONPATH": str(tmp_path)})
+    assert result.returncode == 2
+    assert "is the other project named pypto" in result.stdout
+
+
+@pytest.mark.parametrize("name", ["", "../up", "My Model", "3b", "a--b", "x\n", "core", "qwen3"])
+def test_new_plugin_refuses_a_bad_name(zoo, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    assert zoo("new-plugin", name)[0] == 2
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_new_plugin_never_overwrites(zoo, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert zoo("new-plugin", "mine")[0] == 0
+    (tmp_path / "zoo-mine/README.md").write_text("my notes")
+    assert "zoo-mine already exists" in zoo("new-plugin", "mine")[2]
+    assert (tmp_path / "zoo-mine/README.md").read_text() == "my notes"

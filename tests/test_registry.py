@@ -1,5 +1,7 @@
+import json
 import sys
 from importlib.metadata import EntryPoint
+from importlib.resources import files
 from types import ModuleType
 
 import pytest
@@ -49,3 +51,39 @@ def test_a_broken_plugin_harms_no_other(plugin):
 def test_two_plugins_that_claim_one_model_are_both_named(plugin):
     with pytest.raises(ZooError, match="first and second both claim the model toy"):
         Registry([plugin("first"), plugin("second")]).named("toy")
+
+
+def install(folder, name, source, requires="zoo-core"):
+    """As pip would leave it."""
+    info = folder / f"{name}-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\nRequires-Dist: {requires}\n")
+    (info / "entry_points.txt").write_text(f"[zoo]\n{name} = {name}\n")
+    (folder / f"{name}.py").write_text(source)
+
+
+def test_zoo_plugins_gives_each_reason_and_a_flag_chooses_between_rivals(
+    zoo, tmp_path, monkeypatch
+):
+    install(tmp_path, "raises", "print('noise'); raise SystemExit('\\x1b[2Jno')")
+    install(tmp_path, "future", "from zoo_llama import *", "zoo-core>=99")
+    install(tmp_path, "rival", "from zoo_llama import *")
+    monkeypatch.syspath_prepend(tmp_path)
+    status, out, _ = zoo("plugins", "--json")
+    reasons = {row["name"]: row["reason"] for row in json.loads(out)}
+    assert (status, reasons["zoo-qwen3"], reasons["rival"]) == (0, None, None)
+    assert reasons["future"].startswith("it needs zoo-core>=99")
+    assert "SystemExit: \\x1b[2Jno" in zoo("plugins")[1]
+    assert "zoo-llama and rival both claim" in zoo("info", "smollm2-135m")[2]
+    chosen = zoo("info", "smollm2-135m", "--plugin", "rival", "--json")[1]
+    assert json.loads(chosen)["plugin"] == "rival"
+
+
+def test_a_known_model_type_names_the_package_to_install():
+    with pytest.raises(ZooError, match="The package zoo-deepseek-v4 serves it"):
+        Registry([]).serving("deepseek_v4")
+
+
+def test_the_list_of_known_plugins_has_all_of_ours():
+    known = json.loads((files("zoo_core") / "known_plugins.json").read_text())
+    assert known == {t: p.distribution for p in Registry().plugins for t in p.family.model_types}

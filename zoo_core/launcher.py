@@ -1,6 +1,7 @@
 """Bind a model's named kernels to a platform."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from zoo_core.platforms import Platform
 from zoo_core.platforms.base import poison
 from zoo_core.step import tile_rows_for
 
+_Output = tuple[list[int], torch.dtype]
+_CALLS_REMEMBERED = 4096
+
 
 class BoundKernels:
     """The `Launcher` that runners are given."""
@@ -22,31 +26,38 @@ class BoundKernels:
         self.before_launch: Callable[[str, Call], None] = lambda name, call: None
         self.on_selection: Callable[[str, Tensor], None] = lambda name, indices: None
         self.on_added: Callable[[Tensor], None] = lambda branch: None
+        self._known: dict[object, tuple[Call, list[_Output]]] = {}
 
     def __call__(self, name: str, *tensors: Tensor, **options: object) -> Any:
-        if name not in self.kernels:
-            raise ZooError(f"the runner launches {name!r}, which build_kernels did not return")
-        signature = signature_of(self.kernels[name])
-        rows = len(tensors[0])
-        outputs = [self._output(name, p, rows) for p in signature.tensors[len(tensors) :]]
-        if "tile_rows" in signature.options:
-            options.setdefault("tile_rows", tile_rows_for(rows))
-        call = Call.bind(self.kernels[name], *tensors, *outputs, **options)
+        # Checking a call takes longer than running a small one, and every layer makes the same.
+        key = name, *[(t.shape, t.dtype, t.is_contiguous()) for t in tensors], repr(options)
+        if key not in self._known:
+            if len(self._known) >= _CALLS_REMEMBERED:
+                self._known.clear()
+            self._known[key] = self._bind(name, tensors, options)
+        like, wanted = self._known[key]
+        outputs = [self.platform.blank(*output) for output in wanted]
+        arguments = [*tensors, *outputs]
+        call = Call(like.kernel, like.signature, arguments, like.options, like.specialisation)
         self.before_launch(name, call)
         self.platform.run(call)
         if self.platform.checked:
-            for parameter, output in zip(signature.tensors[len(tensors) :], outputs, strict=True):
-                _require_written(signature, parameter, output)
+            for parameter, output in zip(call.signature.tensors[::-1], outputs[::-1], strict=False):
+                _require_written(call.signature, parameter, output)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def _output(self, kernel: str, parameter: Parameter, rows: int) -> Tensor:
-        unknown = parameter.sizes.count(None)
-        if parameter.dtype is None or parameter.open_rank or unknown > 1:
-            raise ZooError(
-                f"pass {parameter.name} to kernel {kernel}: its annotation does not fix its shape"
-            )
-        shape = [rows if size is None else size for size in parameter.sizes]
-        return self.blank(shape, parameter.dtype)
+    def _bind(
+        self, name: str, tensors: Sequence[Tensor], options: dict[str, object]
+    ) -> tuple[Call, list[_Output]]:
+        if name not in self.kernels:
+            raise ZooError(f"the runner launches {name!r}, which build_kernels did not return")
+        signature, rows = signature_of(self.kernels[name]), len(tensors[0])
+        wanted = [_output(name, parameter, rows) for parameter in signature.tensors[len(tensors) :]]
+        if "tile_rows" in signature.options:
+            options.setdefault("tile_rows", tile_rows_for(rows))
+        outputs = (torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in wanted)
+        call = Call.bind(self.kernels[name], *tensors, *outputs, **options)
+        return replace(call, tensors=()), wanted
 
     def selected(self, name: str, indices: Tensor) -> None:
         self.on_selection(name, indices)
@@ -59,6 +70,14 @@ class BoundKernels:
 
     def place(self, tensor: Tensor) -> Tensor:
         return self.platform.place(tensor)
+
+
+def _output(kernel: str, parameter: Parameter, rows: int) -> _Output:
+    if parameter.dtype is None or parameter.open_rank or parameter.sizes.count(None) > 1:
+        raise ZooError(
+            f"pass {parameter.name} to kernel {kernel}: its annotation does not fix its shape"
+        )
+    return [rows if size is None else size for size in parameter.sizes], parameter.dtype
 
 
 def _require_written(signature: Signature, parameter: Parameter, output: Tensor) -> None:

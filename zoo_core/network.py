@@ -76,6 +76,10 @@ class Network:
         place = self.platform.place
         return {name: place(v) if torch.is_tensor(v) else v for name, v in loaded.items()}
 
+    def keep_constant(self, weights: Tensors) -> None:
+        for tensor in filter(torch.is_tensor, weights.values()):
+            self.platform.keep_constant(tensor)
+
     def weight_bytes(self, *parts: Part, streaming: bool = False) -> int:
         """What these parts take together on this rank, worked out from shapes alone."""
         shapes = ShapesOnly(self.layout, streaming)

@@ -13,7 +13,7 @@ from zoo_core.plugin import Spec
 def test_top_keys_merges_every_stretch_and_ignores_hidden_keys(platform, count):
     launch = launcher({"top": selection.top_keys(count)}, platform)
     lengths, width = [1, 5, 512, 513, 1500, 2048] * 3, 2048
-    scores = torch.randn(len(lengths), width) - 9
+    scores = -9.0 - torch.rand(len(lengths), width).argsort()  # distinct: a tie has no one order
     for row, length in enumerate(lengths):
         scores[row, length:] = torch.nan
     ids, counts = torch.arange(float(width))[None], torch.tensor(lengths).float()[:, None]

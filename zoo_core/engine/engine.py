@@ -106,7 +106,8 @@ class Engine:
         """Returns the requests that ran. If the step fails, they end with its error."""
         chunks = self.scheduler.plan()
         try:
-            self._decoding.run(chunks)
+            with torch.inference_mode():
+                self._decoding.run(chunks)
         except Exception as error:
             for request in chunks:
                 request.error = error

@@ -18,6 +18,8 @@ class Executor:
         for layer in network.all_layers:
             progress.status(f"Loading layer {layer + 1} of {len(network.all_layers)}")
             self._weights[layer] = network.weights(checkpoint, layer)
+        for tensors in self._weights.values():
+            network.keep_constant(tensors)
         self.caches: list[Tensors] = []
 
     def allocate(self, pages: int, slots: int) -> None:

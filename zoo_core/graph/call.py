@@ -1,7 +1,7 @@
 """A kernel's signature, and one checked call of it."""
 
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
@@ -98,6 +98,8 @@ class Call:
     signature: Signature
     tensors: Sequence[torch.Tensor]
     options: Mapping[str, object]
+    specialisation: str
+    """Equal for calls of one kernel that PyPTO would record as the same graph."""
 
     @classmethod
     def bind(cls, kernel: Kernel, *args: object, **kwargs: object) -> "Call":
@@ -106,15 +108,9 @@ class Call:
             tensors, options, _ = kernel._parse_call_args(args, kwargs)
         except RuntimeError as error:
             raise ZooError(f"kernel {signature.name}: {error}") from error
+        static = []
         for parameter, tensor in zip(signature.tensors, tensors, strict=True):
             parameter.check(signature.name, tensor)
-        return cls(kernel, signature, tensors, options)
-
-    @property
-    def specialisation(self) -> Hashable:
-        """Equal for calls of one kernel that PyPTO would record as the same graph."""
-        static = tuple(
-            (tensor.dtype, *(-1 if i in p.dynamic_axes else n for i, n in enumerate(tensor.shape)))
-            for p, tensor in zip(self.signature.tensors, self.tensors, strict=True)
-        )
-        return static, repr(self.options)
+            sizes = (-1 if i in parameter.dynamic_axes else n for i, n in enumerate(tensor.shape))
+            static.append((tensor.dtype, *sizes))
+        return cls(kernel, signature, tensors, options, repr((static, options)))

@@ -1,7 +1,7 @@
 """A kernel's tensor graph: nested loops around bodies of ops, which pass values in slots."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -78,17 +78,35 @@ class Graph:
     nodes: tuple[Node, ...]
 
     def bodies(self) -> Iterator[Body]:
-        pending = list(reversed(self.nodes))
-        while pending:
-            node = pending.pop()
-            if isinstance(node, Body):
-                yield node
-            else:
-                pending += reversed([n for branch in node.branches for n in branch.nodes])
+        return bodies_in(self.nodes)
 
     def written_arguments(self) -> list[int]:
         slots = {slot for body in self.bodies() for port in body.writes for slot in port.slots}
         return sorted(index for slot, index in self.argument_slots.items() if slot in slots)
+
+
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        if isinstance(node, Loop):
+            yield from walk(inner for branch in node.branches for inner in branch.nodes)
+
+
+def bodies_in(nodes: Iterable[Node]) -> Iterator[Body]:
+    return (node for node in walk(nodes) if isinstance(node, Body))
+
+
+def with_nodes(loop: Loop, change: Callable[[tuple[Node, ...]], tuple[Node, ...]]) -> Loop:
+    return replace(loop, branches=tuple(replace(b, nodes=change(b.nodes)) for b in loop.branches))
+
+
+def with_bodies(nodes: Iterable[Node], change: Callable[[Body], Body]) -> tuple[Node, ...]:
+    return tuple(
+        change(node)
+        if isinstance(node, Body)
+        else with_nodes(node, lambda inner: with_bodies(inner, change))
+        for node in nodes
+    )
 
 
 def computed_scalars(expr: Expr) -> Iterator[tuple[bool, int]]:

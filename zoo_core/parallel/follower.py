@@ -86,6 +86,8 @@ class Follower:
 
     def load_weights(self, number: int, layer: int) -> None:
         self._held[number] = self._network.weights(self._checkpoint, layer)
+        if not self._checkpoint.streaming:
+            self._network.keep_constant(self._held[number])
 
     def new_caches(self, number: int, layer: int, pages: int, sequences: int) -> None:
         self._held[number] = self._network.new_caches(layer, pages, sequences)

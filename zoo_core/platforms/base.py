@@ -42,3 +42,6 @@ class Platform(ABC):
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device).contiguous()
+
+    def keep_constant(self, weights: torch.Tensor) -> None:  # noqa: B027
+        """A promise that these will be read many times, and never written."""

@@ -50,7 +50,7 @@ def simulate(call: Call, trace_stem: Path | None = None) -> Cost:
 
     def run(folder: Path) -> Cost:
         _disable_drawing(folder)
-        output = record(call, lower=True)
+        output = record(call, "program")
         stand_ins = [
             _stand_in(tensor, bool(parameter.dynamic_axes))
             for parameter, tensor in zip(call.signature.tensors, call.tensors, strict=True)

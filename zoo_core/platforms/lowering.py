@@ -26,7 +26,7 @@ def compile_fully(call: Call, dump_to: Path | None = None) -> None:
             pypto.set_pass_default_config(pypto.PassConfigKey.KEY_DUMP_GRAPH, True)
 
     def compile_kernel(_: Path) -> None:
-        output = record(call, lower=True, prepare=prepare)
+        output = record(call, "program", prepare)
         if not any(output.glob("kernel_aicpu/*")):
             raise ZooError(f"PyPTO generated no program for kernel {call.signature.name}")
         if dump_to:

@@ -13,7 +13,7 @@ from zoo_core.graph.call import Call
 from zoo_core.graph.child import flush_c_streams, run_in_child
 from zoo_core.graph.recording import record, trace
 from zoo_core.platforms.base import Platform
-from zoo_core.platforms.calculator import calculator_library, find_compiler
+from zoo_core.platforms.calculator import calculator_library
 
 
 class Sim(Platform):
@@ -40,7 +40,6 @@ def check_passes(call: Call) -> int:
 
     Returns how many comparisons passed, and raises unless all did. Writes no argument.
     """
-    find_compiler("lowering a kernel")
     written = trace(call).written_arguments()
     library = calculator_library()
 
@@ -72,7 +71,7 @@ def _verify(call: Call, library: Path, written: list[int], *, lower: bool) -> Pa
         pypto.set_verify_options(enable_pass_verify=True, pass_verify_pass_filter=only_these_passes)
         pypto.set_verify_golden_data(tensors, goldens)
 
-    output = record(call, lower=lower, prepare=prepare)
+    output = record(call, "passes" if lower else "graph", prepare)
     flush_c_streams()
     return max(output.glob("verify_*"))
 

@@ -3,9 +3,12 @@
 from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
+from torch import Tensor
+
 from zoo_core.graph.call import Call, Kernel
 from zoo_core.graph.recording import trace
 from zoo_core.platforms.base import Platform
+from zoo_core.platforms.emu.packing import keep_constant
 from zoo_core.platforms.emu.program import Program
 
 _programs: WeakKeyDictionary[Kernel, dict[Hashable, Program]] = WeakKeyDictionary()
@@ -13,6 +16,9 @@ _programs: WeakKeyDictionary[Kernel, dict[Hashable, Program]] = WeakKeyDictionar
 
 class Emu(Platform):
     name = "emu"
+
+    def keep_constant(self, weights: Tensor) -> None:
+        keep_constant(weights)
 
     def run(self, call: Call) -> None:
         programs = _programs.setdefault(call.kernel, {})

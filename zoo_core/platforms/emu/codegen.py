@@ -3,7 +3,7 @@
 The source holds only names and numbers made here, never a kernel's own text.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,14 +11,17 @@ from typing import Any
 import torch
 
 from zoo_core.errors import ZooError
-from zoo_core.graph.ir import Body, Expr, Graph, Loop, Node, Op, Value, computed_scalars
-from zoo_core.graph.parse import producers_needed
+from zoo_core.graph.ir import Body, Expr, Graph, Loop, Node, Op, Value, bodies_in, computed_scalars
 from zoo_core.platforms.emu import memory, scalars, taint
-from zoo_core.platforms.emu.opcodes import SHAPED, implementation
+from zoo_core.platforms.emu.merging import merged
+from zoo_core.platforms.emu.opcodes import REDUCTIONS, SHAPED, implementation
 
+_STORES = ("ASSEMBLE", "WRITES")
+_ALWAYS_NEW = ("A_MUL_B", "ADD", "MAXIMUM", *REDUCTIONS)  # never views of their operands
 _RUNTIME = (
-    *(memory.view, memory.write, memory.assemble, memory.reshape, memory.blank, memory.fit),
-    *(taint.untainted, memory.Widened, memory.scalar, scalars.quotient, scalars.remainder),
+    *(memory.view, memory.regions, memory.write, memory.assemble, memory.reshape, memory.blank),
+    *(memory.concatenate, memory.fit, memory.scalar, memory.KernelFault, taint.untainted),
+    *(scalars.quotient, scalars.remainder),
 )
 
 
@@ -29,22 +32,23 @@ class Generator:
         self.guards: dict[int, Op] = {}  # line number -> the op whose operands it checks
         self.lines: list[str] = []
         self.locations: list[str] = []  # the kernel's file and line, for each of `lines`
-        self.namespace: dict[str, Any] = {f.__name__: f for f in (*_RUNTIME, defaultdict)}
+        self.namespace: dict[str, Any] = {f.__name__: f for f in _RUNTIME}
         self.namespace["INT32"] = torch.int32
         self.symbols = {f"ARG_{name}": f"a{index}" for index, name in enumerate(graph.arguments)}
         self.location = graph.source
         self._depth = 0
-        bodies = list(graph.bodies())
-        self.slots_read = {s for body in bodies for port in body.reads for s in port.slots}
-        written = graph.written_arguments()
-        self.read_only = {s for s, index in graph.argument_slots.items() if index not in written}
+        self._merging = True
         with self.block(f"def kernel({', '.join(self.symbols.values())}):"):
-            for slot in sorted(self.slots_read - graph.argument_slots.keys()):
-                self.emit(f"s{slot} = None")
-            self.emit("widened = defaultdict(Widened)")
+            self._forget(graph.nodes)
             for name in self.symbols.values():  # numpy reads a scalar ten times as fast
                 self.emit(f"n{name} = {name}.numpy() if {name}.dtype is INT32 else None")
             self._nodes(graph.nodes)
+
+    def _forget(self, nodes: Iterable[Node], stacked_only: bool = False) -> None:
+        read = {slot for body in bodies_in(nodes) for port in body.reads for slot in port.slots}
+        for slot in sorted(read - self.graph.argument_slots.keys()):
+            if slot < 0 or not stacked_only:
+                self.emit(f"{self.slot(slot)} = None")
 
     def emit(self, line: str) -> None:
         self.lines.append(" " * self._depth + line)
@@ -65,7 +69,7 @@ class Generator:
 
     def slot(self, slot: int) -> str:
         index = self.graph.argument_slots.get(slot)
-        return f"s{slot}" if index is None else f"a{index}"
+        return f"s{slot}".replace("-", "_") if index is None else f"a{index}"
 
     def expr(self, expr: Expr) -> str:
         if isinstance(expr, int):
@@ -83,10 +87,21 @@ class Generator:
 
     def _nodes(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            if isinstance(node, Loop):
-                self._loop(node)
-            else:
+            if not isinstance(node, Loop):
                 _BodyGenerator(self, node).generate()
+            elif self._merging and (faster := merged(node, self.graph)):
+                self._merged_loop(faster, node)
+            else:
+                self._loop(node)
+
+    def _merged_loop(self, faster: Loop, plain: Loop) -> None:
+        self._merging = False
+        with self.block("try:"):
+            self._forget([faster], stacked_only=True)
+            self._loop(faster)
+        with self.block("except (KernelFault, RuntimeError):"):
+            self._loop(plain)
+        self._merging = True
 
     def _loop(self, loop: Loop) -> None:
         self.location = self.graph.source
@@ -116,14 +131,10 @@ class _BodyGenerator:
         self.arguments = out.graph.argument_slots.keys()
         self.computed: dict[Expr, str] = {}
         self.pieces: dict[Value, list[Op]] = defaultdict(list)
-        # PyPTO exports every Python variable that outlives the body, whether read again or not.
-        self.live_slots = {
-            port.value: [s for s in port.slots if s in out.slots_read or s in self.arguments]
-            for port in body.writes
-        }
-        self.ops = self._live_ops()
+        self.live_slots = {port.value: port.slots for port in body.writes}
+        self.ops = body.ops
         for op in self.ops:
-            if op.opcode == "ASSEMBLE":
+            if op.opcode in _STORES:
                 self.pieces[op.outputs[0]].append(op)
         scatters = ("INDEX_OUTCAST", "INDEX_PUT")
         self.scattered = {op.outputs[0] for op in self.ops if op.opcode in scatters}
@@ -135,16 +146,7 @@ class _BodyGenerator:
         }
         # Values that are a slot's whole tensor, not a copy.
         self.aliases = {port.value: port.slots[0] for port in body.reads}
-        self.constants = {value for value, slot in self.aliases.items() if slot in out.read_only}
-
-    def _live_ops(self) -> list[Op]:
-        needed = {value for value, slots in self.live_slots.items() if slots}
-        live = []
-        for op in reversed(self.body.ops):
-            if op.opcode == "INDEX_OUTCAST" or needed.intersection(op.outputs):
-                live.append(op)
-                needed.update(producers_needed(op, self.body.writes))
-        return live[::-1]
+        self.uses = Counter(value for op in self.ops for value in op.inputs)
 
     def generate(self) -> None:
         out = self.out
@@ -158,36 +160,45 @@ class _BodyGenerator:
 
     def _require_slot(self, slot: int, value: Value) -> None:
         name = self.out.slot(slot)
-        if slot not in self.arguments:
+        if slot < 0:
+            self.out.emit(f"if {name} is None: raise KernelFault('carried between iterations')")
+        elif slot not in self.arguments:
             shape = [v if n < 0 else n for n, v in zip(value.shape, value.valid, strict=True)]
             blank = f"blank({self._tuple(shape)}, {self.out.constant(value.dtype)})"
             self.out.emit(f"if {name} is None: {name} = {blank}")
         self.out.emit(f"t{value.id} = {name}")
 
-    def _publish(self, value: Value, slots: list[int]) -> None:
+    def _publish(self, value: Value, slots: tuple[int, ...]) -> None:
         source = f"t{value.id}"
         if slots and value not in self.in_place:
             # A copy, since the tensor that it may be a view of can be written later.
-            copy = "" if self._is_inplace_reshape(value) else ".clone()"
+            copy = ".clone()" if self._needs_a_copy(value) else ""
             self.out.emit(f"{source} = fit({source}, {self._tuple(value.valid)}){copy}")
         for slot in slots:
             if slot not in self.arguments:
-                self.out.emit(f"s{slot} = {source}")
+                self.out.emit(f"{self.out.slot(slot)} = {source}")
             elif slot != self.in_place[value]:
                 self.out.emit(f"{self.out.slot(slot)}.copy_({source})")
 
-    def _is_inplace_reshape(self, value: Value) -> bool:
+    def _needs_a_copy(self, value: Value) -> bool:
         sources = {value, *(op.inputs[0] for op in self.pieces[value])}
-        return any(op.attrs.get("isInplace") and op.outputs[0] in sources for op in self.ops)
+        makers = [op for op in self.ops if op.outputs[0] in sources and op.opcode != "ASSEMBLE"]
+        if any(op.attrs.get("isInplace") for op in makers):
+            return False
+        stores = [op for op in self.ops if op.opcode in _STORES and op.inputs[0] in sources]
+        return not (len(makers) == len(stores) == 1 and makers[0].opcode in _ALWAYS_NEW)
 
     def _op(self, op: Op) -> None:
         inputs = [f"t{value.id}" for value in op.inputs]
         result = op.outputs[0]
         self._guard(op)
-        if op.opcode == "ASSEMBLE":
+        if op.opcode in _STORES:
             self._assemble(op)
             return
-        if op.opcode == "VIEW" and result.dtype == op.inputs[0].dtype:
+        if op.opcode in ("VIEW", "VIEWS") and result.dtype == op.inputs[0].dtype:
+            if self._is_later_piece(result):
+                self._view_unless_empty(op)
+                return
             source = self._view(op)
         elif op.opcode == "RESHAPE":
             shapes = f"{op.inputs[0].shape}, {result.shape}, {self._tuple(result.valid)}"
@@ -195,8 +206,6 @@ class _BodyGenerator:
         else:
             if op.opcode == "INDEX_OUTCAST" and op.inputs[2] not in self.aliases:
                 inputs[2] += ".clone()"  # only a slot's own tensor is updated in place
-            if op.opcode == "A_MUL_B" and self._is_narrow_constant(op.inputs[1]):
-                inputs[1] = f"widened[{len(self.out.lines)}]({inputs[1]})"
             if op.opcode in SHAPED:
                 inputs.append(self._tuple(result.valid))
             if "DYN_SCALAR" in op.attrs:
@@ -211,7 +220,7 @@ class _BodyGenerator:
         self.out.emit(f"{', '.join(names)} = {source}")
 
     def _guard(self, op: Op) -> None:
-        stored = op.opcode == "ASSEMBLE" and self.in_place.get(op.outputs[0]) in self.arguments
+        stored = op.opcode in _STORES and self.in_place.get(op.outputs[0]) in self.arguments
         # A scatter's result is the whole cache, whose other pages may well be unwritten.
         stored = stored and op.inputs[0] not in self.scattered
         values = op.inputs[:1] if stored else taint.must_be_clean(op)
@@ -219,19 +228,35 @@ class _BodyGenerator:
             self.out.emit(f"untainted({', '.join(f't{value.id}' for value in values)})")
             self.out.guards[len(self.out.lines)] = op
 
-    def _is_narrow_constant(self, value: Value) -> bool:
-        return value in self.constants and value.dtype in (torch.bfloat16, torch.float16)
+    def _is_later_piece(self, value: Value) -> bool:
+        local = (ops[1:] for target, ops in self.pieces.items() if target not in self.in_place)
+        joined = any(op.inputs[0] is value for ops in local for op in ops)
+        return joined and self.uses[value] == 1 and value not in self.live_slots
+
+    def _view_unless_empty(self, op: Op) -> None:
+        """Most pages of a short sequence's tile are empty, and their offsets need no look-up."""
+        name = f"t{op.outputs[0].id}"
+        self.out.emit(f"{name} = None")
+        filled = " and ".join(f"{self._expr(size)} > 0" for size in op.outputs[0].valid)
+        outside = dict(self.computed)
+        with self.out.block(f"if {filled}:"):
+            self.out.emit(f"{name} = {self._view(op)}")
+        self.computed = outside
 
     def _view(self, op: Op) -> str:
         (source,), (result,) = op.inputs, op.outputs
-        if source in self.constants:
-            self.constants.add(result)
         if op.attrs.get("IS_GLOBAL_INPUT") and source in self.aliases:
             self.aliases[result] = self.aliases[source]
             return f"t{source.id}"
-        region = f"{self._tuple(op.offsets)}, {self._tuple(result.valid)}, {source.shape}"
-        overwritten = self.aliases.get(source) in self.in_place.values()
-        return f"view(t{source.id}, {region}){'.clone()' if overwritten else ''}"
+        name, valid = f"t{source.id}", self._tuple(result.valid)
+        region = f"{name}, {self._tuple(op.offsets)}, {valid}"
+        if op.opcode == "VIEWS":
+            return f"regions({region}, {op.attrs['strides']})"
+        text = f"view({region}, {source.shape})"
+        if self.aliases.get(source) in self.in_place.values():
+            return f"{text}.clone()"  # the body overwrites it
+        moved = "".join(f" and not {self._expr(offset)}" for offset in op.offsets if offset)
+        return f"{name} if {name}.shape == {valid}{moved} else {text}"
 
     def _assemble(self, op: Op) -> None:
         target = op.outputs[0]
@@ -241,10 +266,19 @@ class _BodyGenerator:
                 self._require_slot(self.in_place[target], target)
             accumulate = bool(op.attrs.get("atomic_add"))
             offsets = self._tuple(op.offsets)
-            self.out.emit(f"write(t{target.id}, {offsets}, t{op.inputs[0].id}, {accumulate})")
+            tile = f"t{op.inputs[0].id}"
+            if op.opcode == "WRITES":
+                places = f"regions(t{target.id}, {offsets}, {tile}.shape, {op.attrs['strides']})"
+                self.out.emit(f"{places}.copy_({tile})")
+            else:
+                self.out.emit(f"write(t{target.id}, {offsets}, {tile}, {accumulate})")
+        elif len(pieces) == 1 and not any(op.offsets):
+            self.out.emit(f"t{target.id} = t{op.inputs[0].id}")
         elif op is pieces[-1]:
             parts = ", ".join(f"({self._tuple(p.offsets)}, t{p.inputs[0].id})" for p in pieces)
-            self.out.emit(f"t{target.id} = assemble({target.shape}, {parts})")
+            axes = {axis for piece in pieces for axis, at in enumerate(piece.offsets) if at}
+            start = f"concatenate({axes.pop()}, " if len(axes) == 1 else "assemble("
+            self.out.emit(f"t{target.id} = {start}{target.shape}, {parts})")
 
     def _tuple(self, exprs: Iterable[Expr]) -> str:
         return f"({''.join(f'{self._expr(expr)}, ' for expr in exprs)})"

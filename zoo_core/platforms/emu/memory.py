@@ -5,7 +5,7 @@ rows. Padding exists once something reads it, and is then poison.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,11 +40,24 @@ def fit(tensor: Tensor, shape: Sequence[int], fill: float | None = None) -> Tens
 
 def _region(tensor: Tensor, offsets: Shape, shape: Sequence[int]) -> Tensor | None:
     strides, start = tensor.stride(), int(tensor.storage_offset())
-    for offset, size, limit, stride in zip(offsets, shape, tensor.shape, strides, strict=True):
+    for offset, size, limit, stride in zip(offsets, shape, tensor.shape, strides):  # noqa: B905  (hot)
         if offset < 0 or offset + size > limit:
             return None
         start += offset * stride
     return tensor.as_strided(shape, strides, start)
+
+
+def regions(tensor: Tensor, offsets: Shape, shape: Shape, steps: Shape) -> Tensor:
+    """A stack of `shape[0]` views, each `steps` on from the last."""
+    if min(shape) <= 0:
+        return tensor.new_empty([max(size, 0) for size in shape])
+    strides, start, apart, last = tensor.stride(), tensor.storage_offset(), 0, shape[0] - 1
+    for at, size, limit, stride, step in zip(offsets, shape[1:], tensor.shape, strides, steps):  # noqa: B905
+        if at < 0 or at + last * step + size > limit:
+            raise KernelFault("a merged iteration reaches outside a tensor")
+        start += at * stride
+        apart += step * stride
+    return tensor.as_strided(shape, (apart, *strides), start)
 
 
 def view(source: Tensor, offsets: Shape, valid: Shape, declared: Shape) -> Tensor:
@@ -61,7 +74,8 @@ def view(source: Tensor, offsets: Shape, valid: Shape, declared: Shape) -> Tenso
 def write(target: Tensor, offsets: Shape, value: Tensor, accumulate: bool = False) -> None:
     if not value.numel():
         return
-    region = _region(target, offsets, value.shape)
+    whole = value.shape == target.shape and not any(offsets)
+    region = target if whole else _region(target, offsets, value.shape)
     if region is None:
         raise KernelFault(
             f"writes {list(value.shape)} at {list(offsets)}, "
@@ -69,15 +83,17 @@ def write(target: Tensor, offsets: Shape, value: Tensor, accumulate: bool = Fals
         )
     if accumulate:
         region += value
-    elif not region.is_set_to(value):
+    elif region is not value:
         region.copy_(value)
 
 
-def assemble(declared: Shape, *pieces: tuple[Shape, Tensor]) -> Tensor:
-    """A new tensor, valid as far as its pieces reach."""
-    filled = [(offsets, piece) for offsets, piece in pieces if piece.numel()] or [pieces[0]]
+def assemble(declared: Shape, *pieces: tuple[Shape, Tensor | None]) -> Tensor:
+    """A new tensor, valid as far as its pieces reach. Any but the first may be None, if empty."""
+    filled: Any = [piece for piece in pieces if piece[1] is not None and piece[1].numel()]
+    filled = filled or [pieces[0]]
     if len(filled) == 1 and not any(filled[0][0]):
-        return filled[0][1]
+        only: Tensor = filled[0][1]
+        return only
     reach = [
         max(offsets[axis] + piece.shape[axis] for offsets, piece in filled)
         for axis in range(len(declared))
@@ -89,6 +105,22 @@ def assemble(declared: Shape, *pieces: tuple[Shape, Tensor]) -> Tensor:
     return result
 
 
+def concatenate(axis: int, declared: Shape, *pieces: tuple[Shape, Tensor | None]) -> Tensor:
+    """`assemble`, quicker where pieces whose other offsets are all 0 turn out to abut."""
+    tiles, end, abut = [], 0, True
+    for offsets, tile in pieces:
+        if tile is not None:
+            abut &= offsets[axis] == end
+            tiles.append(tile)
+            end += tile.shape[axis]
+    if abut and not 0 <= declared[axis] < end:
+        try:
+            return torch.cat(tiles, axis) if len(tiles) > 1 else tiles[0]
+        except RuntimeError:  # they differ on another axis
+            pass
+    return assemble(declared, *pieces)
+
+
 def reshape(source: Tensor, declared: Shape, new: Shape, valid: Shape) -> Tensor:
     """Reshape acts on the whole tile, so padding moves with the data."""
     only_rows_ragged = source.shape[1:] == declared[1:] and valid[1:] == new[1:]
@@ -97,21 +129,10 @@ def reshape(source: Tensor, declared: Shape, new: Shape, valid: Shape) -> Tensor
     return fit(fit(source, declared).reshape(new), valid)
 
 
-class Widened:
-    """The FP32 copy of the weights that a matmul used last, which an inner loop uses again."""
-
-    def __init__(self) -> None:
-        self._source, self._copy = torch.empty(0), torch.empty(0)
-
-    def __call__(self, weights: Tensor) -> Tensor:
-        if not weights.is_set_to(self._source):
-            self._source = weights
-            self._copy.resize_(weights.shape).copy_(weights)
-        return self._copy
-
-
 def scalar(tensor: Tensor | np.ndarray, *index: int) -> int:
-    if min(index) >= 0:
-        with suppress(IndexError):
+    try:
+        if min(index) >= 0:
             return int(tensor[index])
+    except IndexError:
+        pass
     raise KernelFault(f"reads the scalar at {list(index)}, outside {list(tensor.shape)}")

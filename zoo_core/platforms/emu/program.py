@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 
@@ -10,17 +11,19 @@ from zoo_core.graph.ir import Graph
 from zoo_core.graph.rules import enforce_rules
 from zoo_core.platforms.emu import taint
 from zoo_core.platforms.emu.codegen import Generator
+from zoo_core.platforms.emu.liveness import pruned
 from zoo_core.platforms.emu.memory import KernelFault
 
 _FILENAME = "<emu>"
+_AS_IT_IS = nullcontext()
 
 
 class Program:
     def __init__(self, graph: Graph, checked: bool) -> None:
-        self.graph = graph
         if checked:
             enforce_rules(graph)
-        generator = Generator(graph, checked)
+        self.graph = pruned(graph)
+        generator = Generator(self.graph, checked)
         self._guards = generator.guards
         self._locations = generator.locations
         namespace = dict(generator.namespace)
@@ -29,7 +32,7 @@ class Program:
 
     def run(self, tensors: Sequence[torch.Tensor]) -> None:
         try:
-            with torch.inference_mode():
+            with _AS_IT_IS if torch.is_inference_mode_enabled() else torch.inference_mode():
                 self._function(*tensors)
         except (KernelFault, RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
             frames = traceback.walk_tb(error.__traceback__)

@@ -35,7 +35,7 @@ def source_of(expr: Apply, operand_source: Callable[[Expr], str], array_prefix: 
     if expr.function in _INFIX:
         return f"({operands[0]} {expr.function} {operands[1]})"
     if expr.function in ("min", "max"):
-        return f"{expr.function}([{', '.join(operands)}])"
+        return f"{expr.function}({', '.join(operands)})" if operands[1:] else operands[0]
     if expr.function.startswith("RUNTIME_GetInputDataInt32"):
         return f"scalar({array_prefix}{', '.join(operands)})"
     if expr.function in _TEMPLATES:

@@ -216,7 +216,9 @@ def delta_scan(heads: Heads) -> Kernel:
                     carried[:] = whole_rows(states, home, key_dim) + 0.0
                 for index in pypto.loop(spans[span, 1]):
                     tile, solved = [spans[span, 0] + index, [fresh, stale, queries, keys, scores]]
-                    after, read = advanced(with_rows(carried, key_dim), solved, sums, tile, head, tiles[tile, 1])
+                    after, read = advanced(
+                        with_rows(carried, key_dim), solved, sums, tile, head, tiles[tile, 1]
+                    )
                     out[tiles[tile, 0] :, head * value_dim :] = read
                     if pypto.is_loop_end(index):
                         new_states[home:, 0:] = after

@@ -1,6 +1,17 @@
 """What each opcode computes. Where PyPTO's docs and its interpreter differ, the docs win."""
 
 from zoo_core.platforms.emu.opcodes import casts, elementwise, indexing, matmul, shapes
+from zoo_core.platforms.emu.opcodes.elementwise import POINTWISE, REDUCTIONS
 from zoo_core.platforms.emu.opcodes.table import SHAPED, implementation
 
-__all__ = ["SHAPED", "casts", "elementwise", "implementation", "indexing", "matmul", "shapes"]
+__all__ = [
+    "POINTWISE",
+    "REDUCTIONS",
+    "SHAPED",
+    "casts",
+    "elementwise",
+    "implementation",
+    "indexing",
+    "matmul",
+    "shapes",
+]

@@ -15,6 +15,10 @@ _CAN_WRAP = {
     *((dtype, torch.int16) for dtype in (torch.float32, torch.int32)),
     (torch.int64, torch.int32),
 }
+_QUICKER: dict[torch.dtype, Function] = {  # `to` spends longer choosing among its overloads
+    torch.float32: Tensor.float,
+    torch.bfloat16: Tensor.bfloat16,
+}
 
 
 def _round_half_away(x: Tensor) -> Tensor:
@@ -35,7 +39,7 @@ def _cast(op: Op) -> Function:
     if dtype.is_floating_point or dtype == torch.bool:
         if mode > _TO_NEAREST_EVEN and source.is_floating_point:
             raise KernelFault("emu rounds casts between floating-point types only to nearest even")
-        return lambda x: x.to(dtype)
+        return _QUICKER.get(dtype) or (lambda x: x.to(dtype))
     wraps = op.attrs.get("satmode") == _SATURATION_OFF and (source, dtype) in _CAN_WRAP
     limits = torch.iinfo(dtype)
 

@@ -59,13 +59,17 @@ _WITH_SCALAR: dict[str, Function] = {
     "SBITWISELEFTSHIFT": lambda x, value: value << x,
     "SBITWISERIGHTSHIFT": lambda x, value: value >> x,
 }
-_REDUCTIONS: dict[str, Function] = {
+REDUCTIONS: dict[str, Function] = {
     "ROWMAX_SINGLE": torch.amax,
     "ROWMIN_SINGLE": torch.amin,
     "ROWPROD_SINGLE": torch.prod,
     "ROWSUM_SINGLE": torch.sum,
 }
 _COMPARISONS: list[Function] = [torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge]
+# Each element of their result depends only on the same element of each operand.
+POINTWISE = frozenset(
+    [*_UNARY, *_BINARY, *_WITH_SCALAR, "CAST", "CMP", "CMPS", "WHERE_TT", "WHERE_TS", "WHERE_ST"]
+)
 
 
 @opcode(*_UNARY)
@@ -87,15 +91,15 @@ def _with_scalar(op: Op) -> Function:
     return lambda x: function(x, value)
 
 
-@opcode(*_REDUCTIONS)
+@opcode(*REDUCTIONS)
 def _reduce(op: Op) -> Function:
-    function, axis, dtype = _REDUCTIONS[op.opcode], op.attrs["AXIS"], op.outputs[0].dtype
+    function, axis, dtype = REDUCTIONS[op.opcode], op.attrs["AXIS"], op.outputs[0].dtype
 
     def run(x: Tensor) -> Tensor:
         if not x.shape[axis]:
             return blank(x.sum(axis, keepdim=True).shape, dtype)
-        reduced: Tensor = function(x, axis, keepdim=True)
-        return reduced.to(dtype)
+        reduced: Tensor = function(x, axis, True)
+        return reduced if reduced.dtype is dtype else reduced.to(dtype)
 
     return run
 

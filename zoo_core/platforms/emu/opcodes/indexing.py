@@ -9,8 +9,9 @@ from zoo_core.platforms.emu.opcodes.table import Function, opcode, scalar_of
 
 
 def _checked(indices: Tensor, size: int) -> Tensor:
-    if indices.numel():
-        lowest, highest = (int(end) for end in torch.aminmax(indices))
+    if count := indices.numel():
+        ends = [indices.item()] if count == 1 else [int(end) for end in torch.aminmax(indices)]
+        lowest, highest = ends[0], ends[-1]
         if lowest < 0 or highest >= size:
             raise KernelFault(f"index {lowest if lowest < 0 else highest} is outside 0..{size - 1}")
     return indices.long()
@@ -48,9 +49,9 @@ def _gather(op: Op) -> Function:
 @opcode("INDEX_OUTCAST")
 def _scatter_rows(op: Op) -> Function:
     def run(rows: Tensor, indices: Tensor, target: Tensor) -> Tensor:
-        flat = target.view(-1, target.shape[-1])
+        flat = target if target.dim() == 2 else target.view(-1, target.shape[-1])
         rows = fit(rows.flatten(0, -2), (indices.numel(), flat.shape[1]))
-        flat[_checked(indices, len(flat)).flatten()] = rows
+        flat.index_put_((_checked(indices, flat.shape[0]).flatten(),), rows)
         return target
 
     return run

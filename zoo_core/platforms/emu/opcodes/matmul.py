@@ -6,38 +6,57 @@ from torch import Tensor
 from zoo_core.graph.ir import Op
 from zoo_core.platforms.emu.memory import KernelFault, fit
 from zoo_core.platforms.emu.opcodes.table import Function, opcode
+from zoo_core.platforms.emu.packing import packed_product
 
 _HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _LARGE_MATRIX = 2**19
+_BAND_ELEMENTS = 2**21  # of weights widened at once: they then stay in the processor's cache
+_EXACT_DEPTH = 1024  # so many products of two INT8s add up exactly in FP32
+
+
+def _floats(x: Tensor, weights: Tensor) -> Tensor:
+    """x @ weights.T in FP32."""
+    x, ranks = x.float(), (x.dim(), weights.dim())
+    if ranks == (3, 3) and x.shape[0] == weights.shape[0]:
+        return torch.bmm(x, weights.float().mT)  # `@` takes as long to decide on it
+    matrices = ranks == (2, 2) and x.numel() and weights.numel()
+    if matrices and (packed := packed_product(weights)):
+        return packed(x)
+    if not (matrices and _HAS_ONEDNN and weights.numel() >= _LARGE_MATRIX):
+        return x @ weights.float().mT
+    # oneDNN's FP32 product is up to twice as fast as torch's default, once its set-up is repaid.
+    linear = torch.ops.mkldnn._linear_pointwise
+    bands = torch.split(weights, max(256, _BAND_ELEMENTS // weights.shape[1]))
+    products = [linear(x, band.float(), None, "none", [], "") for band in bands]
+    return torch.cat(products, 1) if len(products) > 1 else products[0]
+
+
+def _integers(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b.T exactly, as the cube's INT32 accumulator gives it."""
+    pairs = zip(torch.split(a, _EXACT_DEPTH, -1), torch.split(b, _EXACT_DEPTH, -1), strict=True)
+    first, *rest = (_floats(*pair).int() for pair in pairs)
+    return sum(rest, first)
 
 
 @opcode("A_MUL_B")
 def _matmul(op: Op) -> Function:
     dtype, biased = op.outputs[0].dtype, bool(op.attrs.get("has_bias"))
-    dequantised = dtype.is_floating_point and not op.inputs[0].dtype.is_floating_point
+    floating = op.inputs[0].dtype.is_floating_point
+    dequantised = dtype.is_floating_point and not floating
     if dequantised or len(op.inputs) > 2 + biased or op.attrs.get("trans_mode"):
         raise KernelFault("emu does not know matmul's scales or its trans_mode")
-    # The cube accumulates in FP32 or INT32. FP64 holds every INT32 exactly.
-    wide = torch.float32 if op.inputs[0].dtype.is_floating_point else torch.float64
+    multiply, relu = _floats if floating else _integers, op.attrs.get("relu_type")
     transpose_a, transpose_b = op.attrs["trans_a"], op.attrs["trans_b"]
-    # oneDNN's FP32 product is up to twice as fast as torch's default, once its set-up is repaid.
-    form = (wide, len(op.inputs[0].shape), transpose_a, transpose_b)
-    projection = _HAS_ONEDNN and form == (torch.float32, 2, False, True)
-
-    def multiply(a: Tensor, b: Tensor) -> Tensor:
-        a, b = a.to(wide), b.to(wide)
-        if projection and b.numel() >= _LARGE_MATRIX and len(a) and a.shape[1] == b.shape[1]:
-            product: Tensor = torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
-            return product
-        a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
-        if a.shape[-1] != b.shape[-2]:
-            b = fit(b, (*b.shape[:-2], a.shape[-1], b.shape[-1]))
-        return a @ b
 
     def run(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+        a, b = a.mT if transpose_a else a, b if transpose_b else b.mT
+        if a.shape[-1] != b.shape[-1]:
+            b = fit(b, (*b.shape[:-1], a.shape[-1]))
         product = multiply(a, b)
         if bias is not None:
             product += fit(bias, (1, product.shape[-1]))
-        return (product.relu_() if op.attrs.get("relu_type") else product).to(dtype)
+        if relu:
+            product.relu_()
+        return product if product.dtype is dtype else product.to(dtype)
 
     return run

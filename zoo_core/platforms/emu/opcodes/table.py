@@ -1,8 +1,10 @@
 """The table of opcodes. An entry takes the op, and returns the function that runs it."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from zoo_core.errors import ZooError
@@ -51,10 +53,8 @@ def aligned(op: Op, function: Function) -> Function:
         for axis in range(len(result))
     ]
 
-    def run(*operands: Tensor) -> Any:
+    def conformed(*operands: Tensor) -> Any:
         shapes = [operand.shape for operand in operands]
-        if shapes.count(shapes[0]) == len(shapes):
-            return function(*operands)
         valid = [shapes[leader][axis] for axis, leader in enumerate(leaders)]
         fitted = (
             fit(operand, tuple(1 if one else n for one, n in zip(flags, valid, strict=True)))
@@ -62,4 +62,12 @@ def aligned(op: Op, function: Function) -> Function:
         )
         return function(*fitted)
 
-    return run
+    @lru_cache(maxsize=64)
+    def agree(first: torch.Size, second: torch.Size) -> bool:
+        sizes = zip(first, second, *broadcasts, strict=True)
+        return all(a == b or (a == 1 and wide) or (b == 1 and other) for a, b, wide, other in sizes)
+
+    def binary(a: Tensor, b: Tensor) -> Any:
+        return function(a, b) if agree(a.shape, b.shape) else conformed(a, b)
+
+    return binary if len(op.inputs) == 2 else conformed

@@ -1,0 +1,26 @@
+"""Reproduce the figures in docs/. Usage: python benchmarks/run.py [NAME ...], by default all."""
+
+import os
+import sys
+from pkgutil import resolve_name
+
+BENCHMARKS = {
+    "kernels": "kernels:cycles",
+    "emulator": "emulator:against_transformers",
+    "sim": "emulator:against_sim",
+    "serving": "serving:serving",
+    "w8a8": "w8a8:loss",
+    "limits": "calibrate:limits",
+    "validation": "validation:named_models",
+    "memory": "validation:large_checkpoints",
+}
+
+if __name__ == "__main__":
+    os.environ.setdefault(
+        "THP_MEM_ALLOC_ENABLE", "1"
+    )  # as the zoo command does, before torch loads
+    if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
+        sys.exit(f"unknown benchmark {unknown.pop()!r}: choose from {', '.join(BENCHMARKS)}")
+    for name in sys.argv[1:] or BENCHMARKS:
+        print(f"== {name}", flush=True)
+        resolve_name(BENCHMARKS[name])()
