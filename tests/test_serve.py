@@ -4,7 +4,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
+import httpx2
 import openai
 import pytest
 from support.checkpoints import save_byte_tokenizer, save_checkpoint
@@ -174,7 +174,7 @@ def test_sigterm_drains_across_two_ranks(speaking, model):
         process.send_signal(signal.SIGTERM)
         text = "".join(chunk.choices[0].text for chunk in [first, *stream])
         _, err = process.communicate()
-        with pytest.raises(httpx.TransportError):
+        with pytest.raises(httpx2.TransportError):
             client.http.get("/health")
     assert (process.returncode, text) == (0, model.generate(["a"], 60)[0].text)
     assert "to test a deployment before the card is" in err

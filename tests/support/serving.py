@@ -8,7 +8,7 @@ import threading
 import time
 from contextlib import contextmanager
 
-import httpx
+import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -21,7 +21,7 @@ class Client:
     def __init__(self, url):
         self.url = url
         headers = {"Authorization": f"Bearer {KEY}"}
-        self.http = httpx.Client(base_url=url, headers=headers, timeout=600, trust_env=False)
+        self.http = httpx2.Client(base_url=url, headers=headers, timeout=600, trust_env=False)
         self.api = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0)
 
     def metric(self, name, **labels):

@@ -59,9 +59,11 @@ def dry_network(source: Source, build: Build, *, routed: bool = False) -> Networ
 
 
 class DryStep:
-    """`batch` sequences of `context` tokens: all of them in prefill, the last in decode."""
+    """`batch` sequences of `context` tokens: all of them in prefill, the last `new` in decode."""
 
-    def __init__(self, network: Network, phase: Phase, batch: int, context: int) -> None:
+    def __init__(
+        self, network: Network, phase: Phase, batch: int, context: int, new: int = 1
+    ) -> None:
         if phase not in ("decode", "prefill"):
             raise ZooError(f"unknown stage {phase!r}: choose decode or prefill")
         whole_number("batch", batch, 1)
@@ -69,7 +71,7 @@ class DryStep:
         self._network = network
         self._checkpoint = ShapesOnly(network.layout)
         self._pages = batch * (each := pages_for(context))
-        start = context - 1 if phase == "decode" else 0
+        start = context - new if phase == "decode" else 0
         tokens = random_tokens([context - start] * batch, network.config.vocab_size, seed=0)
         chunks = [Chunk(tokens[n], start, range(n * each, (n + 1) * each), n) for n in range(batch)]
         self._step = network.step(chunks)

@@ -66,7 +66,7 @@ class SafetensorsCheckpoint:
         unused = [name for name in self._headers if name not in used]
         for prefix in (name[:-1] for name in layout if name.endswith("*")):
             if count := sum(name.startswith(prefix) for name in unused):
-                progress.notice(f"Skipping {prefix}*: the model does not use these {count} tensors")
+                progress.notice(f"Skipping {prefix}* ({count} stored), which is not run")
                 unused = [name for name in unused if not name.startswith(prefix)]
         if unused:
             raise ZooError(f"{folder} has {_some(unused)}, which the model would not use")

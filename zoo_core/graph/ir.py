@@ -120,3 +120,23 @@ def computed_scalars(expr: Expr) -> Iterator[tuple[bool, int]]:
     else:
         for operand in expr.operands:
             yield from computed_scalars(operand)
+
+
+def scalar_sources(nodes: Iterable[Node]) -> set[Expr]:
+    """The INT32 arguments that offsets, bounds and conditions read. No port records them."""
+    pending: list[Expr] = []
+    for node in walk(nodes):
+        if isinstance(node, Loop):
+            pending += [node.begin, node.end, node.step]
+            pending += [condition for branch in node.branches for condition, _ in branch.conditions]
+            continue
+        for op in node.ops:
+            pending += [*op.offsets, op.attrs.get("DYN_SCALAR", 0)]
+            pending += [size for value in (*op.inputs, *op.outputs) for size in value.valid]
+    found = set()
+    while pending:
+        if isinstance(expr := pending.pop(), Apply):
+            pending += expr.operands
+            if expr.function.startswith("RUNTIME_GetInputData"):
+                found.add(expr.operands[0])
+    return found

@@ -1,5 +1,6 @@
 """Read PyPTO's `program.json` into a `Graph`."""
 
+import ast
 import ctypes
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,8 @@ _BINARY = dict(
     enumerate(["+", "-", "*", "/", "%", "==", "!=", "<", "<=", ">", ">=", "min", "max"], start=3)
 )
 _COUNTED = {17: "min", 18: "max"}
+_PRINTED_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Mod: "%"}
+_PRINTED_FUNCTIONS = {"RUNTIME_Min": "min", "RUNTIME_Max": "max"}
 
 
 def parse_program(program: Json, signature: Signature) -> Graph:
@@ -76,6 +79,32 @@ def _next_expr(tokens: Iterator[Any]) -> Expr:
     return Apply(str(operands[0]), operands[1:])
 
 
+def _printed_expr(node: ast.expr) -> Expr:
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.BinOp) and type(node.op) in _PRINTED_OPERATORS:
+        return Apply(
+            _PRINTED_OPERATORS[type(node.op)], (_printed_expr(node.left), _printed_expr(node.right))
+        )
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return Apply("neg", (_printed_expr(node.operand),))
+    if isinstance(node, ast.Call):
+        name = ast.unparse(node.func)
+        return Apply(_PRINTED_FUNCTIONS.get(name, name), tuple(map(_printed_expr, node.args)))
+    if isinstance(node, ast.Constant) and isinstance(node.value, int):
+        return node.value
+    return Apply(ast.unparse(node), ())  # refused by name if it is ever evaluated
+
+
+def _attributes(op: Json) -> Json:
+    attributes = {k.removeprefix("op_attr_"): v for k, v in op.get("op_attr", {}).items()}
+    if "DYN_SCALAR" in attributes:  # `recovery` found it in the text dump
+        attributes["DYN_SCALAR"] = _printed_expr(
+            ast.parse(attributes["DYN_SCALAR"], mode="eval").body
+        )
+    return attributes
+
+
 def _argument_slots(entry: Json, names: Sequence[str]) -> dict[int, int]:
     """The arguments hold consecutive slots, below those of any local that reuses their names."""
     symbols = {raw["rawmagic"]: raw.get("symbol") for raw in entry["rawtensors"]}
@@ -108,7 +137,7 @@ def _body(function: Json, kernel_source: str) -> Body:
             opcode=op["opcode"],
             inputs=tuple(values[magic] for magic in op["ioperands"]),
             outputs=tuple(values[magic] for magic in op["ooperands"]),
-            attrs={k.removeprefix("op_attr_"): v for k, v in op.get("op_attr", {}).items()},
+            attrs=_attributes(op),
             offsets=_offsets(op),
             location=f"{op['file']}:{op['line']}" if "file" in op else kernel_source,
         )

@@ -1,6 +1,5 @@
 """Recover what `program.json` leaves out: tile shapes, infinities and some scalars."""
 
-import ast
 import json
 import re
 from typing import Any
@@ -8,13 +7,9 @@ from typing import Any
 import pypto
 from pypto import pypto_impl
 
-from zoo_core.graph.ir import Apply, Expr
-
 _FUNCTION = re.compile(r"^Function \S+\[(\d+)\]")
 _OP = re.compile(r" = !(\d+) ")
 _TEXT_ATTRIBUTE = re.compile(r"#(SCALAR|DYN_SCALAR)\{([^}]*)\}")
-_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Mod: "%"}
-_FUNCTIONS = {"RUNTIME_Min": "min", "RUNTIME_Max": "max"}
 
 
 def annotate_ops() -> None:
@@ -54,19 +49,4 @@ def restore(program: dict[str, Any], text_dump: str) -> None:
             if "SCALAR" in text and attributes["SCALAR"]["value"] is None:  # JSON has no infinity
                 attributes["SCALAR"]["value"] = float(text["SCALAR"])
             if "DYN_SCALAR" in text:
-                attributes["DYN_SCALAR"] = _expr(ast.parse(text["DYN_SCALAR"], mode="eval").body)
-
-
-def _expr(node: ast.expr) -> Expr:
-    if isinstance(node, ast.Name):
-        return node.id
-    if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
-        return Apply(_OPERATORS[type(node.op)], (_expr(node.left), _expr(node.right)))
-    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-        return Apply("neg", (_expr(node.operand),))
-    if isinstance(node, ast.Call):
-        name = ast.unparse(node.func)
-        return Apply(_FUNCTIONS.get(name, name), tuple(map(_expr, node.args)))
-    if isinstance(node, ast.Constant) and isinstance(node.value, int):
-        return node.value
-    return Apply(ast.unparse(node), ())  # refused by name if it is ever evaluated
+                attributes["DYN_SCALAR"] = text["DYN_SCALAR"]

@@ -201,10 +201,10 @@ def attend(
 ) -> torch.Tensor:
     """Launch `attention_kernels` on queries [tokens, heads, dim] and the two caches."""
     heads, paged = launch.blank(queries.shape, queries.dtype), (keys, values, step.block_table)
-    if len(tiles := step.prefill_tiles(PREFILL_TOKENS)):
+    if (tiles := step.prefill_tiles(PREFILL_TOKENS)).numel():
         mask = causal_mask(step.device)
         launch("prefill_attention", queries.flatten(1), *paged, tiles, mask, heads.flatten(1))
-    if len(tiles := step.decode_tiles):
+    if (tiles := step.decode_tiles).numel():
         by_head, tile_keys = (queries.flatten(0, 1), *paged), decode_tile_keys(step.context)
         launch("decode_attention", *by_head, tiles, heads.flatten(0, 1), tile_keys=tile_keys)
     return heads

@@ -102,7 +102,7 @@ class GroupedQueryAttention:
         step: Step,
     ) -> Tensor:
         """residual + attention(x)."""
-        tokens, dim = len(x), self.config.head_size
+        tokens, dim = x.shape[0], self._heads[2]
         qkv = self._qkv(launch, x, weights).view(tokens, -1, dim)
         angles, cached = rope_angles(self.config.rope, step), (caches["keys"], caches["values"])
         queries = launch("rope_and_cache", qkv, weights["head_norms"], angles, step.slots, *cached)

@@ -105,10 +105,13 @@ class DecoderRunner(Runner):
         super().__init__(decoder.config, launch)
         self._layers = decoder.layers
         self._ranks = decoder.spec.ranks
+        self._stages = [
+            {name: self._stage(name, block) for name, _, _, block in layer.parts(number)}
+            for number, layer in enumerate(self._layers)
+        ]
 
     def stages(self, layer: int) -> dict[str, Stage]:
-        parts = self._layers[layer].parts(layer)
-        return {name: self._stage(name, block) for name, _, _, block in parts}
+        return self._stages[layer]
 
     def _stage(self, name: str, block: Block) -> Stage:
         def run(hidden: Tensor, weights: Tensors, caches: Tensors, step: Step) -> Tensor:

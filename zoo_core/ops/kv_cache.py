@@ -16,6 +16,8 @@ from zoo_core.ops.tiles import (
 )
 from zoo_core.step import PAGE_SIZE, pages_for
 
+_COPY_TILE_BYTES = 72 * 1024
+
 
 def write_rows(cache: Tile, slots: Tile, first: Index, rows: Tile) -> None:
     """Store a tile of rows at `slots[0, first:]`."""
@@ -62,7 +64,10 @@ def gather_rows(
 
     To survive lowering, all n must be valid, and the cache's height annotated as static.
     """
-    set_vector_tile([positions.shape[1], cache.shape[1]])
+    # It is only copied, so the tile can be as large as still leaves room for a second.
+    set_vector_tile(
+        [positions.shape[1], cache.shape[1]], _COPY_TILE_BYTES // pypto.bytes_of(cache.dtype)
+    )
     pages = pypto.view(block_table, [1, pages_for(context_limit)], [sequence, 0])
     return pypto.experimental.gather_in_ub(cache, positions, pages, page_rows, -2)
 

@@ -1,6 +1,7 @@
 """A projection that follows the spec: in W8A8 if asked, and split across ranks."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from torch import Tensor
@@ -68,7 +69,7 @@ class Projection:
             return size
         return self.spec.ranks.part(size, f"the {side} of {self.name}")
 
-    @property
+    @cached_property
     def _operands(self) -> Operands:
         return Operands(self.name, self._size("inputs"), self.spec, self.split == "inputs")
 

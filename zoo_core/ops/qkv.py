@@ -9,7 +9,6 @@ from zoo_core.ops.kv_cache import write_rows
 from zoo_core.ops.norm import rms_normalize
 from zoo_core.ops.rope import rotate
 from zoo_core.ops.tiles import (
-    VECTOR_ROWS,
     Index,
     Tile,
     pypto_dtype,
@@ -50,6 +49,7 @@ def rope_and_cache(
     broadcast along only one axis. With no `norm_eps` there is no norm, and they are not used.
     """
     element = pypto_dtype(dtype)
+    query_rows = max(1, 2 * _TILE_ELEMENTS // (heads * head_dim))
 
     @pypto.frontend.jit(**tuned())
     def rope_and_cache(
@@ -60,14 +60,18 @@ def rope_and_cache(
         key_cache: pypto.Tensor([DYNAMIC, kv_heads * head_dim], element),
         value_cache: pypto.Tensor([DYNAMIC, kv_heads * head_dim], element),
         queries: pypto.Tensor([DYNAMIC, heads, head_dim], element),
+        tile_rows: int,
     ):
-        rows = VECTOR_ROWS
+        for row in pypto.loop(0, qkv.shape[0], query_rows):
+            pypto.set_pass_options(sg_set_scope=1)  # one task, or the halves pass through memory
+            q = _heads(qkv, row, query_rows, 0, heads)
+            q = _positioned(q, rows_of(angles, row, query_rows), norm_weights[:, :heads], norm_eps)
+            queries[row:, 0:, 0:] = pypto.cast(q, element)
+            pypto.set_pass_options(sg_set_scope=-1)
+        rows = tile_rows  # tall, since each scatter waits for the one before
         for row in pypto.loop(0, qkv.shape[0], rows):
             valid_rows = (qkv.shape[0] - row).min(rows)
             turn = rows_of(angles, row, rows)
-            q = _heads(qkv, row, rows, 0, heads)
-            q = _positioned(q, turn, norm_weights[:, :heads], norm_eps)
-            queries[row:, 0:, 0:] = pypto.cast(q, element)
             k = _heads(qkv, row, rows, heads, kv_heads)
             k = _positioned(k, turn, norm_weights[:, heads:], norm_eps)
             write_rows(key_cache, slots, row, _flatten_heads(k, valid_rows))

@@ -25,6 +25,7 @@ from zoo_core.ops.tiles import (
 from zoo_core.step import PAGE_SIZE, Launcher, Step
 
 _TOP_K_TILE = 4096  # a topk tile must stay under 22 KB
+_WIDEST_GATHER = 2048
 
 
 def index_scores(heads: int, dim: int, dtype: torch.dtype, tokens_per_key: int) -> Kernel:
@@ -79,6 +80,15 @@ def gather_tile(count: int) -> int:
 
 def padded_count(count: int) -> int:
     return round_up(count, gather_tile(count))
+
+
+def attention_tile(count: int, visible: int) -> int:
+    """For attention over a selection. Carrying a softmax from tile to tile takes several times the
+    dependency edges of one large tile, but a ragged tile costs as much as a full one.
+    """
+    small, padded = gather_tile(count), padded_count(count)
+    sizes = range(small, _WIDEST_GATHER + 1, small)
+    return small if visible <= small else max(size for size in sizes if padded % size == 0)
 
 
 def _round_of_candidates(

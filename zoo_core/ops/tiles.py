@@ -16,6 +16,7 @@ VECTOR_TILE_ELEMENTS = 8192
 # Half of the 64 KB L0 buffers, and a little over half of L1's 512 KB, so that loads overlap work.
 _L0_TILE_BYTES = 32 * 1024
 _L1_TILE_BYTES = 320 * 1024
+_ACCUMULATOR_ELEMENTS = 128 * 256
 
 _PYPTO_DTYPES = {
     torch.bfloat16: pypto.DT_BF16,
@@ -75,15 +76,21 @@ def set_cube_tile(
 ) -> None:
     """Tile the matmuls that follow: each task makes at most [rows, columns] of the product."""
     item = pypto.bytes_of(dtype)
-    m, n = min(round_up(rows, 16), 128), round_up(columns, 16)
-    n0 = max(size for size in range(16, 257, 16) if n % size == 0)
+    unit = max(16, 32 // item)  # the cube reads 32 bytes at a time
+    m, n = min(round_up(rows, 16), 128), round_up(columns, unit)
+    n0 = max(size for size in range(unit, 257, unit) if n % size == 0)
     depth = min(depth, deepest or depth)
-    whole = round_up(depth, max(16, 32 // item))  # the cube reads 32 bytes at a time
+    whole = round_up(depth, unit)
     k0 = min(whole, _power_of_two_within(_L0_TILE_BYTES // (max(m, n0) * item)))
     # Every load pays a fixed cost, so the L1 tile is as deep as fits.
     fitting = _L1_TILE_BYTES // ((m + n) * item * k0)
     k1 = k0 * max(1, min(fitting, ceil_div(depth, k0)))
     pypto.set_cube_tile_shapes([m, m], [k0, k1], [n0, n])
+
+
+def widest_task(rows: int, columns: int) -> int:
+    """How many of a product's columns one task can make: as many as the accumulator holds."""
+    return min(columns, _ACCUMULATOR_ELEMENTS // round_up(rows, 16), 512)
 
 
 def _power_of_two_within(limit: int) -> int:

@@ -54,7 +54,9 @@ def streamed_model(
             module.forward = partial(_project, tensors=tensors, name=weight, int8=rounds)
         elif module is not embedding:
             _compute_unstored_buffers(model, module)
-            _load_while_running(module, name, tensors)
+            # A convolution's owner may pass its weight to a function, and never call it.
+            owner = name.rpartition(".")[0] if isinstance(module, nn.Conv1d) else name
+            _load_while_running(model.get_submodule(owner), module, name, tensors)
     return model.eval()
 
 
@@ -77,7 +79,9 @@ def _compute_unstored_buffers(model: Any, module: nn.Module) -> None:
         model._init_weights(module)
 
 
-def _load_while_running(module: nn.Module, prefix: str, tensors: StoredTensors) -> None:
+def _load_while_running(
+    user: nn.Module, module: nn.Module, prefix: str, tensors: StoredTensors
+) -> None:
     own = {name: value for name, value in module.state_dict().items() if "." not in name}
 
     def load(*_: object) -> None:
@@ -90,5 +94,5 @@ def _load_while_running(module: nn.Module, prefix: str, tensors: StoredTensors) 
         module.load_state_dict(own, strict=False, assign=True)
 
     if own:
-        module.register_forward_pre_hook(load)
-        module.register_forward_hook(release)
+        user.register_forward_pre_hook(load)
+        user.register_forward_hook(release)

@@ -9,7 +9,7 @@ from torch import Tensor
 from zoo_core.ops import Projection
 from zoo_core.ops.linear import grouped_linear, linear
 from zoo_core.ops.rope import pairs_to_halves, rope_angles
-from zoo_core.ops.selection import select_keys, selection_kernels
+from zoo_core.ops.selection import attention_tile, select_keys, selection_kernels
 from zoo_core.plugin import (
     Cache,
     Checkpoint,
@@ -185,6 +185,7 @@ class SparseLatentAttention:
         queries = launch("mla_queries", queries, weights["key_up"], angles).view(-1, cache.shape[1])
         selected = self._indexer(launch, x, q_latent, weights, caches["index_keys"], step)
         paged = (cache, step.block_table, step.visible_keys())
-        mixed = launch("sparse_attention", queries, *paged, selected)
+        tile = attention_tile(self.config.index_topk, step.context)
+        mixed = launch("sparse_attention", queries, *paged, selected, tile=tile)
         heads = launch("value_up", mixed.view(len(x), -1), weights["value_up"])
         return output(launch, heads, weights, residual)

@@ -21,7 +21,7 @@ class Emu(Platform):
         keep_constant(weights)
 
     def run(self, call: Call) -> None:
-        programs = _programs.setdefault(call.kernel, {})
+        programs = _programs.get(call.kernel) or _programs.setdefault(call.kernel, {})
         key = call.specialisation, self.checked
         if key not in programs:
             programs[key] = Program(trace(call), self.checked)

@@ -8,10 +8,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from zoo_core.errors import ZooError
-from zoo_core.graph.ir import Body, Expr, Graph, Loop, Node, Op, Value, bodies_in, computed_scalars
+from zoo_core.graph.ir import (
+    Body,
+    Expr,
+    Graph,
+    Loop,
+    Node,
+    Op,
+    Value,
+    bodies_in,
+    computed_scalars,
+    scalar_sources,
+)
 from zoo_core.platforms.emu import memory, scalars, taint
 from zoo_core.platforms.emu.merging import merged
 from zoo_core.platforms.emu.opcodes import REDUCTIONS, SHAPED, implementation
@@ -33,15 +42,14 @@ class Generator:
         self.lines: list[str] = []
         self.locations: list[str] = []  # the kernel's file and line, for each of `lines`
         self.namespace: dict[str, Any] = {f.__name__: f for f in _RUNTIME}
-        self.namespace["INT32"] = torch.int32
         self.symbols = {f"ARG_{name}": f"a{index}" for index, name in enumerate(graph.arguments)}
         self.location = graph.source
         self._depth = 0
         self._merging = True
         with self.block(f"def kernel({', '.join(self.symbols.values())}):"):
             self._forget(graph.nodes)
-            for name in self.symbols.values():  # numpy reads a scalar ten times as fast
-                self.emit(f"n{name} = {name}.numpy() if {name}.dtype is INT32 else None")
+            for source in scalar_sources(graph.nodes):  # numpy reads one ten times as fast
+                self.emit(f"n{self.expr(source)} = {self.expr(source)}.numpy()")
             self._nodes(graph.nodes)
 
     def _forget(self, nodes: Iterable[Node], stacked_only: bool = False) -> None:

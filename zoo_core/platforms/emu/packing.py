@@ -35,10 +35,11 @@ def keep_constant(weights: Tensor) -> None:
 
 def packed_product(weights: Tensor) -> Product | None:
     """x -> x @ weights.T in FP32, if the weights are constant and can be packed exactly."""
-    blocks = _constants.get(weights.untyped_storage().data_ptr())
-    if blocks is None:
+    offset = int(weights.storage_offset())
+    blocks = _constants.get(weights.data_ptr() - offset * torch.bfloat16.itemsize)
+    if blocks is None or weights.dtype is not torch.bfloat16:
         return None
-    key = weights.storage_offset(), weights.shape, weights.stride()
+    key = offset, weights.shape, weights.stride()
     if key not in blocks:
         fits = _PACKING_BYTES * weights.numel() + _SPARE_BYTES < available_memory()
         blocks[key] = _pack(weights) if fits else None
@@ -54,5 +55,5 @@ def _pack(weights: Tensor) -> Product | None:
     if not torch.equal(scaled.half().bfloat16(), scaled.bfloat16()):
         return None
     packed = torch.ops.quantized.linear_prepack_fp16(scaled, None)
-    multiply, unscale = torch.ops.quantized.linear_dynamic_fp16.default, torch.tensor(1 / scale)
+    multiply, unscale = torch.ops.quantized.linear_dynamic_fp16.default.op, torch.tensor(1 / scale)
     return lambda x: multiply(x, packed).mul_(unscale)

@@ -6,19 +6,20 @@ from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
 
 from zoo_core.ops.attention import OnlineSoftmax, is_first, scores_of
 from zoo_core.ops.kv_cache import gather_rows, write_rows
-from zoo_core.ops.linear import Columns, multiply
 from zoo_core.ops.norm import rms_normalize
 from zoo_core.ops.rope import rotate
-from zoo_core.ops.selection import gather_tile, padded_count
+from zoo_core.ops.selection import padded_count
 from zoo_core.ops.tiles import (
     VECTOR_ROWS,
     columns_of,
     join,
     pypto_dtype,
     rows_of,
+    set_cube_tile,
     set_vector_tile,
     tuned,
     whole_rows,
+    widest_task,
     with_rows,
 )
 from zoo_core.plugin import Kernel
@@ -62,7 +63,6 @@ def mla_queries(config: DeepseekV32Config, heads: int, dtype: torch.dtype) -> Ke
     """
     element, kv_rank = pypto_dtype(dtype), config.kv_lora_rank
     plain_dim, rope_dim = config.qk_nope_head_dim, config.qk_rope_head_dim
-    columns = Columns(task=min(kv_rank, 256), block=kv_rank)
 
     @pypto.frontend.jit(**tuned())
     def mla_queries(
@@ -77,8 +77,9 @@ def mla_queries(config: DeepseekV32Config, heads: int, dtype: torch.dtype) -> Ke
                 source, target = [head * (plain_dim + rope_dim), head * (kv_rank + rope_dim)]
                 set_vector_tile([tile_rows, plain_dim])
                 plain = pypto.cast(columns_of(queries, row, tile_rows, source, plain_dim), element)
-                absorbed = multiply(plain, whole_rows(key_up, head * kv_rank, kv_rank), columns)
-                out[row:, target:] = pypto.cast(absorbed, element)
+                set_cube_tile(tile_rows, plain_dim, widest_task(tile_rows, kv_rank), element)
+                weights = whole_rows(key_up, head * kv_rank, kv_rank)
+                out[row:, target:] = pypto.matmul(plain, weights, element, b_trans=True)
                 set_vector_tile([tile_rows, rope_dim], 4096)
                 turned = columns_of(queries, row, tile_rows, source + plain_dim, rope_dim)
                 turned = rotate(turned, rows_of(angles, row, tile_rows))
@@ -94,9 +95,9 @@ def sparse_attention(config: DeepseekV32Config, heads: int, dtype: torch.dtype) 
     """
     element, kv_rank = pypto_dtype(dtype), config.kv_lora_rank
     width, top_k, scale = kv_rank + config.qk_rope_head_dim, config.index_topk, config.softmax_scale
-    tile, context = gather_tile(top_k), config.context_limit
+    context = config.context_limit
 
-    @pypto.frontend.jit(**tuned())
+    @pypto.frontend.jit(**tuned(cube_merge=4))
     def sparse_attention(
         queries: pypto.Tensor([DYNAMIC, width], element),
         cache: pypto.Tensor([STATIC, width], element),
@@ -104,6 +105,7 @@ def sparse_attention(config: DeepseekV32Config, heads: int, dtype: torch.dtype) 
         visible: pypto.Tensor([DYNAMIC, 2], DT_INT32),
         selected: pypto.Tensor([DYNAMIC, padded_count(top_k)], DT_INT32),
         out: pypto.Tensor([DYNAMIC, kv_rank], element),
+        tile: int,
     ):
         for token in pypto.loop(visible.shape[0]):
             count = visible[token, 1].min(top_k)

@@ -4,7 +4,7 @@ import pypto
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
 from zoo_core.ops.activations import silu
-from zoo_core.ops.tiles import Index, Tile, set_vector_tile, tuned, whole_rows
+from zoo_core.ops.tiles import Index, Tile, set_vector_tile, tuned, whole_rows, with_rows
 from zoo_core.plugin import Kernel
 
 _TILE_ELEMENTS = 4096  # each tap keeps a tile alive
@@ -21,16 +21,16 @@ def short_convolution(width: int, taps: int) -> Kernel:
     def convolved(
         earlier: Tile, x: Tile, weights: Tile, row: Index, count: Index, rows: int
     ) -> Tile:
-        shape, valid = [rows, width], [count, width]
+        shape = [rows, width]
         set_vector_tile(shape, _TILE_ELEMENTS)
-        own = pypto.view(x, shape, [row, 0], valid_shape=valid)
+        own = pypto.view(x, shape, [row, 0], valid_shape=[count, width])
+        # Padded, since lowering misjudges a ragged view that starts inside a tile; and copied by
+        # an op, since it would not tile a plain copy.
         window = pypto.tensor([lag + rows, width], DT_FP32, "window")
-        window[0:lag, 0:], window[lag : lag + rows, 0:] = earlier, own
-        total = own * whole_rows(weights, lag, 1)
-        for tap in range(lag):
-            shifted = pypto.view(window, shape, [tap, 0], valid_shape=valid)
-            total = total + shifted * whole_rows(weights, tap, 1)
-        return silu(total)
+        window[0:lag, 0:] = earlier + 0.0
+        window[lag : lag + rows, 0:] = with_rows(pypto.fillpad(own), rows)
+        terms = [whole_rows(window, tap, rows) * whole_rows(weights, tap, 1) for tap in range(lag)]
+        return silu(own * whole_rows(weights, lag, 1) + with_rows(sum(terms[1:], terms[0]), count))
 
     @pypto.frontend.jit(**tuned())
     def short_convolution(

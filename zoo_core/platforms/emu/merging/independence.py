@@ -2,7 +2,16 @@
 
 from dataclasses import replace
 
-from zoo_core.graph.ir import Apply, Expr, Graph, Loop, bodies_in, computed_scalars, walk
+from zoo_core.graph.ir import (
+    Apply,
+    Expr,
+    Graph,
+    Loop,
+    bodies_in,
+    computed_scalars,
+    scalar_sources,
+    walk,
+)
 
 
 class Unmergeable(Exception):
@@ -61,26 +70,9 @@ def private_slots(loop: Loop, graph: Graph) -> set[int]:
     read = {slot for body in own for port in body.reads for slot in port.slots}
     written = {slot for body in own for port in body.writes for slot in port.slots}
     outputs = written & graph.argument_slots.keys()
-    # Offsets and bounds read their scalars straight from INT32 arguments, through no port.
     names = {f"ARG_{graph.arguments[graph.argument_slots[slot]]}" for slot in outputs}
-    require(outputs.isdisjoint(read) and names.isdisjoint(_scalar_sources(loop)))
+    require(outputs.isdisjoint(read) and names.isdisjoint(scalar_sources([loop])))
     others = (body for body in graph.bodies() if body not in own)
     elsewhere = {slot for body in others for port in body.reads for slot in port.slots}
     require(elsewhere.isdisjoint(written - outputs))
     return written - outputs
-
-
-def _scalar_sources(loop: Loop) -> set[Expr]:
-    pending: list[Expr] = []
-    for node in walk([loop]):
-        if isinstance(node, Loop):
-            pending += [node.begin, node.end, *(c for b in node.branches for c, _ in b.conditions)]
-        else:
-            pending += [e for op in node.ops for e in (*op.offsets, *op.outputs[0].valid)]
-    found = set()
-    while pending:
-        if isinstance(expr := pending.pop(), Apply):
-            pending += expr.operands
-            if expr.function.startswith("RUNTIME_GetInputData"):
-                found.add(expr.operands[0])
-    return found

@@ -63,7 +63,7 @@ class _Widening:
         if op.opcode == "VIEW" and axes == [None]:
             require(result.dtype == op.inputs[0].dtype)
             return self._moving_axis(op.offsets, result)
-        require(self._is_fixed(*op.offsets) and op.opcode != "ASSEMBLE" and len(op.outputs) == 1)
+        require(self._is_fixed(*op.offsets) and len(op.outputs) == 1)
         if all(axis is None for axis in axes):
             require(op.opcode in (*POINTWISE, *REDUCTIONS, "A_MUL_B", "VEC_DUP"))
             return None
@@ -73,7 +73,8 @@ class _Widening:
         for value, own in zip(op.inputs, axes, strict=True):
             tiled = own == axis and value.shape[axis] == result.shape[axis]
             require(tiled or (own is None and value.shape[axis] == 1))
-        if op.opcode == "VIEW":
+        if op.opcode in ("VIEW", "ASSEMBLE"):
+            require(self.axes.get(result, axis) == axis)
             require(op.offsets[axis] == 0 and result.dtype == op.inputs[0].dtype)
         elif op.opcode in REDUCTIONS:
             require(op.attrs["AXIS"] % len(result.shape) != axis)
@@ -82,6 +83,8 @@ class _Widening:
         return axis
 
     def _widen(self, value: Value, axis: int) -> None:
+        if value in self.new:  # a later piece of it
+            return
         shape, valid = list(value.shape), list(value.valid)
         shape[axis], valid[axis] = -1, self._total(valid[axis], shape[axis])
         require(self._is_fixed(*valid[:axis], *valid[axis + 1 :]))
