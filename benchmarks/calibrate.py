@@ -1,24 +1,29 @@
-"""How far is transformers' own BF16 from its FP32, stage by stage? The BF16 limit rests on it.
+"""How far is transformers' own BF16 from its FP32, stage by stage? The limits rest on it."""
 
-Usage: python benchmarks/calibrate.py [MODEL [WEIGHTS]]
-"""
-
-import sys
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
+import zoo_core
 from zoo_core.build import Build
 from zoo_core.platforms import Emu
+from zoo_core.reference.quantized import through_int8
 from zoo_core.source import resolve
 from zoo_core.validation.metrics import relative_l2
 from zoo_core.validation.setup import Settings, prepared
 
+CASES = [("qwen3-0.6b", None), ("smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct")]
 
-def stage_errors(folder: Path, sequences: list[list[int]]) -> dict[str, float]:
+
+def _int8_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return (through_int8(x.float()) @ weight.T).to(x.dtype)
+
+
+def stage_errors(folder: Path, sequences: list[list[int]], int8: bool) -> dict[str, float]:
     """The worst row of what each kind of stage adds, when it is fed FP32's input."""
     exact: Any
     rounded: Any
@@ -26,6 +31,9 @@ def stage_errors(folder: Path, sequences: list[list[int]]) -> dict[str, float]:
         AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
         for dtype in (torch.float32, torch.bfloat16)
     )
+    for module in (*exact.base_model.modules(), *rounded.base_model.modules()):
+        if int8 and isinstance(module, torch.nn.Linear):
+            module.forward = partial(_int8_product, weight=through_int8(module.weight.float()))
     seen: dict[str, torch.Tensor] = {}
     worst: dict[str, float] = defaultdict(float)
 
@@ -57,12 +65,15 @@ def stage_errors(folder: Path, sequences: list[list[int]]) -> dict[str, float]:
     return dict(worst)
 
 
-def main(model: str = "qwen3-0.6b", weights: str | None = None) -> None:
+def limits() -> None:
     settings = Settings(Build(), None, None, None, None, seed=0)
-    with prepared(resolve(model, weights), Emu(), settings) as run:
-        for block, error in stage_errors(run.folder, run.workload.sequences).items():
-            print(f"{model}: {block} {error:.4f}")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    for model, weights in CASES:
+        for method in (None, "w8a8"):
+            with prepared(resolve(model, weights), Emu(), settings) as run:
+                theirs = stage_errors(run.folder, run.workload.sequences, bool(method))
+            checks = zoo_core.validate(model, weights, quantization=method).checks
+            for stage, error in zip(("attention", "mlp"), theirs.values(), strict=True):
+                ours = max(check.error for check in checks if check.stage == stage)
+                print(
+                    f"{model}, {method or 'BF16'}, {stage}: transformers {error:.3f}, zoo {ours:.3f}"
+                )

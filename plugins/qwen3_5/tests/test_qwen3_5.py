@@ -194,7 +194,7 @@ BUGS = {
     ),
     "the convolution's history is lost": (
         f"{PLUGIN}.convolution:ShortConvolution",
-        "step.clear_new_sequences(history, 2 * self._lag)",
+        "step.clear_new_sequences(history, 2 * self._lap)",
         "history.zero_()",
         5,  # the shortest prompt's first decoded token
     ),

@@ -9,19 +9,23 @@ from zoo_core.ops.kv_cache import store_rows
 from zoo_core.plugin import Cache, Kernel, Launcher, Step
 from zoo_qwen3_5.kernels.convolution import short_convolution
 
-_PREFILL_ROWS = 16  # more than any history, so that only a chunk's first tile reads the ring
+_TILE_ROWS = 16
 
 
 @dataclass(frozen=True)
 class ShortConvolution:
-    """The history is a ring by position, stored twice so that it always reads as one load."""
+    """Each sequence's latest inputs are in a ring by position, stored twice so that none wraps.
+
+    A chunk's first few tokens reach back before it, so they join the ring and are convolved there.
+    The rest find all their inputs in the chunk.
+    """
 
     width: int
     taps: int
 
     @property
-    def _lag(self) -> int:
-        return self.taps - 1
+    def _lap(self) -> int:
+        return 2 * (self.taps - 1)
 
     def kernels(self) -> dict[str, Kernel]:
         return {
@@ -30,32 +34,32 @@ class ShortConvolution:
         }
 
     def cache(self) -> Cache:
-        return Cache(self.width, torch.float32, rows_per_sequence=2 * self._lag)
+        return Cache(self.width, torch.float32, rows_per_sequence=2 * self._lap)
 
     def __call__(
         self, launch: Launcher, x: Tensor, taps: Tensor, history: Tensor, step: Step
     ) -> Tensor:
-        step.clear_new_sequences(history, 2 * self._lag)
+        step.clear_new_sequences(history, 2 * self._lap)
         out = launch.blank(x.shape, x.dtype)
-        tiles_by_height, moves = step.derived(self, lambda: self._plan(step))
-        for height, tiles in tiles_by_height.items():
-            launch("convolution", x, taps, history, tiles, out, tile_rows=height)
-        launch("keep_history", x, moves, history)
+        first_moves, first_tiles, tiles, last_moves = step.derived(self, lambda: self._plan(step))
+        launch("keep_history", x, first_moves, history)
+        launch("convolution", history, taps, first_tiles, out, tile_rows=1)
+        if len(tiles):
+            launch("convolution", x, taps, tiles, out, tile_rows=_TILE_ROWS)
+            launch("keep_history", x, last_moves, history)
         return out
 
-    def _plan(self, step: Step) -> tuple[dict[int, Tensor], Tensor]:
-        lag, moves = self._lag, []
-        tiles: dict[int, list[tuple[int, int, int]]] = {}
+    def _plan(self, step: Step) -> list[Tensor]:
+        lag, lap = self.taps - 1, self._lap
+        tables: list[list[tuple[int, ...]]] = [[], [], [], []]
+        first_moves, first_tiles, tiles, last_moves = tables
         for chunk, row in zip(step.chunks, step.first_rows, strict=True):
-            count, ring = len(chunk.token_ids), chunk.slot * 2 * lag
-            height = 1 if count == 1 else _PREFILL_ROWS
-            tiles.setdefault(height, []).extend(
-                (row + at, min(height, count - at), -1 if at else ring + chunk.start % lag)
-                for at in range(0, count, height)
-            )
-            moves += [
-                (row + at, ring + (chunk.start + at) % lag + copy)
-                for at in range(max(count - lag, 0), count)
-                for copy in (0, lag)
-            ]
-        return {height: step.table(rows) for height, rows in tiles.items()}, step.table(moves)
+            count, ring = len(chunk.token_ids), chunk.slot * 2 * lap
+            firsts = range(min(lag, count))
+            for moves, kept in ((first_moves, firsts), (last_moves, range(lag, count)[-lag:])):
+                places = [(row + at, ring + (chunk.start + at) % lap) for at in kept]
+                moves += [(source, place + copy) for source, place in places for copy in (0, lap)]
+            first_tiles += [(row + at, 1, ring + (chunk.start + at - lag) % lap) for at in firsts]
+            later = range(lag, count, _TILE_ROWS)
+            tiles += [(row + at, min(_TILE_ROWS, count - at), row + at - lag) for at in later]
+        return [step.table(rows) for rows in tables]
