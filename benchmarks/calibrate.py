@@ -33,7 +33,8 @@ def stage_errors(folder: Path, sequences: list[list[int]], int8: bool) -> dict[s
     )
     for module in (*exact.base_model.modules(), *rounded.base_model.modules()):
         if int8 and isinstance(module, torch.nn.Linear):
-            module.forward = partial(_int8_product, weight=through_int8(module.weight.float()))
+            product = partial(_int8_product, weight=through_int8(module.weight.float()))
+            module.forward = product  # type: ignore[method-assign]
     seen: dict[str, torch.Tensor] = {}
     worst: dict[str, float] = defaultdict(float)
 
@@ -74,6 +75,5 @@ def limits() -> None:
             checks = zoo_core.validate(model, weights, quantization=method).checks
             for stage, error in zip(("attention", "mlp"), theirs.values(), strict=True):
                 ours = max(check.error for check in checks if check.stage == stage)
-                print(
-                    f"{model}, {method or 'BF16'}, {stage}: transformers {error:.3f}, zoo {ours:.3f}"
-                )
+                case = f"{model}, {method or 'BF16'}, {stage}"
+                print(f"{case}: transformers {error:.3f}, zoo {ours:.3f}")

@@ -47,7 +47,7 @@ def test_profile_with_its_files_and_an_earlier_run(zoo, tiny, tmp_path):
     assert profile["step_cycles"] == 2 * layer["estimate_cycles"] + ends["estimate_cycles"]
     assert (tmp_path / "lanes.png").read_bytes().startswith(b"\x89PNG")
     (graph,) = tmp_path.glob("trace/*-decode_attention.dot")
-    assert graph.read_text().count("->") == kernels[3]["edges"] > 0
+    assert graph.read_text().count("->") == kernels[4]["edges"] > 0
     assert json.loads(graph.with_suffix(".perfetto.json").read_text())["traceEvents"]
     kernels[1]["estimate_cycles"] *= 2
     (tmp_path / "earlier.json").write_text(json.dumps(profile))

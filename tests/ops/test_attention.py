@@ -4,7 +4,7 @@ from support.kernels import launcher
 from torch.nn import functional
 
 from zoo_core.ops import attention
-from zoo_core.ops.qkv import rope_and_cache
+from zoo_core.ops.qkv import turn_heads, write_cache
 from zoo_core.step import PAGE_SIZE, Chunk, Step, pages_for
 
 CPU = torch.device("cpu")
@@ -60,11 +60,16 @@ def test_paged_attention_reads_nothing_but_its_sequence(platform, heads, kv_head
 @pytest.mark.parametrize("eps", [None, 0.1])
 def test_rope_and_cache_writes_only_its_slots(platform, eps):
     step = scattered_step([(120, 19), (3, 1)])
-    launch = launcher({"rope": rope_and_cache(6, 2, 48, 48, eps, torch.float32)}, platform)
+    kernels = {
+        "rope": turn_heads(6, 2, 48, 48, eps, torch.float32),
+        "write": write_cache(480, 96, torch.float32),
+    }
+    launch = launcher(kernels, platform)
     qkv, weights, turn = torch.randn(20, 10, 48), torch.randn(1, 8, 48), torch.randn(20, 1, 24)
     angles = torch.cat([turn.cos(), turn.cos(), -turn.sin(), turn.sin()], -1)
     keys, values = torch.full((2, 48 * PAGE_SIZE, 96), torch.nan)
-    queries = launch("rope", qkv, weights, angles, step.slots, keys, values)
+    queries, turned_keys = launch("rope", qkv, weights, angles)
+    launch("write", turned_keys.flatten(1), qkv.flatten(1), step.slots, keys, values)
     x = qkv[:, :8] if eps is None else functional.rms_norm(qkv[:, :8], [48], eps=eps) * weights
     turned = torch.complex(x[..., :24], x[..., 24:]) * torch.polar(torch.ones_like(turn), turn)
     expected = torch.cat([turned.real, turned.imag], -1)

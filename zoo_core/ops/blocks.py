@@ -14,7 +14,7 @@ from zoo_core.ops import attention
 from zoo_core.ops.int8 import int8_swiglu
 from zoo_core.ops.linear import swiglu
 from zoo_core.ops.projection import Operands, Projection
-from zoo_core.ops.qkv import rope_and_cache
+from zoo_core.ops.qkv import turn_heads, write_cache
 from zoo_core.ops.rope import rope_angles
 from zoo_core.step import Cache, Launcher, Step, Tensors
 
@@ -83,7 +83,8 @@ class GroupedQueryAttention:
         norm_eps = self.config.rms_norm_eps if self.head_norm else None
         return {
             **self._qkv.kernels(),
-            "rope_and_cache": rope_and_cache(heads, kv_heads, dim, turned, norm_eps, dtype),
+            "turn_heads": turn_heads(heads, kv_heads, dim, turned, norm_eps, dtype),
+            "write_cache": write_cache(self._qkv.outputs, kv_heads * dim, dtype),
             **attention.attention_kernels(heads, kv_heads, dim, dim**-0.5, dtype),
             **self._output.kernels(),
         }
@@ -103,9 +104,12 @@ class GroupedQueryAttention:
     ) -> Tensor:
         """residual + attention(x)."""
         tokens, dim = x.shape[0], self._heads[2]
-        qkv = self._qkv(launch, x, weights).view(tokens, -1, dim)
+        qkv = self._qkv(launch, x, weights)
         angles, cached = rope_angles(self.config.rope, step), (caches["keys"], caches["values"])
-        queries = launch("rope_and_cache", qkv, weights["head_norms"], angles, step.slots, *cached)
+        queries, keys = launch(
+            "turn_heads", qkv.view(tokens, -1, dim), weights["head_norms"], angles
+        )
+        launch("write_cache", keys.view(tokens, -1), qkv, step.slots, *cached)
         heads = attention.attend(launch, queries, *cached, step).flatten(1)
         return self._output(launch, self._gated(launch, heads, x, weights), weights, residual)
 

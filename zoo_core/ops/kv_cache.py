@@ -6,6 +6,7 @@ from pypto import DT_INT32, DYNAMIC
 
 from zoo_core.graph.call import Kernel
 from zoo_core.ops.tiles import (
+    VECTOR_TILE_ELEMENTS,
     Index,
     Tile,
     pypto_dtype,
@@ -22,7 +23,7 @@ _COPY_TILE_BYTES = 72 * 1024
 def write_rows(cache: Tile, slots: Tile, first: Index, rows: Tile) -> None:
     """Store a tile of rows at `slots[0, first:]`."""
     count, width = rows.shape
-    set_vector_tile([count, width])
+    set_vector_tile([8 if 8 * width <= VECTOR_TILE_ELEMENTS else 1, width])  # within the scatter's
     stored = pypto.cast(rows, cache.dtype)
     pypto.set_vec_tile_shapes(8, round_up(width, 16))  # a scatter cannot split its rows
     cache.move(pypto.scatter_update(cache, -2, pypto.view(slots, [1, count], [0, first]), stored))

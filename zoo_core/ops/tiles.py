@@ -104,9 +104,9 @@ def rows_of(tensor: Tile, first: Index, count: int) -> Tile:
 
 
 def whole_rows(tensor: Tile, first: Index, count: int) -> Tile:
-    """Rows of a matrix that are known to be all there."""
-    shape = [count, tensor.shape[1]]
-    return pypto.view(tensor, shape, [first, 0], valid_shape=shape)
+    """Rows that are known to be all there."""
+    rest = list(tensor.shape[1:])
+    return pypto.view(tensor, [count, *rest], [first] + [0] * len(rest), valid_shape=[count, *rest])
 
 
 def columns_of(matrix: Tile, row: Index, rows: int, column: Index, columns: int) -> Tile:
