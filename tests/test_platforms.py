@@ -1,9 +1,11 @@
+import gc
 import logging
 import os
 import signal
 import subprocess
 import sys
 import time
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -139,6 +141,20 @@ def test_a_failed_pass_gives_the_reason_from_the_log():
 def test_a_crash_becomes_a_message():
     with pytest.raises(ZooError, match="while falling: it crashed with SIGKILL"):
         run_in_child(lambda _: os.kill(os.getpid(), signal.SIGKILL), "falling")
+
+
+def test_a_child_runs_none_of_the_parents_finalisers(tmp_path):
+    def garbage():
+        pass
+
+    gc.collect()
+    garbage.cycle = garbage
+    weakref.finalize(garbage, lambda: (tmp_path / str(os.getpid())).touch())
+    del garbage
+    run_in_child(lambda _: gc.collect(), "collecting")
+    gc.collect()
+    assert gc.isenabled()
+    assert [path.name for path in tmp_path.iterdir()] == [str(os.getpid())]
 
 
 def test_a_hang_is_stopped(monkeypatch, tmp_path):

@@ -6,6 +6,7 @@ hands the child any kernel, closures and all, and the caller's tensors without a
 
 import contextlib
 import ctypes
+import gc
 import math
 import os
 import pickle
@@ -41,10 +42,7 @@ def run_in_child(job: Callable[[Path], Result], doing: str) -> Result:
     timeout = _timeout_seconds()
     with scratch_dir() as folder:
         ended, alive = os.pipe()
-        with warnings.catch_warnings():
-            # Python warns of forking beside threads; the child uses none of the parent's.
-            warnings.simplefilter("ignore", DeprecationWarning)
-            pid = os.fork()
+        pid = _fork()
         if pid == 0:
             _child_main(job, folder)
         os.close(alive)
@@ -56,6 +54,25 @@ def run_in_child(job: Callable[[Path], Result], doing: str) -> Result:
         if overrun:
             raise ZooError(f"PyPTO did not finish {doing} {overrun}")
         return _collect(folder, pid, exit_status, doing)  # type: ignore[return-value]
+
+
+def _fork() -> int:
+    """The child must never collect the parent's garbage: its finalisers would delete the parent's
+    files, or wait for threads that were not forked.
+    """
+    collecting, pid = gc.isenabled(), None
+    gc.disable()
+    try:
+        with warnings.catch_warnings():
+            # Python warns of forking beside threads; the child uses none of the parent's.
+            warnings.simplefilter("ignore", DeprecationWarning)
+            pid = os.fork()
+    finally:
+        if pid == 0:
+            gc.freeze()
+        if collecting:
+            gc.enable()
+    return pid
 
 
 def _wait(ended: int, pid: int, timeout: float) -> str | None:
