@@ -1,3 +1,6 @@
+import gc
+import re
+
 import pytest
 import torch
 from hypothesis import settings
@@ -5,8 +8,17 @@ from hypothesis import settings
 settings.register_profile("zoo", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("zoo")
 
+# Only with --all, to keep CI short. Without them every kernel is still lowered at a small size.
+SLOWEST = re.compile(
+    r"compiles\[(?!qwen3-14b)"
+    r"|deepseek.*across_ranks\[2"
+    r"|llama.*(across_ranks|agrees_with_sim)"
+    r"|compiles_at_published_sizes"
+)
+
 
 def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the slowest tests")
     parser.addoption(
         "--platform",
         default="emu",
@@ -18,6 +30,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)  # each xdist worker has one core
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[i for i in items if SLOWEST.search(i.nodeid)])
+        items[:] = [item for item in items if not SLOWEST.search(item.nodeid)]
+    items.sort(key=lambda item: "packaging" not in item.nodeid)  # the longest must not come last
+    gc.freeze()  # or each full collection walks all of torch and transformers
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import sys
 from pkgutil import resolve_name
 
 BENCHMARKS = {
-    "kernels": "kernels:cycles",
+    "cycles": "cycles:cycles",
     "emulator": "emulator:against_transformers",
     "sim": "emulator:against_sim",
     "serving": "serving:serving",
@@ -16,9 +16,8 @@ BENCHMARKS = {
 }
 
 if __name__ == "__main__":
-    os.environ.setdefault(
-        "THP_MEM_ALLOC_ENABLE", "1"
-    )  # as the zoo command does, before torch loads
+    # As the zoo command does, before torch loads.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
         sys.exit(f"unknown benchmark {unknown.pop()!r}: choose from {', '.join(BENCHMARKS)}")
     for name in sys.argv[1:] or BENCHMARKS:

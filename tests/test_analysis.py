@@ -62,6 +62,7 @@ def test_profile_with_its_files_and_an_earlier_run(zoo, tiny, tmp_path):
 RECORDED_CYCLES = {
     ("decode", 16, 3328, "o_proj"): 75_318,
     ("decode", 16, 3328, "norm"): 10_784,
+    ("decode", 16, 3328, "write_cache"): 9_584,
     ("decode", 2, 3328, "decode_attention"): 186_452,
     ("prefill", 1, 128, "prefill_attention"): 109_243,
 }

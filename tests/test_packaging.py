@@ -1,22 +1,20 @@
 """Build every package, and install as a user would: into a clean venv outside the checkout."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
 import tarfile
 import zipfile
-from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from support.pages import ROOT, run_page
+
 PROJECTS = [ROOT, *sorted(ROOT.glob("plugins/*"))]
 SHORT = ["--validate", "--layers", "1", "--prompt-len", "9", "--platform", "emu"]
 
 
 def run(*command, cwd=None):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -46,12 +44,20 @@ def repository(folder):
     return f"git+{folder.as_uri()}"
 
 
-def test_wheels_a_scaffold_and_a_git_url_install_and_validate(tmp_path):
-    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
-    python, zoo = tmp_path / "venv/bin/python", tmp_path / "venv/bin/zoo"
+def test_wheels_the_plugin_guide_and_a_git_url_install_and_validate(
+    tmp_path, monkeypatch, request, tiny
+):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    if not request.config.getoption("--all"):
+        monkeypatch.setenv("PYTEST_ADDOPTS", "-k 'not (compiles or with_sim or ranks)'")
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    programs = tmp_path / "venv/bin"
+    zoo = programs / "zoo"
 
     def pip(*arguments):
-        run(sys.executable, "-m", "pip", "--python", python, *arguments, cwd=tmp_path)
+        run(programs / "pip", *arguments, cwd=tmp_path)
 
     def plugins():
         return {p["name"]: p["status"] for p in json.loads(run(zoo, "plugins", "--json"))}
@@ -59,12 +65,12 @@ def test_wheels_a_scaffold_and_a_git_url_install_and_validate(tmp_path):
     pip("install", "--no-compile", "torch==2.13.0")
     pip("install", "--no-compile", "--find-links", built(tmp_path / "dist"), "zoo-qwen3")
     assert plugins() == {"zoo-qwen3": "ok"}
-    assert "PASS" in run(zoo, "run", "qwen3-0.6b", *SHORT, cwd=tmp_path)
+    assert "PASS" in run(zoo, "run", tiny, *SHORT, cwd=tmp_path)
 
-    run(zoo, "new-plugin", "my-model", cwd=tmp_path)
-    pip("install", "--editable", "./zoo-my-model[test]")
-    assert "PASS" in run(zoo, "run", "my-model-tiny", "--validate", cwd=tmp_path)
-    assert "skipped" not in run(python, "-m", "pytest", cwd=tmp_path / "zoo-my-model")
+    printed = run_page("plugins.md", tmp_path, programs)
+    assert "PASS" in printed
+    assert "skipped" not in printed
+    assert "FAIL: first wrong at layer 0, stage mlp" in run_page("kernels.md", tmp_path, programs)
 
     pip("uninstall", "--yes", "zoo-core", "zoo-qwen3", "zoo-my-model")
     url = repository(tmp_path / "repository")

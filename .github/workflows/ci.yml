@@ -11,7 +11,10 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 60
+    strategy:
+      matrix:
+        command: [.ci/run, make test-all]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -23,6 +26,6 @@ jobs:
             ~/.cache/huggingface
             ~/.cache/zoo/calculator
           key: zoo-${{ hashFiles('pyproject.toml', 'Makefile') }}
-      - run: .ci/run
+      - run: ${{ matrix.command }}
         env:
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

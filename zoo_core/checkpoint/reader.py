@@ -1,6 +1,7 @@
 """A checkpoint's tensors, read on demand."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
@@ -156,7 +157,7 @@ class ShapesOnly:
     def read(self, name: str, dtype: torch.dtype) -> Tensor:
         stored = self._layout[name]
         if stored.ids_below is not None:  # these steer loops, so they need values
-            return _some_ids(stored).to(dtype)
+            return _some_ids(replace(stored, aliases=(), optional=False)).to(dtype)
         empty = torch.empty(stored.shape, dtype=dtype, device="meta")
         return self._read.setdefault((name, dtype), empty)
 

@@ -9,7 +9,7 @@ import enum
 import hashlib
 import sys
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import CodeType, FunctionType, ModuleType
 
 import torch
@@ -40,6 +40,15 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _codes(constant)
+
+
+@lru_cache(maxsize=4096)
+def _globals_used(code: CodeType) -> frozenset[str]:
+    steps = [step for inner in _codes(code) for step in dis.get_instructions(inner)]
+    names = frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+    if names & _IMPURE_BUILTINS or any(step.opname == "IMPORT_NAME" for step in steps):
+        raise _Unknown
+    return names
 
 
 class _Walk:
@@ -93,10 +102,7 @@ class _Walk:
                 self.add((name, member))
 
     def _function(self, function: FunctionType) -> None:
-        steps = [step for code in _codes(function.__code__) for step in dis.get_instructions(code)]
-        names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
-        if names & _IMPURE_BUILTINS or any(step.opname == "IMPORT_NAME" for step in steps):
-            raise _Unknown
+        names = _globals_used(function.__code__)
         try:
             cells = [cell.cell_contents for cell in function.__closure__ or ()]
         except ValueError as error:  # not assigned yet

@@ -6,7 +6,7 @@ from pypto import DT_INT32, DYNAMIC
 
 from zoo_core.graph.call import Kernel
 from zoo_core.ops.tiles import (
-    VECTOR_TILE_ELEMENTS,
+    VECTOR_ROWS,
     Index,
     Tile,
     pypto_dtype,
@@ -18,14 +18,17 @@ from zoo_core.ops.tiles import (
 from zoo_core.step import PAGE_SIZE, pages_for
 
 _COPY_TILE_BYTES = 72 * 1024
+_TALL_SCATTER_WIDTH = 1024  # 16 rows of it in FP32 are a third of the vector buffer
 
 
 def write_rows(cache: Tile, slots: Tile, first: Index, rows: Tile) -> None:
     """Store a tile of rows at `slots[0, first:]`."""
     count, width = rows.shape
-    set_vector_tile([8 if 8 * width <= VECTOR_TILE_ELEMENTS else 1, width])  # within the scatter's
+    # A scatter cannot split its rows, and its tasks wait on each other, so they are tall.
+    tall = width <= _TALL_SCATTER_WIDTH
+    set_vector_tile([VECTOR_ROWS if tall else 1, width], VECTOR_ROWS * _TALL_SCATTER_WIDTH)
     stored = pypto.cast(rows, cache.dtype)
-    pypto.set_vec_tile_shapes(8, round_up(width, 16))  # a scatter cannot split its rows
+    pypto.set_vec_tile_shapes(VECTOR_ROWS if tall else 8, round_up(width, 16))
     cache.move(pypto.scatter_update(cache, -2, pypto.view(slots, [1, count], [0, first]), stored))
 
 

@@ -35,9 +35,11 @@ class Comparison:
         checkpoint: Checkpoint,
         workload: Workload,
         reference: Reference,
-        only: Target | None = None,
+        only: Target | None,
+        trained: bool,
     ) -> None:
         self.only = only
+        self.trained = trained
         self._launched: dict[str, str] = {}
         network.launch.before_launch = self._note_launch
         self.network = network
@@ -61,10 +63,10 @@ class Comparison:
     def _enter(self, layer: int | None, stage: str) -> None:
         self.layer, self.stage, self._launched = layer, stage, {}
 
-    def checks(self, *, trained: bool) -> list[Check]:
+    def checks(self) -> list[Check]:
         checks = []
         try:
-            for check in self._one_stage(self.only) if self.only else self._checks(trained):
+            for check in self._one_stage(self.only) if self.only else self._checks():
                 checks.append(check)  # noqa: PERF402  (those before a fault are kept)
         except KernelError as error:
             fault = replace(self._judge("kernel fault", torch.empty(0), 0.0), detail=str(error))
@@ -82,13 +84,16 @@ class Comparison:
                     return replace(check, detail=fault.detail, kernels=fault.kernels)
         return fault
 
-    def _checks(self, trained: bool) -> Iterator[Check]:
+    def _checks(self) -> Iterator[Check]:
         reference, runner = self.reference, self.network.runner
         weights = self.network.weights(self.checkpoint, "embedding")
         chained = self._over_steps(lambda step, _: runner.embed(weights, step))
         weights.clear()
         chained = yield from self._stack_checks(reference, 0, chained)
-        yield from self._head_checks(reference, "head", chained, trained)
+        # The gate's limits are for BF16's rounding of a whole, trained model's logits.
+        whole = len(reference.layers) == len(self.network.layers)
+        gated = self.trained and whole and not self.network.spec.int8
+        yield from self._head_checks(reference, "head", chained, gated)
         if self.network.draft_layer is not None:
             yield from self._draft_checks(self.network.draft_layer)
 
@@ -120,7 +125,7 @@ class Comparison:
             return network.runner.draft_input(network.platform.place(hidden[rows]), weights, step)
 
         chained = yield from self._stack_checks(reference, layer, self._over_steps(join))
-        yield from self._head_checks(reference, "draft_head", chained, trained=False)
+        yield from self._head_checks(reference, "draft_head", chained, gated=False)
 
     def _stack_checks(
         self, reference: Reference, first: int, chained: Tensor
@@ -195,7 +200,7 @@ class Comparison:
         return result
 
     def _head_checks(
-        self, reference: Reference, part: Part, chained: Tensor, trained: bool
+        self, reference: Reference, part: Part, chained: Tensor, gated: bool
     ) -> Iterator[Check]:
         progress.status("Checking the LM head")
         runner, place = self.network.runner, self.network.platform.place
@@ -217,7 +222,7 @@ class Comparison:
             yield self._judge("largest difference", errors, metrics.FP32_LOGIT_LIMIT)
         else:
             for check in self._logit_gate(logits, expected):
-                yield check if trained else replace(check, limit=None)
+                yield check if gated else replace(check, limit=None)
 
     def _logit_gate(self, logits: Tensor, expected: Tensor) -> Iterator[Check]:
         regret = metrics.regret(expected, logits.argmax(1))
@@ -234,7 +239,7 @@ class Comparison:
     def _judge_rows(self, ours: Tensor, expected: Tensor) -> Check:
         if ours.shape != expected.shape:
             raise KernelError(f"the output is {list(ours.shape)}, not {list(expected.shape)}")
-        limit = metrics.stage_limit(self.stage, self._precision)
+        limit = metrics.stage_limit(self.stage, self._precision, self.trained)
         check = self._judge("relative L2", metrics.relative_l2(ours, expected), limit)
         if not expected.isfinite().all():
             return replace(check, detail="the reference has NaN or Inf")

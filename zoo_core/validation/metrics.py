@@ -10,10 +10,12 @@ P99_LOGPROB_LIMIT = 0.20
 _TOP_TOKENS = 8
 
 
-def stage_limit(stage: str, dtype: torch.dtype) -> float:
+def stage_limit(stage: str, dtype: torch.dtype, trained: bool) -> float:
     """On the relative L2 error. docs/validation.md says how these were calibrated."""
     if dtype == torch.float32:
         return 1e-3
+    if dtype == torch.int8 and trained:  # its outliers make each flipped code count for more
+        return 0.27 if stage == "attention" else 0.17
     if dtype == torch.int8:
         return 0.10
     return 0.05 if stage == "attention" else 0.03

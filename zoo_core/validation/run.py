@@ -30,11 +30,9 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
     with prepared(source, platform, settings) as run:
         network, layers, work = run.network, run.layers, run.workload
         reference = _reference(run, settings)
-        # The gate's limits are for BF16's rounding of a whole, trained model's logits.
-        gated = run.trained and layers == len(network.layers) and not network.spec.int8
-        checks = Comparison(network, run.checkpoint, work, reference, run.only).checks(
-            trained=gated
-        )
+        checks = Comparison(
+            network, run.checkpoint, work, reference, run.only, run.trained
+        ).checks()
     published = flattened(source.named.config if source.named else source.config)
     report = Report(
         model=source.name,

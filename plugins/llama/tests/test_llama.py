@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from support.bugs import plant
 from support.checkpoints import (
     TINY_QWEN3,
     edit_tensors,
@@ -78,3 +79,13 @@ def test_smollm2_passes_every_layer_and_the_logit_gate(zoo, platform):
     assert report["reductions"] == []
     assert {check["layer"] for check in report["checks"]} == {None, *range(30)}
     assert [c["limit"] for c in report["checks"] if c["stage"] == "logits"] == [0.2, 0.06, 0.2]
+
+
+@pytest.mark.hub
+def test_smollm2_passes_in_w8a8_and_a_neighbours_scale_does_not(platform, monkeypatch, tmp_path):
+    options = {"quantization": "w8a8", "layers": 2, "prompt_len": 60}
+    assert zoo_core.validate(SMOLLM2, None, platform, **options).verdict == "pass"
+    target = "zoo_core.ops.int8:quantized_weights"
+    plant(monkeypatch, tmp_path, target, "view(1, -1)", "view(1, -1).roll(1)")
+    failure = zoo_core.validate(SMOLLM2, None, platform, **options).first_failure
+    assert (failure.layer, failure.stage) == (0, "attention")

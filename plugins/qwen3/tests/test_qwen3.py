@@ -81,8 +81,8 @@ def test_published_sizes(zoo, name):
 
 
 def test_the_signature_command(zoo, platform):
-    shorter = ("--prompt-len", 130, "--batch", 2, "--decode-steps", 2)
+    shorter = ("--layers", 1, "--prompt-len", 20, "--batch", 2, "--decode-steps", 1)
     status, out, err = zoo("run", "qwen3-14b", "--validate", *shorter, "--platform", platform)
     assert status == 0, err or out
-    assert "num_hidden_layers: 2, in place of 40" in out
+    assert "num_hidden_layers: 1, in place of 40" in out
     assert "with synthetic weights and a reduced model" in out
