@@ -6,7 +6,7 @@ PLUGINS := $(wildcard plugins/*)
 INSTALLED := $(VENV)/installed
 PYTEST := $(BIN)/pytest --platform $(PLATFORM) --numprocesses $(if $(filter npu,$(PLATFORM)),0,2) --dist worksteal
 
-.PHONY: run install test test-all lint
+.PHONY: run install test test-all doctor lint
 
 run: $(INSTALLED)
 	$(BIN)/zoo run qwen3-14b --validate
@@ -16,21 +16,24 @@ install: $(INSTALLED)
 # Compiling only the modules that get imported saves over a minute.
 unexport PYTHONDONTWRITEBYTECODE
 test: PIP_FLAGS := --no-compile
-test: lint
-	$(PYTEST)
+test: MARKS := -m 'not slow'
+test test-all: $(INSTALLED)
+	$(MAKE) --jobs 2 --output-sync lint doctor
+	$(PYTEST) $(MARKS)
 
-test-all: lint
-	$(PYTEST) --all
+# It also builds the calculator that the tests on sim need.
+doctor: $(INSTALLED)
+	$(BIN)/zoo doctor
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 # torch goes first, so that no other package chooses its version.
 $(INSTALLED): pyproject.toml $(PLUGINS:=/pyproject.toml)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(PIP_FLAGS) torch==2.13.0
-	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[dev]' $(addprefix --editable ,$(PLUGINS))
+	$(BIN)/pip install --quiet $(PIP_FLAGS) torch==2.13.0 hatchling editables
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --no-build-isolation --editable '.[dev]' $(addprefix --editable ,$(PLUGINS))
 	touch $@

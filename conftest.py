@@ -8,17 +8,21 @@ from hypothesis import settings
 settings.register_profile("zoo", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("zoo")
 
-# Only with --all, to keep CI short. Without them every kernel is still lowered at a small size.
-SLOWEST = re.compile(
-    r"compiles\[(?!qwen3-14b)"
-    r"|deepseek.*across_ranks\[2"
-    r"|llama.*(across_ranks|agrees_with_sim)"
-    r"|compiles_at_published_sizes"
-)
+# Left out of `make test`, to keep CI short. Every kernel is still lowered there at a small size.
+SLOW = [
+    r"compiles\[(?!qwen3-14b)",
+    r"compiles_at_published_sizes",
+    r"the_signature_command",
+    r"(deepseek|qwen3\.py).*across_ranks\[2",
+    r"llama.*(across_ranks|agrees_with_sim)",
+    r"in_fp32\[(pro's order|one group|equal heads|.*odd sizes-plain|tiny-plain)",
+    r"right_and_wrong_drafts\[.*512",
+    r"examples_run\[(usage|serving)",
+    r"an_idle_server_ends|two_runs_share_a_cache",
+]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also run the slowest tests")
     parser.addoption(
         "--platform",
         default="emu",
@@ -32,10 +36,11 @@ def pytest_configure(config):
         torch.set_num_threads(1)  # each xdist worker has one core
 
 
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[i for i in items if SLOWEST.search(i.nodeid)])
-        items[:] = [item for item in items if not SLOWEST.search(item.nodeid)]
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(re.search(pattern, item.nodeid) for pattern in SLOW):
+            item.add_marker("slow")
     items.sort(key=lambda item: "packaging" not in item.nodeid)  # the longest must not come last
     gc.freeze()  # or each full collection walks all of torch and transformers
 

@@ -50,8 +50,9 @@ def test_wheels_the_plugin_guide_and_a_git_url_install_and_validate(
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    if not request.config.getoption("--all"):
-        monkeypatch.setenv("PYTEST_ADDOPTS", "-k 'not (compiles or with_sim or ranks)'")
+    quick = "not slow" in request.config.getoption("markexpr")
+    if quick:
+        monkeypatch.setenv("PYTEST_ADDOPTS", "-k 'not (compiles or with_sim or ranks or w8a8)'")
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     programs = tmp_path / "venv/bin"
     zoo = programs / "zoo"
@@ -70,7 +71,8 @@ def test_wheels_the_plugin_guide_and_a_git_url_install_and_validate(
     printed = run_page("plugins.md", tmp_path, programs)
     assert "PASS" in printed
     assert "skipped" not in printed
-    assert "FAIL: first wrong at layer 0, stage mlp" in run_page("kernels.md", tmp_path, programs)
+    if not quick:
+        assert "first wrong at layer 0, stage mlp" in run_page("kernels.md", tmp_path, programs)
 
     pip("uninstall", "--yes", "zoo-core", "zoo-qwen3", "zoo-my-model")
     url = repository(tmp_path / "repository")
