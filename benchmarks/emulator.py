@@ -62,17 +62,26 @@ def against_transformers() -> None:
 
 
 def against_sim() -> None:
-    """One layer's decode step for 16 sequences, with weights as a validation streams them."""
+    """One layer's decode step for 16 sequences, with weights as a validation streams them.
+
+    sim runs only the attention, since the MLP takes it over 24 GB. So the ratio is a lower bound.
+    """
     source = resolve("qwen3-14b")
     config = {**source.config, "num_hidden_layers": 1, "vocab_size": 16}
     seconds: dict[str, float] = {}
     with scratch_dir() as folder:
         synthetic_checkpoint(folder, config)
-        for platform, rounds in ((Emu(), 3), (Sim(), 1)):
+        for platform, stages, rounds in (
+            (Emu(), ("attention", "mlp"), 3),
+            (Sim(), ("attention",), 1),
+        ):
             network = Network(source.plugin, config, Build(), platform)
-            held = {0: (network.weights(network.open(folder), 0), network.new_caches(0, 16, 16))}
+            held = network.weights(network.open(folder), 0), network.new_caches(0, 16, 16)
             step = network.step([Chunk([0], 0, [n], n) for n in range(16)])
-            run = partial(network.run_layers, held, torch.randn(16, config["hidden_size"]), step)
-            seconds |= best_seconds({platform.name: run}, rounds)
+            inputs = torch.randn(16, config["hidden_size"]), *held, step
+            runs = {name: partial(network.stages(0)[name], *inputs) for name in stages}
+            seconds[platform.name] = sum(best_seconds(runs, rounds).values())
     emu, sim = seconds.values()
-    print(f"A qwen3-14b layer: emu {emu:.2f} s, sim {sim:.1f} s, {sim / emu:.0f} times as long")
+    print(
+        f"A qwen3-14b layer on emu: {emu:.2f} s. Its attention on sim: {sim:.1f} s, {sim / emu:.0f} times"
+    )

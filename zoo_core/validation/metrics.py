@@ -23,7 +23,8 @@ def stage_limit(stage: str, dtype: torch.dtype, trained: bool) -> float:
 
 def _infinite_where_not_finite(errors: Tensor, *sides: Tensor) -> Tensor:
     for side in sides:
-        errors[~side.isfinite().flatten(1).all(1)] = torch.inf
+        rows = side.flatten(1)  # its extremes show a NaN too, with no temporary of its size
+        errors[~(rows.amax(1).isfinite() & rows.amin(1).isfinite())] = torch.inf
     return errors
 
 
