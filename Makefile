@@ -18,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 test: PIP_FLAGS := --no-compile
 test: MARKS := -m 'not slow'
 test test-all: $(INSTALLED)
-	$(MAKE) --jobs 2 --output-sync lint doctor
+	$(MAKE) --no-print-directory --jobs 2 --output-sync lint doctor
 	$(PYTEST) $(MARKS)
 
 # It also builds the calculator that the tests on sim need.

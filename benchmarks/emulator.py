@@ -82,6 +82,5 @@ def against_sim() -> None:
             runs = {name: partial(network.stages(0)[name], *inputs) for name in stages}
             seconds[platform.name] = sum(best_seconds(runs, rounds).values())
     emu, sim = seconds.values()
-    print(
-        f"A qwen3-14b layer on emu: {emu:.2f} s. Its attention on sim: {sim:.1f} s, {sim / emu:.0f} times"
-    )
+    print(f"A qwen3-14b layer on emu: {emu:.2f} s")
+    print(f"Its attention alone on sim: {sim:.1f} s, {sim / emu:.0f} times as long")
