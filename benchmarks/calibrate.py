@@ -9,10 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import zoo_core
-from zoo_core.build import Build
-from zoo_core.platforms import Emu
+from zoo_core.ascend.platforms import Emu
 from zoo_core.reference.quantized import through_int8
-from zoo_core.source import resolve
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.source import resolve
 from zoo_core.validation.metrics import relative_l2
 from zoo_core.validation.setup import Settings, prepared
 

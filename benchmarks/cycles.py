@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from zoo_core.analysis.launches import DryStep, Launch, Phase, dry_network
-from zoo_core.analysis.profiling import KernelProfile, Workload, profile_kernel, profile_step
-from zoo_core.build import Build
-from zoo_core.source import resolve
+from zoo_core.profiling.launches import DryStep, Launch, Phase, dry_network
+from zoo_core.profiling.profiling import KernelProfile, Workload, profile_kernel, profile_step
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.source import resolve
 
 STEPS: list[tuple[str, Phase, int, int]] = [
     ("qwen3-14b", "decode", 16, 3328),

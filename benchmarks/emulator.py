@@ -10,12 +10,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import zoo_core
-from zoo_core.build import Build
-from zoo_core.cache import scratch_dir
-from zoo_core.network import Network
-from zoo_core.platforms import Emu, Sim
-from zoo_core.source import resolve
-from zoo_core.step import Chunk, random_tokens
+from zoo_core.ascend.platforms import Emu, Sim
+from zoo_core.host.cache import scratch_dir
+from zoo_core.plugin.step import Chunk, random_tokens
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.network import Network
+from zoo_core.runtime.source import resolve
 from zoo_core.testing import synthetic_checkpoint
 
 PREFILLED, SHORT_PROMPT, DECODED = 512, 16, 32

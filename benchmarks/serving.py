@@ -9,7 +9,7 @@ from functools import partial
 import openai
 from emulator import best_seconds
 
-from zoo_core.step import random_tokens
+from zoo_core.plugin.step import random_tokens
 
 MODEL, CLIENTS, PROMPT, NEW, PREFIX = "smollm2-135m", 16, 16, 64, 1000
 

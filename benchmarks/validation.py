@@ -5,8 +5,8 @@ import subprocess
 import sys
 import time
 
-from zoo_core.cache import scratch_dir
-from zoo_core.source import resolve
+from zoo_core.host.cache import scratch_dir
+from zoo_core.runtime.source import resolve
 from zoo_core.testing import synthetic_checkpoint
 
 MODELS = ["qwen3-14b", "qwen3-32b", "qwen3.5-4b"]

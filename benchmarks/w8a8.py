@@ -3,8 +3,8 @@
 import torch
 
 import zoo_core
-from zoo_core.checkpoint.tokenizer import Tokenizer
-from zoo_core.source import resolve
+from zoo_core.runtime.checkpoint.tokenizer import Tokenizer
+from zoo_core.runtime.source import resolve
 from zoo_core.validation.workload import text_tokens
 
 MODEL, TOKENS = "smollm2-135m", 520

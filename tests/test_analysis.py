@@ -3,14 +3,14 @@ import json
 import pytest
 import torch
 
-from zoo_core.analysis.floor import least_work
-from zoo_core.analysis.launches import DryStep, dry_network
-from zoo_core.analysis.profiling import profile_kernel
-from zoo_core.build import Build
-from zoo_core.graph.call import Call
-from zoo_core.graph.recording import trace
+from zoo_core.ascend.graph.call import Call
+from zoo_core.ascend.graph.recording import trace
 from zoo_core.ops.linear import linear
-from zoo_core.source import resolve
+from zoo_core.profiling.floor import least_work
+from zoo_core.profiling.launches import DryStep, dry_network
+from zoo_core.profiling.profiling import profile_kernel
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.source import resolve
 
 
 def test_the_floor_of_a_14b_decode_layer_is_its_weights_and_cache():
@@ -77,7 +77,7 @@ def test_no_kernel_gets_more_than_2_percent_slower(case):
 
 
 def test_dump_passes_keeps_graphs_and_overwrites_nothing(zoo, tiny, tmp_path, monkeypatch):
-    from zoo_core.analysis import compiling
+    from zoo_core.profiling import compiling
 
     every = compiling._distinct_calls
     monkeypatch.setattr(compiling, "_distinct_calls", lambda network: every(network)[:1])

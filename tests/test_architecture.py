@@ -18,6 +18,6 @@ def test_the_core_names_no_family():
     assert matching(r"(?i)qwen|deepseek|smollm|llama(?!3)", CORE) == []
 
 
-def test_only_graph_and_platforms_touch_pyptos_private_names():
-    others = [path for path in CORE + PLUGINS if not {"graph", "platforms"} & set(path.parts)]
+def test_only_ascend_touches_pyptos_private_names():
+    others = [path for path in CORE + PLUGINS if "ascend" not in path.parts]
     assert matching(r"pypto_impl|pypto\._|frontend\.parser|kernel\._", others) == []

@@ -12,9 +12,9 @@ from support.checkpoints import (
 )
 
 import zoo_core
-from zoo_core.checkpoint.layout import matrix, scale
-from zoo_core.checkpoint.reader import SafetensorsCheckpoint
-from zoo_core.checkpoint.synthetic import write_synthetic
+from zoo_core.plugin.layout import matrix, scale
+from zoo_core.runtime.checkpoint.reader import SafetensorsCheckpoint
+from zoo_core.runtime.checkpoint.synthetic import write_synthetic
 
 IDS = random_ids(12)
 INDEX = "model.safetensors.index.json"

@@ -8,11 +8,11 @@ from support.op_cases import F16, F32, I8, I32, kernel_for, p
 
 import zoo_core
 from zoo_core import ZooError
-from zoo_core.graph.call import Call
-from zoo_core.launcher import BoundKernels
+from zoo_core.ascend.graph.call import Call
+from zoo_core.ascend.lowering import compile_fully
+from zoo_core.ascend.platforms import Emu
 from zoo_core.ops.linear import linear
-from zoo_core.platforms import Emu
-from zoo_core.platforms.lowering import compile_fully
+from zoo_core.runtime.launcher import BoundKernels, Observer
 
 
 def tiled(rows, columns, use):
@@ -68,8 +68,11 @@ def test_compiling_enforces_the_rules_too_at_sizes_that_never_run_here():
 
 
 def test_an_output_never_written_is_named():
-    platform = Emu()
-    platform.checked = True
-    launch = BoundKernels({"short": kernel_for(lambda a, b: a[:7])}, platform)
-    with pytest.raises(ZooError, match=r"op_cases.py:\d+: out\[7, 0\] was never written"):
+    checking = Observer()
+    checking.checks = True
+    launch = BoundKernels({"short": kernel_for(lambda a, b: a[:7])}, Emu())
+    with (
+        launch.observed_by(checking),
+        pytest.raises(ZooError, match=r"op_cases.py:\d+: out\[7, 0\] was never written"),
+    ):
         launch("short", *torch.randn(2, 8, 32))

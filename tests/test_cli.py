@@ -130,7 +130,7 @@ def test_doctor_runs_a_kernel_and_gives_each_fix(zoo, monkeypatch):
     assert (status, found["versions"]["pypto"], found["versions"]["cann"]) == (0, "0.2.0", None)
     assert [platform["works"] for platform in found["platforms"].values()] == [True, True, False]
     assert "install CANN" in found["platforms"]["npu"]["fix"]
-    monkeypatch.setattr("zoo_core.platforms.Emu.run", lambda self, call: None)
+    monkeypatch.setattr("zoo_core.ascend.Emu.run", lambda self, call: None)
     assert "emu: does not work: a small kernel gave wrong values" in zoo("doctor")[1]
 
 

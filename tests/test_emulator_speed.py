@@ -9,16 +9,16 @@ import torch
 from support.op_cases import F32, p
 
 import zoo_core
-from zoo_core.graph import recording
-from zoo_core.graph.call import Call
-from zoo_core.graph.fingerprint import fingerprint
-from zoo_core.graph.ir import Loop, walk
+from zoo_core.ascend.emu import packing
+from zoo_core.ascend.emu.liveness import pruned
+from zoo_core.ascend.emu.merging import merged
+from zoo_core.ascend.graph import recording
+from zoo_core.ascend.graph.call import Call
+from zoo_core.ascend.graph.fingerprint import fingerprint
+from zoo_core.ascend.graph.ir import Loop, walk
+from zoo_core.ascend.platforms import Emu
 from zoo_core.ops import int8
 from zoo_core.ops.linear import linear
-from zoo_core.platforms import Emu
-from zoo_core.platforms.emu import packing
-from zoo_core.platforms.emu.liveness import pruned
-from zoo_core.platforms.emu.merging import merged
 
 GAIN = 2.0
 

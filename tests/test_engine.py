@@ -14,13 +14,13 @@ from support.checkpoints import (
 from support.deepseek import TINY_V4, TINY_V32
 
 import zoo_core
-from zoo_core.checkpoint.tokenizer import Tokenizer
-from zoo_core.engine.request import Request
-from zoo_core.engine.sampling import Sampling
-from zoo_core.engine.scheduler import Scheduler
-from zoo_core.engine.text import TextStream
-from zoo_core.registry import Registry
-from zoo_core.step import PAGE_SIZE
+from zoo_core.discovery.registry import Registry
+from zoo_core.plugin.step import PAGE_SIZE
+from zoo_core.runtime.checkpoint.tokenizer import Tokenizer
+from zoo_core.runtime.engine.request import Request
+from zoo_core.runtime.engine.sampling import Sampling
+from zoo_core.runtime.engine.scheduler import Scheduler
+from zoo_core.runtime.engine.text import TextStream
 
 
 def finish(engine, prompts, max_tokens):

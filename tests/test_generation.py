@@ -14,9 +14,9 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 import zoo_core
 from zoo_core import ZooError
-from zoo_core.engine import model as model_module
-from zoo_core.engine.sampling import Sampling
-from zoo_core.step import Chunk
+from zoo_core.plugin.step import Chunk
+from zoo_core.runtime.engine import model as model_module
+from zoo_core.runtime.engine.sampling import Sampling
 
 
 @pytest.fixture(scope="module")

@@ -55,7 +55,7 @@ BUGS = {
         (1, "mlp", 0),
     ),
     "the head tied when it is not": (
-        ("zoo_core.checkpoint.layout:end_weights", "_HEAD in checkpoint", "False"),
+        ("zoo_core.plugin.layout:end_weights", "_HEAD in checkpoint", "False"),
         (None, "head", 0),
     ),
     "the greedy pick takes the worst": (

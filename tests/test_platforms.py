@@ -13,10 +13,11 @@ import torch
 
 import zoo_core
 from zoo_core import ZooError
-from zoo_core.graph.call import Call
-from zoo_core.graph.child import run_in_child
-from zoo_core.platforms import emu, select_platform
-from zoo_core.platforms.lowering import compile_fully
+from zoo_core.ascend import emu
+from zoo_core.ascend.graph.call import Call
+from zoo_core.ascend.graph.child import run_in_child
+from zoo_core.ascend.lowering import compile_fully
+from zoo_core.ascend.platforms import select_platform
 
 # isort: split
 import pypto
@@ -166,7 +167,7 @@ def test_a_hang_is_stopped(monkeypatch, tmp_path):
 
 
 def test_a_child_that_uses_up_memory_is_stopped(monkeypatch):
-    monkeypatch.setattr("zoo_core.graph.child.available_memory", lambda: 0)
+    monkeypatch.setattr("zoo_core.ascend.graph.child.available_memory", lambda: 0)
     with pytest.raises(ZooError, match="did not finish waiting before memory ran out"):
         run_in_child(lambda _: time.sleep(600), "waiting")
 

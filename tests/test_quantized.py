@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import save_file
 
 from zoo_core import ZooError
-from zoo_core.checkpoint.layout import matrix
-from zoo_core.checkpoint.reader import SafetensorsCheckpoint
+from zoo_core.plugin.layout import matrix
 from zoo_core.reference import StoredTensors
+from zoo_core.runtime.checkpoint.reader import SafetensorsCheckpoint
 
 # E4M3: a sign, four exponent bits biased by 7, and three of mantissa.
 CODES = {0x38: 1.0, 0x3C: 1.5, 0xC0: -2.0, 0x7E: 448.0, 0x01: 2.0**-9, 0x00: 0.0}

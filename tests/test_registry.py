@@ -8,7 +8,7 @@ import pytest
 
 import zoo_llama
 from zoo_core import Family, NamedModel, ZooError, hookimpl
-from zoo_core.registry import Registry
+from zoo_core.discovery.registry import Registry
 
 HOOKS = ["checkpoint_layout", "build_kernels", "load_weights", "reference_forward", "runner_for"]
 
@@ -85,5 +85,5 @@ def test_a_known_model_type_names_the_package_to_install():
 
 
 def test_the_list_of_known_plugins_has_all_of_ours():
-    known = json.loads((files("zoo_core") / "known_plugins.json").read_text())
+    known = json.loads((files("zoo_core.discovery") / "known_plugins.json").read_text())
     assert known == {t: p.distribution for p in Registry().plugins for t in p.family.model_types}

@@ -11,9 +11,9 @@ from support.checkpoints import edit_json, save_published
 from support.deepseek import TINY_V32
 
 import zoo_core
-from zoo_core.cache import scratch_dir
-from zoo_core.checkpoint.reader import SafetensorsCheckpoint
+from zoo_core.host.cache import scratch_dir
 from zoo_core.reference import StoredTensors
+from zoo_core.runtime.checkpoint.reader import SafetensorsCheckpoint
 
 
 @pytest.mark.parametrize(
@@ -26,12 +26,12 @@ from zoo_core.reference import StoredTensors
 def test_what_cannot_fit_in_memory_is_refused_before_any_download(
     zoo, monkeypatch, arguments, message
 ):
-    from zoo_core.checkpoint.hub import Repository
+    from zoo_core.runtime.checkpoint.hub import Repository
 
     monkeypatch.setattr(Repository, "download", None)
     monkeypatch.setattr(Repository, "config_file", lambda _: None)
-    config = zoo_core.registry.Registry().named("deepseek-v3.2")[1].config
-    monkeypatch.setattr("zoo_core.source.read_json", lambda _: config)
+    config = zoo_core.discovery.registry.Registry().named("deepseek-v3.2")[1].config
+    monkeypatch.setattr("zoo_core.runtime.source.read_json", lambda _: config)
     status, _, err = zoo(*arguments.split())
     assert status == 2
     assert message in err

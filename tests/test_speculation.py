@@ -6,8 +6,8 @@ from support.deepseek import TINY_V4, TINY_V32
 
 import zoo_core
 from zoo_core import ZooError
-from zoo_core.engine import scheduler
-from zoo_core.registry import Registry
+from zoo_core.discovery.registry import Registry
+from zoo_core.runtime.engine import scheduler
 
 # With so few tokens, even an untrained MTP layer is often right.
 MODELS = {

@@ -7,7 +7,7 @@ from support.checkpoints import edit_tensors, save_byte_tokenizer
 
 import zoo_core
 from zoo_core import reference as reference_package
-from zoo_core.runner import Runner
+from zoo_core.plugin.runner import Runner
 from zoo_core.validation import metrics
 from zoo_core.validation.workload import Workload, ragged_lengths
 

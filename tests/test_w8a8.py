@@ -7,13 +7,13 @@ from support.checkpoints import save_published
 from support.deepseek import TINY_V32
 from support.kernels import launcher
 
-from zoo_core.analysis.launches import DryStep, dry_network
-from zoo_core.build import Build
-from zoo_core.network import Network
+from zoo_core.ascend.lowering import compile_fully
+from zoo_core.ascend.platforms import Emu
 from zoo_core.ops import int8
-from zoo_core.platforms import Emu
-from zoo_core.platforms.lowering import compile_fully
-from zoo_core.source import resolve
+from zoo_core.profiling.launches import DryStep, dry_network
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.network import Network
+from zoo_core.runtime.source import resolve
 from zoo_core.testing.calls import assert_sound, captured_calls
 
 W8A8 = Build(quantization="w8a8")

@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from zoo_core.catalog import Family, NamedModel
+from zoo_core.discovery.catalog import Family, NamedModel
+from zoo_core.discovery.model_hooks import ModelHooks
 from zoo_core.errors import ZooError
 from zoo_core.hookspecs import hookimpl
-from zoo_core.model_hooks import ModelHooks
 
 if TYPE_CHECKING:
     from zoo_core.api import launch, load, validate

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from zoo_core.build import Build
-from zoo_core.engine.engine import Engine
-from zoo_core.engine.model import Model
-from zoo_core.graph.call import Kernel
-from zoo_core.parallel import follow_if_launched, new_network, ranks_on_this_host
-from zoo_core.platforms import Platform, select_platform
-from zoo_core.resources import require_memory
-from zoo_core.source import PathOrName, Source, resolve
+from zoo_core.ascend.graph.call import Kernel
+from zoo_core.ascend.platforms import Platform, select_platform
+from zoo_core.host.resources import require_memory
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.engine.engine import Engine
+from zoo_core.runtime.engine.model import Model
+from zoo_core.runtime.parallel import follow_if_launched, new_network, ranks_on_this_host
+from zoo_core.runtime.source import PathOrName, Source, resolve
 from zoo_core.validation.report import Report
 from zoo_core.validation.run import run_validation
 from zoo_core.validation.setup import Settings
@@ -93,6 +93,4 @@ def launch(
 
     With `checks`, `emu` refuses what a validation would: see docs/platforms.md.
     """
-    target = select_platform(platform)
-    target.checked = checks
-    target.launch(kernel, *args, **kwargs)
+    select_platform(platform).launch(kernel, *args, checks=checks, **kwargs)

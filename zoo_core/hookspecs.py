@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
     from pathlib import Path
 
-    from zoo_core.catalog import Family
+    from zoo_core.discovery.catalog import Family
     from zoo_core.plugin import (
         Checkpoint,
         Kernel,

@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from zoo_core.ops import attention
 from zoo_core.ops.qkv import turn_heads, write_cache
-from zoo_core.step import PAGE_SIZE, Chunk, Step, pages_for
+from zoo_core.plugin.step import PAGE_SIZE, Chunk, Step, pages_for
 
 CPU = torch.device("cpu")
 

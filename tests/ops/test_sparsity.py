@@ -3,10 +3,10 @@ import torch
 from support.kernels import launcher
 from torch.nn import functional
 
-from zoo_core.launcher import BoundKernels
+from zoo_core.ascend.platforms import select_platform
 from zoo_core.ops import GatedMlp, RoutedExperts, grouping, selection
-from zoo_core.platforms import select_platform
 from zoo_core.plugin import Spec
+from zoo_core.runtime.launcher import BoundKernels
 
 
 @pytest.mark.parametrize("count", [1, 13, 600])

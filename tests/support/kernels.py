@@ -2,8 +2,8 @@
 
 import torch
 
-from zoo_core.launcher import BoundKernels
-from zoo_core.platforms import select_platform
+from zoo_core.ascend.platforms import select_platform
+from zoo_core.runtime.launcher import BoundKernels
 
 
 def launcher(kernels, platform):

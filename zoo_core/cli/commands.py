@@ -13,7 +13,7 @@ from zoo_core.cli.doctor import doctor
 from zoo_core.cli.profile import profile
 from zoo_core.cli.run import run
 from zoo_core.cli.serve import serve
-from zoo_core.registry import BrokenPlugin, Plugin, Registry
+from zoo_core.discovery.registry import BrokenPlugin, Plugin, Registry
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True)
 
@@ -85,7 +85,7 @@ def new_plugin(
     name: Annotated[str, Argument(help="Lower-case letters and digits, joined by hyphens.")],
 ) -> None:
     """Write ./zoo-NAME: a small plugin that validates as it is."""
-    from zoo_core.scaffold import write_plugin
+    from zoo_core.cli.scaffold import write_plugin
 
     folder = write_plugin(name, Path())
     terminal.say(f"Wrote {folder}. Its README says what to change. First:")
@@ -106,9 +106,9 @@ def info(
     json: options.Json = False,
 ) -> None:
     """Show a model's sizes, the cards that it needs, and its kernels."""
-    from zoo_core.analysis.describing import describe
-    from zoo_core.build import Build
-    from zoo_core.source import resolve
+    from zoo_core.profiling.describing import describe
+    from zoo_core.runtime.build import Build
+    from zoo_core.runtime.source import resolve
 
     build = Build(dtype, speculative, quantization, tensor_parallel_size)
     description = describe(resolve(model, weights, revision, plugin_name=plugin), build)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import typer
 
-from zoo_core import progress
 from zoo_core.cli import options, terminal
 from zoo_core.errors import ZooError, first_line
+from zoo_core.host import progress
 
 _FIXES = {
     "emu": "install zoo again in a new environment, with torch first",
@@ -82,8 +82,8 @@ def _problem_on(name: str) -> str | None:
     try:
         import torch
 
+        from zoo_core.ascend.platforms import select_platform
         from zoo_core.ops.norm import rms_norm
-        from zoo_core.platforms import select_platform
 
         target = select_platform(name)
         x, weight = torch.linspace(-1, 2, 96).view(3, 32), torch.linspace(1, 2, 32)[None]

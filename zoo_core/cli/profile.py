@@ -14,7 +14,7 @@ from zoo_core.cli.terminal import say
 from zoo_core.errors import ZooError
 
 if TYPE_CHECKING:
-    from zoo_core.analysis.profiling import KernelProfile, LayerProfile, Profile, Workload
+    from zoo_core.profiling.profiling import KernelProfile, LayerProfile, Profile, Workload
 
 Earlier = dict[tuple[str, str, int], int]  # (kind of layer, kernel, which launch of it) -> estimate
 
@@ -49,16 +49,16 @@ def profile(
     json: options.Json = False,
 ) -> None:
     """Simulate each kernel on PyPTO's cost model of a 910B. Needs no weights."""
-    from zoo_core.analysis.launches import dry_network
-    from zoo_core.analysis.profiling import Workload, profile_step
-    from zoo_core.build import Build
-    from zoo_core.platforms import Npu, select_platform
-    from zoo_core.source import resolve
+    from zoo_core.ascend.platforms import Npu, select_platform
+    from zoo_core.profiling.launches import dry_network
+    from zoo_core.profiling.profiling import Workload, profile_step
+    from zoo_core.runtime.build import Build
+    from zoo_core.runtime.source import resolve
 
     if against and json:
         raise ZooError("--against adds a column to the tables, so it does not go with --json")
     if plot:
-        from zoo_core.analysis import swimlane
+        from zoo_core.profiling import swimlane
 
         swimlane.check_destination(plot)
     target = select_platform(platform, device)
@@ -90,8 +90,8 @@ def _estimates(part: dict[str, Any]) -> Earlier:
 
 
 def _read_earlier(path: Path, workload: Workload) -> Earlier:
-    from zoo_core.analysis.profiling import FORMAT_VERSION
-    from zoo_core.checkpoint.files import read_json
+    from zoo_core.profiling.profiling import FORMAT_VERSION
+    from zoo_core.runtime.checkpoint.files import read_json
 
     saved = read_json(path)
     try:
@@ -107,7 +107,7 @@ def _read_earlier(path: Path, workload: Workload) -> Earlier:
 
 
 def _show(profile: Profile, earlier: Earlier | None) -> None:
-    from zoo_core.analysis.profiling import CYCLES_PER_MICROSECOND
+    from zoo_core.profiling.profiling import CYCLES_PER_MICROSECOND
 
     work = profile.workload
     precision = " with ".join(filter(None, [work.dtype, work.quantization]))

@@ -12,9 +12,9 @@ from zoo_core.cli.terminal import say, table, warn
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from zoo_core.analysis.compiling import Compiled
-    from zoo_core.analysis.describing import Description
-    from zoo_core.engine.model import Completion
+    from zoo_core.profiling.compiling import Compiled
+    from zoo_core.profiling.describing import Description
+    from zoo_core.runtime.engine.model import Completion
     from zoo_core.validation.report import Check, Report
 
 CHECK_HEADINGS = ["layer", "stage", "measure", "worst", "limit", ""]

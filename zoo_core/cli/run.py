@@ -129,11 +129,11 @@ def run(
             write_page(result, report)
         raise typer.Exit(0 if result.verdict == "pass" else 1)
     if prompt_file:
-        from zoo_core.checkpoint.files import read_text
+        from zoo_core.runtime.checkpoint.files import read_text
 
         prompt = read_text(prompt_file).removesuffix("\n")  # editors end the last line
     if prompt is not None:
-        from zoo_core.engine.sampling import Sampling
+        from zoo_core.runtime.engine.sampling import Sampling
 
         sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
         Sampling(max_tokens=max_tokens, seed=seed, **sampling)  # refuse before any download
@@ -149,10 +149,10 @@ def run(
         else:
             render.end_of_completion(completion)
         return
-    from zoo_core.analysis.compiling import compile_model
-    from zoo_core.build import Build
-    from zoo_core.platforms import select_platform
-    from zoo_core.source import resolve
+    from zoo_core.ascend.platforms import select_platform
+    from zoo_core.profiling.compiling import compile_model
+    from zoo_core.runtime.build import Build
+    from zoo_core.runtime.source import resolve
 
     select_platform(platform)  # lowering is the same on all, but one that is missing is an error
     with terminal.showing_progress():

@@ -43,10 +43,10 @@ def serve(
             "in zoo's checkout, run pip install '.[serve]'"
         ) from error
     from zoo_core.api import start_engine
-    from zoo_core.build import Build
-    from zoo_core.parallel import follow_if_launched
-    from zoo_core.platforms import select_platform
-    from zoo_core.source import resolve
+    from zoo_core.ascend.platforms import select_platform
+    from zoo_core.runtime.build import Build
+    from zoo_core.runtime.parallel import follow_if_launched
+    from zoo_core.runtime.source import resolve
 
     build = Build(dtype, speculative, quantization, tensor_parallel_size)
     follow_if_launched(tensor_parallel_size)

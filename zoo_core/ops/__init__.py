@@ -3,7 +3,7 @@
 The names exported here are public. The modules behind them change as kernels are tuned.
 """
 
-import zoo_core.graph  # noqa: F401  (imports pypto quietly)
+import zoo_core.ascend.graph  # noqa: F401  (imports pypto quietly)
 from zoo_core.ops.blocks import GatedMlp, GroupedQueryAttention
 from zoo_core.ops.decoder import Block, Decoder, DecoderRunner, Layer
 from zoo_core.ops.experts import RoutedExperts

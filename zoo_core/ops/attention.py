@@ -6,7 +6,7 @@ import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
 
-from zoo_core.graph.call import Kernel
+from zoo_core.ascend.graph.call import Kernel
 from zoo_core.ops.kv_cache import read_pages
 from zoo_core.ops.tiles import (
     Index,
@@ -18,7 +18,7 @@ from zoo_core.ops.tiles import (
     whole_rows,
     with_rows,
 )
-from zoo_core.step import PAGE_SIZE, Launcher, Step
+from zoo_core.plugin.step import PAGE_SIZE, Launcher, Step
 
 KEYS_PER_TILE = 512
 PREFILL_TOKENS = 128  # the cube's tallest tile

@@ -6,17 +6,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from zoo_core.checkpoint.config import GroupedQueryConfig, Spec
-from zoo_core.checkpoint.layout import Storage, Stored, matrix, scale
-from zoo_core.checkpoint.reader import Checkpoint
-from zoo_core.graph.call import Kernel
+from zoo_core.ascend.graph.call import Kernel
 from zoo_core.ops import attention
 from zoo_core.ops.int8 import int8_swiglu
 from zoo_core.ops.linear import swiglu
 from zoo_core.ops.projection import Operands, Projection
 from zoo_core.ops.qkv import turn_heads, write_cache
 from zoo_core.ops.rope import rope_angles
-from zoo_core.step import Cache, Launcher, Step, Tensors
+from zoo_core.plugin.config import GroupedQueryConfig, Spec
+from zoo_core.plugin.layout import Checkpoint, Storage, Stored, matrix, scale
+from zoo_core.plugin.step import Cache, Launcher, Step, Tensors
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from zoo_core.checkpoint.config import DecoderConfig, Spec
-from zoo_core.checkpoint.layout import Part, Stored, end_layout, end_weights, scale
-from zoo_core.checkpoint.reader import Checkpoint
-from zoo_core.graph.call import Kernel
+from zoo_core.ascend.graph.call import Kernel
 from zoo_core.ops.vocabulary import end_kernels
-from zoo_core.runner import Runner, Stage
-from zoo_core.step import Cache, Launcher, Step, Tensors
+from zoo_core.plugin.config import DecoderConfig, Spec
+from zoo_core.plugin.layout import Checkpoint, Part, Stored, end_layout, end_weights, scale
+from zoo_core.plugin.runner import Runner, Stage
+from zoo_core.plugin.step import Cache, Launcher, Step, Tensors
 
 
 class Block(Protocol):

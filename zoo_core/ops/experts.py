@@ -7,13 +7,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from zoo_core.checkpoint.layout import Stored
-from zoo_core.checkpoint.reader import Checkpoint
-from zoo_core.graph.call import Kernel
+from zoo_core.ascend.graph.call import Kernel
 from zoo_core.ops import expert_matmuls, grouping
 from zoo_core.ops.blocks import GatedMlp
 from zoo_core.ops.projection import Operands
-from zoo_core.step import Launcher, Tensors, tile_rows_for
+from zoo_core.plugin.layout import Checkpoint, Stored
+from zoo_core.plugin.step import Launcher, Tensors, tile_rows_for
 
 _PARTS = ("gate", "up", "down")
 _LARGEST_STACK_BYTES = 2**31 - 1

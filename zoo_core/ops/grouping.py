@@ -4,7 +4,7 @@ import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
-from zoo_core.graph.call import Kernel
+from zoo_core.ascend.graph.call import Kernel
 from zoo_core.ops.tiles import (
     Index,
     Tile,

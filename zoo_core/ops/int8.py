@@ -8,7 +8,7 @@ import torch
 from pypto import DT_FP16, DT_FP32, DT_INT8, DT_INT32, DYNAMIC
 from torch import Tensor
 
-from zoo_core.graph.call import Kernel
+from zoo_core.ascend.graph.call import Kernel
 from zoo_core.ops.linear import Columns, gated, project
 from zoo_core.ops.tiles import (
     Index,

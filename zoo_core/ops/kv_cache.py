@@ -4,7 +4,7 @@ import pypto
 import torch
 from pypto import DT_INT32, DYNAMIC
 
-from zoo_core.graph.call import Kernel
+from zoo_core.ascend.graph.call import Kernel
 from zoo_core.ops.tiles import (
     VECTOR_ROWS,
     Index,
@@ -15,7 +15,7 @@ from zoo_core.ops.tiles import (
     tuned,
     whole_rows,
 )
-from zoo_core.step import PAGE_SIZE, pages_for
+from zoo_core.plugin.step import PAGE_SIZE, pages_for
 
 _COPY_TILE_BYTES = 72 * 1024
 _TALL_SCATTER_WIDTH = 1024  # 16 rows of it in FP32 are a third of the vector buffer

@@ -6,7 +6,7 @@ import pypto
 import torch
 from pypto import DT_FP32, DYNAMIC
 
-from zoo_core.graph.call import Kernel
+from zoo_core.ascend.graph.call import Kernel
 from zoo_core.ops.activations import silu
 from zoo_core.ops.tiles import (
     CUBE_CORES,

@@ -6,11 +6,11 @@ from typing import Literal
 
 from torch import Tensor
 
-from zoo_core.checkpoint.config import Spec
-from zoo_core.graph.call import Kernel
+from zoo_core.ascend.graph.call import Kernel
 from zoo_core.ops import int8
 from zoo_core.ops.linear import linear, linear_residual
-from zoo_core.step import Launcher, Tensors
+from zoo_core.plugin.config import Spec
+from zoo_core.plugin.step import Launcher, Tensors
 
 
 @dataclass(frozen=True)

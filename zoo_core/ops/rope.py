@@ -4,9 +4,9 @@ from functools import lru_cache
 
 import torch
 
-from zoo_core.checkpoint.rope import Rope
 from zoo_core.ops.tiles import Tile, join, last_axis
-from zoo_core.step import Step
+from zoo_core.plugin.rope import Rope
+from zoo_core.plugin.step import Step
 
 _SHORTEST_TABLE = 1024
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import pypto
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
-from zoo_core.graph.call import Kernel
+from zoo_core.ascend.graph.call import Kernel
 from zoo_core.ops.tiles import VECTOR_ROWS, Tile, round_up, rows_of, tuned
 
 Score = Callable[[Tile], Tile]

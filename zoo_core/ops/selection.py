@@ -7,7 +7,7 @@ import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 from torch import Tensor
 
-from zoo_core.graph.call import Kernel
+from zoo_core.ascend.graph.call import Kernel
 from zoo_core.ops.attention import KEYS_PER_TILE, MASKED, PAGES_PER_TASK, scores_of
 from zoo_core.ops.kv_cache import read_pages
 from zoo_core.ops.tiles import (
@@ -22,7 +22,7 @@ from zoo_core.ops.tiles import (
     whole_rows,
     with_rows,
 )
-from zoo_core.step import PAGE_SIZE, Launcher, Step
+from zoo_core.plugin.step import PAGE_SIZE, Launcher, Step
 
 _TOP_K_TILE = 4096  # a topk tile must stay under 22 KB
 _WIDEST_GATHER = 2048

@@ -4,7 +4,7 @@ import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
-from zoo_core.graph.call import Kernel
+from zoo_core.ascend.graph.call import Kernel
 from zoo_core.ops.linear import linear
 from zoo_core.ops.norm import rms_norm
 from zoo_core.ops.tiles import Tile, pypto_dtype, set_vector_tile, to_fp32, tuned, whole_rows

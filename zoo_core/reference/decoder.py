@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo_core import progress
+from zoo_core.host import progress
 from zoo_core.reference.activations import OnDemand, Reference, StageReference
 from zoo_core.reference.selections import SelectionLog
 from zoo_core.reference.spill import Spill

@@ -7,7 +7,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from zoo_core.cache import cache_dir
+from zoo_core.host.cache import cache_dir
 
 
 class Spill:

@@ -10,9 +10,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from zoo_core.engine.engine import PromptTooLong
-from zoo_core.engine.sampling import Sampling
 from zoo_core.errors import ZooError
+from zoo_core.runtime.engine.engine import PromptTooLong
+from zoo_core.runtime.engine.sampling import Sampling
 from zoo_core.serve.errors import ApiError
 from zoo_core.serve.formats import ChatFormat, Format, Json, TextFormat
 from zoo_core.serve.reply import Reply

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
 
-from zoo_core.engine.engine import Engine
-from zoo_core.engine.request import Request
+from zoo_core.runtime.engine.engine import Engine
+from zoo_core.runtime.engine.request import Request
 from zoo_core.serve.worker import Piece
 
 Json = dict[str, Any]

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 from pydantic import Field
 
-from zoo_core.checkpoint.tokenizer import Turn
-from zoo_core.engine.engine import TEXT_ONLY, Prompt
-from zoo_core.engine.sampling import MOST_LOGPROBS, Sampling
+from zoo_core.runtime.checkpoint.tokenizer import Turn
+from zoo_core.runtime.engine.engine import TEXT_ONLY, Prompt
+from zoo_core.runtime.engine.sampling import MOST_LOGPROBS, Sampling
 from zoo_core.serve.errors import ApiError
 
 _MOST_STOPS, _LONGEST_STOP = 16, 256

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import uvicorn
 
-from zoo_core import progress
-from zoo_core.engine.engine import Engine
-from zoo_core.engine.sampling import Sampling
 from zoo_core.errors import ZooError, first_line
-from zoo_core.resources import require_memory
+from zoo_core.host import progress
+from zoo_core.host.resources import require_memory
+from zoo_core.plugin.step import PAGE_SIZE, pages_for
+from zoo_core.runtime.engine.engine import Engine
+from zoo_core.runtime.engine.sampling import Sampling
 from zoo_core.serve.app import Routes
 from zoo_core.serve.worker import Worker
-from zoo_core.step import PAGE_SIZE, pages_for
 
 _DRAIN_SECONDS = 600
 _WARM_UP_TOKENS = 20  # enough for the tall tiles

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from zoo_core.engine.engine import Engine
-from zoo_core.engine.request import FinishReason, Request
-from zoo_core.engine.sampling import Logprobs
 from zoo_core.errors import first_line
+from zoo_core.runtime.engine.engine import Engine
+from zoo_core.runtime.engine.request import FinishReason, Request
+from zoo_core.runtime.engine.sampling import Logprobs
 from zoo_core.serve.errors import ApiError
 from zoo_core.serve.metrics import Metrics
 

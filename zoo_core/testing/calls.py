@@ -6,18 +6,27 @@ from pathlib import Path
 
 import torch
 
-from zoo_core.engine.executor import Executor
-from zoo_core.graph.call import Call
-from zoo_core.network import Network
-from zoo_core.platforms import Emu, Sim
-from zoo_core.platforms.sim import check_passes
-from zoo_core.step import Chunk, pages_for, random_tokens
+from zoo_core.ascend.graph.call import Call
+from zoo_core.ascend.platforms import Emu, Sim
+from zoo_core.ascend.sim import check_passes
+from zoo_core.plugin.step import Chunk, pages_for, random_tokens
+from zoo_core.runtime.engine.executor import Executor
+from zoo_core.runtime.launcher import Observer
+from zoo_core.runtime.network import Network
 
 
 def _copy_of(call: Call) -> Call:
     """With zeros for poison: PyPTO's own comparison counts NaN against NaN as a mismatch."""
     tensors = [t.nan_to_num() if t.is_floating_point() else t.clone() for t in call.tensors]
     return replace(call, tensors=tensors)
+
+
+class _LastCalls(Observer):
+    def __init__(self) -> None:
+        self.calls: dict[tuple[str, str], Call] = {}
+
+    def launching(self, name: str, call: Call) -> None:
+        self.calls[name, call.specialisation] = _copy_of(call)
 
 
 def first_chunks(prompts: Sequence[Sequence[int]], room: int) -> list[Chunk]:
@@ -30,20 +39,17 @@ def captured_calls(
     network: Network, folder: Path, lengths: Sequence[int]
 ) -> list[tuple[str, Call]]:
     """The last launch of each specialisation of each kernel, in a ragged prefill and a decode."""
-    calls: dict[tuple[str, object], Call] = {}
-    network.launch.before_launch = lambda name, call: calls.update(
-        {(name, call.specialisation): _copy_of(call)}
-    )
     executor, room = Executor(network, network.open(folder)), max(lengths) + 1
     executor.allocate(pages_for(room) * len(lengths), len(lengths))
     prefill = first_chunks(random_tokens(lengths, network.config.vocab_size, seed=0), room)
-    for chunks in (prefill, [replace(c, token_ids=[1], start=c.end) for c in prefill]):
-        hidden = executor.forward(chunks)
-        if network.spec.drafting:
-            hidden = executor.draft(chunks, hidden)
-        logits = executor.logits(hidden)
-    network.runner.pick(logits, logits.shape[1] - 1)
-    return [(name, call) for (name, _), call in calls.items()]
+    with network.launch.observed_by(last := _LastCalls()):
+        for chunks in (prefill, [replace(c, token_ids=[1], start=c.end) for c in prefill]):
+            hidden = executor.forward(chunks)
+            if network.spec.drafting:
+                hidden = executor.draft(chunks, hidden)
+            logits = executor.logits(hidden)
+        network.runner.pick(logits, logits.shape[1] - 1)
+    return [(name, call) for (name, _), call in last.calls.items()]
 
 
 def assert_sound(call: Call) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from zoo_core.build import Build
-from zoo_core.checkpoint.synthetic import write_synthetic
-from zoo_core.network import Network
-from zoo_core.platforms import Emu
-from zoo_core.registry import Registry
+from zoo_core.ascend.platforms import Emu
+from zoo_core.discovery.registry import Registry
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.checkpoint.synthetic import write_synthetic
+from zoo_core.runtime.network import Network
 
 
 def synthetic_checkpoint(

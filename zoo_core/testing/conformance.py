@@ -11,19 +11,19 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from zoo_core.analysis.compiling import compile_model
-from zoo_core.analysis.launches import dry_network
 from zoo_core.api import validate
-from zoo_core.build import Build
-from zoo_core.engine.executor import Executor
+from zoo_core.ascend.graph.recording import trace
+from zoo_core.ascend.graph.rules import enforce_rules
+from zoo_core.ascend.platforms import select_platform
+from zoo_core.discovery.registry import Registry
 from zoo_core.errors import ZooError
-from zoo_core.graph.recording import trace
-from zoo_core.graph.rules import enforce_rules
-from zoo_core.network import Network
-from zoo_core.platforms import select_platform
-from zoo_core.registry import Registry
-from zoo_core.source import resolve
-from zoo_core.step import PAGE_SIZE, Chunk, random_tokens
+from zoo_core.plugin.step import PAGE_SIZE, Chunk, random_tokens
+from zoo_core.profiling.compiling import compile_model
+from zoo_core.profiling.launches import dry_network
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.engine.executor import Executor
+from zoo_core.runtime.network import Network
+from zoo_core.runtime.source import resolve
 from zoo_core.testing.calls import assert_sound, captured_calls, first_chunks
 from zoo_core.testing.checkpoints import synthetic_checkpoint
 
@@ -32,7 +32,7 @@ _TWO_PAGES = 2 * PAGE_SIZE
 _HEAVY_IMPORTS = """
 import sys
 from importlib.metadata import distribution
-from zoo_core.registry import Registry
+from zoo_core.discovery.registry import Registry
 Registry(distribution(sys.argv[1]).entry_points.select(group="zoo"))
 print(*{"torch", "pypto", "transformers"} & set(sys.modules), end="")
 """

@@ -8,15 +8,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from zoo_core import progress
-from zoo_core.checkpoint.layout import Part
-from zoo_core.checkpoint.reader import Checkpoint
+from zoo_core.ascend.graph.call import Call
 from zoo_core.errors import KernelError, ZooError
-from zoo_core.graph.call import Call
-from zoo_core.network import Network
+from zoo_core.host import progress
+from zoo_core.plugin.layout import Checkpoint, Part
+from zoo_core.plugin.runner import Stage
+from zoo_core.plugin.step import Step, Tensors
 from zoo_core.reference import Reference, StageReference
-from zoo_core.runner import Stage
-from zoo_core.step import Step, Tensors
+from zoo_core.runtime.launcher import Observer
+from zoo_core.runtime.network import Network
 from zoo_core.validation import metrics
 from zoo_core.validation.report import Check
 from zoo_core.validation.selections import SelectionJudge
@@ -26,7 +26,7 @@ from zoo_core.validation.workload import Workload
 _HEAD_ROWS = 133  # a tall tile and a ragged one, then a launch as short as a decode step
 
 
-class Comparison:
+class Comparison(Observer):
     """Every stage runs twice: alone on the reference's input, and in a chain on our own."""
 
     def __init__(
@@ -41,7 +41,9 @@ class Comparison:
         self.only = only
         self.trained = trained
         self._launched: dict[str, str] = {}
-        network.launch.before_launch = self._note_launch
+        self.checks = True
+        self._on_selection: Callable[[str, Tensor], None] = lambda name, indices: None
+        self._branches: list[Tensor] = []
         self.network = network
         self.checkpoint = checkpoint
         self.workload = workload
@@ -57,13 +59,23 @@ class Comparison:
         spec = self.network.spec
         return torch.int8 if spec.int8 and self.layer is not None else spec.dtype
 
-    def _note_launch(self, name: str, call: Call) -> None:
+    def selected(self, name: str, indices: Tensor) -> None:
+        self._on_selection(name, indices)
+
+    def added(self, branch: Tensor) -> None:
+        self._branches.append(branch)
+
+    def launching(self, name: str, call: Call) -> None:
         self._launched[name] = call.signature.source
 
     def _enter(self, layer: int | None, stage: str) -> None:
         self.layer, self.stage, self._launched = layer, stage, {}
 
-    def checks(self) -> list[Check]:
+    def run(self) -> list[Check]:
+        with self.network.launch.observed_by(self):
+            return self._run()
+
+    def _run(self) -> list[Check]:
         checks = []
         try:
             for check in self._one_stage(self.only) if self.only else self._checks():
@@ -77,7 +89,7 @@ class Comparison:
         """A fault stops at a line. Run on without the checks, to see which token it spoils."""
         if fault.layer is None:
             return fault
-        self.network.platform.checked = False
+        self.checks = False
         with suppress(KernelError):
             for check in self._one_stage(Target(fault.layer, fault.stage)):
                 if not check.passed:
@@ -163,10 +175,8 @@ class Comparison:
         caches: Tensors,
     ) -> Iterator[Check]:
         judge = SelectionJudge(expected.selections, self._precision, adopt_all=True)
-        branches: list[Tensor] = []
-        self.network.launch.on_added = branches.append
+        branches = self._branches = []
         alone = self._run_stage(stage, given, weights, caches, judge)
-        self.network.launch.on_added = lambda branch: None
         for name, gaps in judge.gaps.items():
             yield self._judge(f"choice of {name}", gaps, judge.limit(name))
         if expected.added is not None:
@@ -183,7 +193,7 @@ class Comparison:
         self, stage: Stage, hidden: Tensor, weights: Tensors, caches: Tensors, judge: SelectionJudge
     ) -> Tensor:
         def run(step: Step, rows: Tensor) -> Tensor:
-            self.network.launch.on_selection = partial(judge.see, rows)
+            self._on_selection = partial(judge.see, rows)
             return stage(self.network.platform.place(hidden[rows]), weights, caches, step)
 
         return self._over_steps(run)

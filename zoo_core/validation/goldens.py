@@ -17,12 +17,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from zoo_core import progress
-from zoo_core.checkpoint.files import check_present, read_json
-from zoo_core.checkpoint.shards import read_headers
 from zoo_core.errors import ZooError, first_line
+from zoo_core.host import progress
 from zoo_core.reference import Reference, Selection, StageReference
 from zoo_core.reference.activations import OnDemand
+from zoo_core.runtime.checkpoint.files import check_present, read_json
+from zoo_core.runtime.checkpoint.shards import read_headers
 from zoo_core.validation.setup import Prepared
 
 FORMAT, FORMAT_VERSION = "zoo-goldens", 1

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from zoo_core.cache import cache_dir
-from zoo_core.checkpoint.layout import Part
-from zoo_core.network import Network
-from zoo_core.resources import require_disk, require_memory
+from zoo_core.host.cache import cache_dir
+from zoo_core.host.resources import require_disk, require_memory
+from zoo_core.plugin.layout import Part
+from zoo_core.runtime.network import Network
 
 _FP32 = 4
 _LOGIT_COPIES = 4  # both sides', and the temporaries that compare them

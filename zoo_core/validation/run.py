@@ -7,14 +7,14 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
-from zoo_core import progress
-from zoo_core.build import Build
-from zoo_core.checkpoint.config import flattened
-from zoo_core.checkpoint.hub import Repository
+from zoo_core.ascend.platforms import Platform
 from zoo_core.errors import ZooError
-from zoo_core.platforms import Platform
+from zoo_core.host import progress
+from zoo_core.plugin.config import flattened
 from zoo_core.reference import Reference
-from zoo_core.source import Source
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.checkpoint.hub import Repository
+from zoo_core.runtime.source import Source
 from zoo_core.validation import goldens
 from zoo_core.validation.comparison import Comparison
 from zoo_core.validation.report import Check, Inputs, Reduction, Report
@@ -26,13 +26,10 @@ _REPLAYED = ("layers", "batch", "prompt_len", "decode_steps", "seed")
 def run_validation(source: Source, platform: Platform, settings: Settings) -> Report:
     if settings.save_data:
         goldens.check_destination(settings.save_data)
-    platform.checked = True
     with prepared(source, platform, settings) as run:
         network, layers, work = run.network, run.layers, run.workload
         reference = _reference(run, settings)
-        checks = Comparison(
-            network, run.checkpoint, work, reference, run.only, run.trained
-        ).checks()
+        checks = Comparison(network, run.checkpoint, work, reference, run.only, run.trained).run()
     published = flattened(source.named.config if source.named else source.config)
     report = Report(
         model=source.name,

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zoo_core.arguments import checked_seed, whole_number
-from zoo_core.build import Build
-from zoo_core.cache import scratch_dir
-from zoo_core.checkpoint.config import flattened
-from zoo_core.checkpoint.reader import Checkpoint
-from zoo_core.checkpoint.synthetic import write_synthetic
-from zoo_core.checkpoint.tokenizer import Tokenizer, has_tokenizer
+from zoo_core.ascend.platforms import Platform
 from zoo_core.errors import ZooError
-from zoo_core.network import Network
-from zoo_core.parallel import new_network
-from zoo_core.platforms import Platform
-from zoo_core.source import Source
-from zoo_core.step import random_tokens
+from zoo_core.host.arguments import checked_seed, whole_number
+from zoo_core.host.cache import scratch_dir
+from zoo_core.plugin.config import flattened
+from zoo_core.plugin.layout import Checkpoint
+from zoo_core.plugin.step import random_tokens
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.checkpoint.synthetic import write_synthetic
+from zoo_core.runtime.checkpoint.tokenizer import Tokenizer, has_tokenizer
+from zoo_core.runtime.network import Network
+from zoo_core.runtime.parallel import new_network
+from zoo_core.runtime.source import Source
 from zoo_core.validation import workload
 from zoo_core.validation.needs import require_room
 

@@ -8,9 +8,9 @@ from itertools import accumulate, cycle, islice
 
 import torch
 
-from zoo_core.checkpoint.tokenizer import Tokenizer
 from zoo_core.errors import ZooError
-from zoo_core.step import PAGE_SIZE, Chunk, pages_for
+from zoo_core.plugin.step import PAGE_SIZE, Chunk, pages_for
+from zoo_core.runtime.checkpoint.tokenizer import Tokenizer
 
 DEFAULT_BATCH = 3
 DEFAULT_PROMPT_LEN = 520  # past attention's first tile of keys, so that its softmax is carried

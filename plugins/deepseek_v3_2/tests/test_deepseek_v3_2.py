@@ -17,10 +17,10 @@ from support.deepseek import TINY_V32
 
 import zoo_core
 import zoo_deepseek_v3_2.model  # so that planted bugs reach its imports
-from zoo_core.build import Build
-from zoo_core.network import Network
-from zoo_core.platforms import Emu
-from zoo_core.source import resolve
+from zoo_core.ascend.platforms import Emu
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.network import Network
+from zoo_core.runtime.source import resolve
 from zoo_core.testing import Conformance
 from zoo_core.testing.calls import captured_calls
 
@@ -158,7 +158,7 @@ BUGS = {
         (1, "mlp", "choice of experts"),
     ),
     "one scale block is shifted": (
-        "zoo_core.checkpoint.quantized:dequantize_fp8",
+        "zoo_core.runtime.checkpoint.quantized:dequantize_fp8",
         "enumerate(scales.float())",
         "enumerate(scales[[0, 1, 1]] if codes.shape == (192, 128) else scales)",
         (0, "mlp", "relative L2"),

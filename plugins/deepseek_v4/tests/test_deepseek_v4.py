@@ -146,7 +146,7 @@ BUGS = {
         (1, "attention", 3),
     ),
     "the FP4 nibbles are swapped": (
-        "zoo_core.checkpoint.quantized:dequantize_fp4",
+        "zoo_core.runtime.checkpoint.quantized:dequantize_fp4",
         "nibbles[byte % 16], nibbles[byte // 16]",
         "nibbles[byte // 16], nibbles[byte % 16]",
         (0, "mlp", 0),

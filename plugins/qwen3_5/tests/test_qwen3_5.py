@@ -16,11 +16,11 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 import zoo_core
 import zoo_qwen3_5.model  # so that planted bugs reach its imports
-from zoo_core.engine import scheduler
-from zoo_core.engine.sampling import Sampling
-from zoo_core.launcher import BoundKernels
-from zoo_core.platforms import select_platform
-from zoo_core.step import Chunk, Step
+from zoo_core.ascend.platforms import select_platform
+from zoo_core.plugin.step import Chunk, Step
+from zoo_core.runtime.engine import scheduler
+from zoo_core.runtime.engine.sampling import Sampling
+from zoo_core.runtime.launcher import BoundKernels
 from zoo_core.testing import Conformance
 from zoo_qwen3_5.delta_net import delta_rule
 from zoo_qwen3_5.kernels import chunked

@@ -1,0 +1,44 @@
+"""A graph, compiled to Python, and its faults traced back to the kernel's source."""
+
+import traceback
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+
+from zoo_core.ascend.emu import taint
+from zoo_core.ascend.emu.codegen import Generator
+from zoo_core.ascend.emu.liveness import pruned
+from zoo_core.ascend.emu.memory import KernelFault
+from zoo_core.ascend.graph.ir import Graph
+from zoo_core.ascend.graph.rules import enforce_rules
+from zoo_core.errors import KernelError, first_line
+
+_FILENAME = "<emu>"
+_AS_IT_IS = nullcontext()
+
+
+class Program:
+    def __init__(self, graph: Graph, checked: bool) -> None:
+        if checked:
+            enforce_rules(graph)
+        self.graph = pruned(graph)
+        generator = Generator(self.graph, checked)
+        self._guards = generator.guards
+        self._locations = generator.locations
+        namespace = dict(generator.namespace)
+        exec(compile("\n".join(generator.lines), _FILENAME, "exec"), namespace)
+        self._function = namespace["kernel"]
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> None:
+        try:
+            with _AS_IT_IS if torch.is_inference_mode_enabled() else torch.inference_mode():
+                self._function(*tensors)
+        except (KernelFault, RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
+            frames = traceback.walk_tb(error.__traceback__)
+            frame, line = next(pair for pair in frames if pair[0].f_code.co_filename == _FILENAME)
+            if isinstance(error, taint.Tainted):
+                problem = taint.origin(self.graph, self._guards[line], frame.f_locals)
+            else:
+                problem = f"{self._locations[line - 1]}: {first_line(error)}"
+            raise KernelError(f"kernel {self.graph.name}, {problem}") from error

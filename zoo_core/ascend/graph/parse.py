@@ -1,0 +1,188 @@
+"""Read PyPTO's `program.json` into a `Graph`."""
+
+import ast
+import ctypes
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from zoo_core.ascend.graph.call import Signature
+from zoo_core.ascend.graph.dtypes import torch_dtype
+from zoo_core.ascend.graph.ir import (
+    Apply,
+    Body,
+    Branch,
+    Expr,
+    Graph,
+    Loop,
+    Node,
+    Op,
+    Port,
+    Value,
+    computed_scalars,
+)
+
+Json = dict[str, Any]
+
+_ENTRY, _LOOP = 2, 3
+_CONSTANT, _SYMBOL = 0, 1
+_UNARY = {0: "pos", 1: "neg", 2: "not"}
+_BINARY = dict(
+    enumerate(["+", "-", "*", "/", "%", "==", "!=", "<", "<=", ">", ">=", "min", "max"], start=3)
+)
+_COUNTED = {17: "min", 18: "max"}
+_PRINTED_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Mod: "%"}
+_PRINTED_FUNCTIONS = {"RUNTIME_Min": "min", "RUNTIME_Max": "max"}
+
+
+def parse_program(program: Json, signature: Signature) -> Graph:
+    functions = {int(function["hash"]): function for function in program["functions"]}
+    entry = next(f for f in program["functions"] if f["functype"] == _ENTRY)
+    names = tuple(parameter.name for parameter in signature.tensors)
+
+    def nodes_of(function: Json) -> tuple[Node, ...]:
+        calls = {op["opmagic"]: op for op in function["operations"] if op["opcode"] == "CALL"}
+
+        def called(*magics: int) -> tuple[Node, ...]:
+            callees = (functions[int(calls[magic]["calleehash"])] for magic in magics)
+            return tuple(node for callee in callees for node in nodes_of(callee))
+
+        if function["functype"] != _LOOP:
+            return called(*calls) if calls else (_body(function, signature.source),)
+        loop = function["dynamic"]
+        branches = [
+            Branch(tuple((parse_expr(c), wanted) for c, wanted in conditions or ()), called(magic))
+            for magic, conditions in loop.get("paths", ())
+        ] or [Branch((), called(*calls))]
+        bounds = (parse_expr(loop[key]) for key in ("begin", "end", "step"))
+        begin, end, step = bounds
+        location = (
+            f"{function['file']}:{function['line']}" if "file" in function else signature.source
+        )
+        return (Loop(loop["itername"], begin, end, step, tuple(branches), location),)
+
+    slots = _argument_slots(entry, names)
+    return Graph(signature.name, signature.source, names, slots, nodes_of(entry))
+
+
+def parse_expr(flat: Sequence[Any]) -> Expr:
+    return _next_expr(iter(flat))
+
+
+def _next_expr(tokens: Iterator[Any]) -> Expr:
+    kind, head = next(tokens), next(tokens)
+    if kind == _CONSTANT:
+        return ctypes.c_int64(head).value  # negative constants are written as unsigned
+    if kind == _SYMBOL:
+        return str(head)
+    count = 1 if head in _UNARY else 2 if head in _BINARY else next(tokens)
+    operands = tuple(_next_expr(tokens) for _ in range(count))
+    if operator := (_UNARY | _BINARY | _COUNTED).get(head):
+        return Apply(operator, operands)
+    return Apply(str(operands[0]), operands[1:])
+
+
+def _printed_expr(node: ast.expr) -> Expr:
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.BinOp) and type(node.op) in _PRINTED_OPERATORS:
+        return Apply(
+            _PRINTED_OPERATORS[type(node.op)], (_printed_expr(node.left), _printed_expr(node.right))
+        )
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return Apply("neg", (_printed_expr(node.operand),))
+    if isinstance(node, ast.Call):
+        name = ast.unparse(node.func)
+        return Apply(_PRINTED_FUNCTIONS.get(name, name), tuple(map(_printed_expr, node.args)))
+    if isinstance(node, ast.Constant) and isinstance(node.value, int):
+        return node.value
+    return Apply(ast.unparse(node), ())  # refused by name if it is ever evaluated
+
+
+def _attributes(op: Json) -> Json:
+    attributes = {k.removeprefix("op_attr_"): v for k, v in op.get("op_attr", {}).items()}
+    if "DYN_SCALAR" in attributes:  # `recovery` found it in the text dump
+        attributes["DYN_SCALAR"] = _printed_expr(
+            ast.parse(attributes["DYN_SCALAR"], mode="eval").body
+        )
+    return attributes
+
+
+def _argument_slots(entry: Json, names: Sequence[str]) -> dict[int, int]:
+    """The arguments hold consecutive slots, below those of any local that reuses their names."""
+    symbols = {raw["rawmagic"]: raw.get("symbol") for raw in entry["rawtensors"]}
+    named = {tensor["magic"]: symbols[tensor["rawtensor"]] for tensor in entry["tensors"]}
+    firsts = [
+        min(slots) - names.index(named[magic])
+        for magic, slots in entry["incasts"] + entry["outcasts"]
+        if slots and named[magic] in names
+    ]
+    return {min(firsts) + index: index for index in range(len(names))} if firsts else {}
+
+
+def _body(function: Json, kernel_source: str) -> Body:
+    dtypes = {raw["rawmagic"]: torch_dtype(raw["datatype"]) for raw in function["rawtensors"]}
+    values = {
+        tensor["magic"]: Value(
+            id=tensor["magic"],
+            dtype=dtypes[tensor["rawtensor"]],
+            shape=tuple(tensor["shape"]),
+            valid=tuple(map(parse_expr, tensor.get("dynvalidshape", ()))) or tuple(tensor["shape"]),
+        )
+        for tensor in function["tensors"]
+    }
+    reads, writes = (
+        tuple(Port(values[magic], tuple(slots)) for magic, slots in function[side])
+        for side in ("incasts", "outcasts")
+    )
+    ops = [
+        Op(
+            opcode=op["opcode"],
+            inputs=tuple(values[magic] for magic in op["ioperands"]),
+            outputs=tuple(values[magic] for magic in op["ooperands"]),
+            attrs=_attributes(op),
+            offsets=_offsets(op),
+            location=f"{op['file']}:{op['line']}" if "file" in op else kernel_source,
+        )
+        for op in function["operations"]
+    ]
+    return Body(reads, writes, _in_dependency_order(ops, writes))
+
+
+def _offsets(op: Json) -> tuple[Expr, ...]:
+    if op["opcode"] not in ("VIEW", "ASSEMBLE", "ASSEMBLE_SSA"):
+        return ()
+    _memory_type, rank, *rest = op["attr"]
+    static, dynamic_rank, dynamic = rest[:rank], rest[rank], rest[rank + 1 :]
+    return tuple(map(parse_expr, dynamic[:dynamic_rank])) or tuple(static)
+
+
+def producers_needed(op: Op, writes: Sequence[Port]) -> Iterator[Value]:
+    """An op's operands, and the computed scalars in its offsets, which no operand records."""
+    yield from op.inputs
+    shaping = () if op.opcode == "ASSEMBLE" else op.outputs
+    for expr in (
+        *op.offsets,
+        op.attrs.get("DYN_SCALAR", 0),
+        *(size for value in shaping for size in value.valid),
+    ):
+        yield from (writes[index].value for written, index in computed_scalars(expr) if written)
+
+
+def _in_dependency_order(ops: Sequence[Op], writes: Sequence[Port]) -> tuple[Op, ...]:
+    producers: dict[Value, list[Op]] = defaultdict(list)
+    for op in ops:
+        for value in op.outputs:
+            producers[value].append(op)
+    ordered: dict[Op, None] = {}
+    entered: set[Op] = set()
+    stack = list(reversed(ops))
+    while stack:
+        op = stack[-1]
+        if op in entered:
+            ordered[stack.pop()] = None
+            continue
+        entered.add(op)
+        needed = [p for value in producers_needed(op, writes) for p in producers[value]]
+        stack += reversed([producer for producer in needed if producer not in entered])
+    return tuple(ordered)

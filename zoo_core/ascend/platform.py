@@ -1,0 +1,48 @@
+"""What every platform shares: all but the launch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+
+from zoo_core.ascend.graph.call import Call, Kernel
+from zoo_core.errors import ZooError
+
+
+def poison(dtype: torch.dtype) -> float:
+    """A value that spoils whatever is computed from it."""
+    if dtype.is_floating_point:
+        return torch.nan
+    return True if dtype == torch.bool else torch.iinfo(dtype).max
+
+
+class Platform(ABC):
+    name: str
+    device = torch.device("cpu")
+
+    def launch(self, kernel: Kernel, *args: object, checks: bool = False, **kwargs: object) -> None:
+        call = Call.bind(kernel, *args, **kwargs)
+        for parameter, tensor in zip(call.signature.tensors, call.tensors, strict=True):
+            if tensor.device.type != self.device.type:
+                raise ZooError(
+                    f"argument {parameter.name} of kernel {call.signature.name} is on "
+                    f"{tensor.device}, but platform {self.name} needs it on {self.device}"
+                )
+        self.run(call, checks)
+
+    @abstractmethod
+    def run(self, call: Call, checks: bool = False) -> None:
+        """Execute the kernel, which writes its outputs in place.
+
+        With `checks`, look for what would go wrong on the card, as far as the platform can.
+        """
+
+    def blank(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Memory for a kernel to write. Poisoned, so that a part left unwritten cannot pass."""
+        return torch.full(tuple(shape), poison(dtype), dtype=dtype, device=self.device)
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device).contiguous()
+
+    def keep_constant(self, weights: torch.Tensor) -> None:  # noqa: B027
+        """A promise that these will be read many times, and never written."""

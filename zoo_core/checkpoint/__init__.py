@@ -1,1 +1,0 @@
-"""Configs, safetensors and synthetic weights."""

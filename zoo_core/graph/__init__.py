@@ -1,5 +1,0 @@
-"""PyPTO in a child process, and the typed graph that comes back from it."""
-
-from zoo_core.graph.importing import import_pypto
-
-import_pypto()

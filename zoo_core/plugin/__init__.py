@@ -1,0 +1,37 @@
+"""What a plugin's heavy hooks are written with. Kernels and layers are in `zoo_core.ops`."""
+
+from zoo_core.ascend.graph.call import Kernel
+from zoo_core.plugin.config import Count, DecoderConfig, GroupedQueryConfig, Size, Spec
+from zoo_core.plugin.layout import Checkpoint, Layout, Part, Stored, matrix, scale, skipped
+from zoo_core.plugin.ranks import Ranks
+from zoo_core.plugin.rope import Rope, RopeSettings
+from zoo_core.plugin.runner import Runner, Stage
+from zoo_core.plugin.step import PAGE_SIZE, Cache, Launcher, Step, Tensors
+from zoo_core.reference import Reference
+
+__all__ = [
+    "PAGE_SIZE",
+    "Cache",
+    "Checkpoint",
+    "Count",
+    "DecoderConfig",
+    "GroupedQueryConfig",
+    "Kernel",
+    "Launcher",
+    "Layout",
+    "Part",
+    "Ranks",
+    "Reference",
+    "Rope",
+    "RopeSettings",
+    "Runner",
+    "Size",
+    "Spec",
+    "Stage",
+    "Step",
+    "Stored",
+    "Tensors",
+    "matrix",
+    "scale",
+    "skipped",
+]

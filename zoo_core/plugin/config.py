@@ -1,0 +1,149 @@
+"""config.json, checked: the keys that decoders share."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+import torch
+
+from zoo_core.errors import ZooError
+from zoo_core.plugin.ranks import Ranks
+from zoo_core.plugin.rope import Rope, RopeSettings
+
+# The bounds are far past any real model, and stop a slip from taking the machine down.
+Size = Annotated[int, pydantic.Field(gt=0, le=2**22, strict=True)]
+Count = Annotated[int, pydantic.Field(gt=0, le=1024, strict=True)]
+Config = TypeVar("Config", bound=pydantic.BaseModel)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a model is built for."""
+
+    config: Mapping[str, Any]
+    """config.json, as it was read."""
+    dtype: torch.dtype
+    """Of weights, caches and matmul inputs. Accumulation, the residual and logits are FP32."""
+    drafting: bool = False
+    """Whether the MTP layer runs too, numbered after the last layer."""
+    int8: bool = False
+    """W8A8: whether projections take INT8 weights and activations."""
+    ranks: Ranks = field(default_factory=Ranks)
+    """The devices that share each layer."""
+
+    @property
+    def projection_dtype(self) -> torch.dtype:
+        """What to read a projection's weights in: a rounding before INT8's would move codes."""
+        return torch.float32 if self.int8 else self.dtype
+
+    def parse(self, schema: type[Config]) -> Config:
+        """The config as a pydantic model; an error names each bad key and its value."""
+        try:
+            return schema.model_validate(self.config)
+        except pydantic.ValidationError as error:
+            problems = "; ".join(_describe(problem) for problem in error.errors())
+            raise ZooError(f"config.json: {problems}") from error
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    if problem["type"] == "missing":
+        return f"{key} is missing"
+    return f"{key} is {problem['input']!r}, but {problem['msg'].replace('Input', 'it', 1)}"
+
+
+def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A multimodal checkpoint keeps its language model's settings in `text_config`."""
+    text = config.get("text_config")
+    own = {key: value for key, value in config.items() if key != "text_config"}
+    return {**own, **(text if isinstance(text, Mapping) else {})}
+
+
+class Quantization(pydantic.BaseModel, frozen=True):
+    quant_method: Literal["fp8"]
+    weight_block_size: tuple[Size, Size] = (128, 128)
+
+
+class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
+    vocab_size: Size
+    hidden_size: Size
+    num_hidden_layers: Count
+    max_position_embeddings: Annotated[int, pydantic.Field(gt=0, le=2**24, strict=True)]
+    rms_norm_eps: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 1e-6
+    tie_word_embeddings: bool = False
+    hidden_act: Literal["silu"] = "silu"
+    rope_parameters: RopeSettings
+    quantization_config: Quantization | None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _unify_spellings(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        merged = flattened(config)
+        rope = merged.get("rope_scaling") or merged.get("rope_parameters") or {}
+        if isinstance(rope, Mapping):
+            inherited = {
+                "rope_theta": merged.get("rope_theta"),
+                "rope_type": rope.get("type"),
+                "original_max_position_embeddings": merged.get("max_position_embeddings"),
+            }
+            rope = {key: v for key, v in {**inherited, **rope}.items() if v is not None}
+        return cls.respelt({**merged, "rope_parameters": rope})
+
+    @classmethod
+    def respelt(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """For a family to unify spellings of its own, before any value is checked."""
+        return config
+
+    @property
+    def fp8_block(self) -> tuple[int, int] | None:
+        return self.quantization_config.weight_block_size if self.quantization_config else None
+
+    @property
+    def end_tokens(self) -> Collection[int]:
+        """Ids that stop generation, beyond those that the checkpoint's files name."""
+        return ()
+
+    @property
+    def context_limit(self) -> int:
+        return max(self.max_position_embeddings, self.rope_parameters.stretched_context)
+
+
+class GroupedQueryConfig(DecoderConfig, frozen=True):
+    """A decoder with grouped-query attention and a gated MLP, neither with biases."""
+
+    intermediate_size: Size
+    num_attention_heads: Count
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    attention_bias: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _check_heads(self) -> "GroupedQueryConfig":
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError(
+                f"num_attention_heads ({self.num_attention_heads}) is not divisible by "
+                f"num_key_value_heads ({self.kv_heads})"
+            )
+        if self.attention_bias:
+            raise ValueError(
+                "attention_bias is true, but tensors such as "
+                "model.layers.0.self_attn.q_proj.bias are not supported"
+            )
+        if self.head_size % 2 or not self.head_size:
+            raise ValueError(f"head_dim is {self.head_size}, but RoPE needs an even number")
+        return self
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rope(self) -> Rope:
+        return Rope(self.head_size, self.rope_parameters)

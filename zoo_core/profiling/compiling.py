@@ -1,0 +1,51 @@
+"""`--compile-only`: put every kernel of a model through all of PyPTO's passes."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from zoo_core.ascend.graph.call import Call
+from zoo_core.ascend.lowering import compile_fully
+from zoo_core.host import progress
+from zoo_core.profiling.launches import DryStep, Phase, dry_network
+from zoo_core.profiling.outputs import file_name, prepare_folder
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.network import Network
+from zoo_core.runtime.source import Source
+
+_CONTEXT = 8192
+_STEPS: list[tuple[Phase, int, int]] = [("decode", 16, _CONTEXT), ("prefill", 1, 512)]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: str
+    stage: str
+    seconds: float
+
+
+def compile_model(source: Source, build: Build, dump_to: Path | None = None) -> list[Compiled]:
+    calls = _distinct_calls(dry_network(source, build))
+    if dump_to:
+        prepare_folder(dump_to)
+    compiled = []
+    for number, (name, stage, call) in enumerate(calls, start=1):
+        progress.status(f"Compiling {name} for {stage}: {number} of {len(calls)}")
+        folder = file_name(number, name, stage)
+        started = time.perf_counter()
+        compile_fully(call, dump_to.absolute() / folder if dump_to else None)
+        compiled.append(Compiled(name, stage, round(time.perf_counter() - started, 2)))
+    return compiled
+
+
+def _distinct_calls(network: Network) -> list[tuple[str, str, Call]]:
+    calls: dict[object, tuple[str, str, Call]] = {}
+    for phase, batch, context in _STEPS:
+        context = min(context, network.config.context_limit)
+        step = DryStep(network, phase, batch, context)
+        layers = [step.layer(numbers[0]) for numbers in network.layers_by_kind().values()]
+        layers += [step.draft_input()] if network.spec.drafting else []
+        head = step.head(batch if phase == "decode" else context)
+        for name, call in (launch for part in (step.embedding, *layers, head) for launch in part):
+            calls.setdefault((name, call.specialisation), (name, phase, call))
+    return list(calls.values())

@@ -1,0 +1,1 @@
+"""A plugin on a platform: checkpoints, launching, the engine and ranks."""

@@ -1,0 +1,1 @@
+"""Safetensors, tokenizers, the hub and synthetic weights."""

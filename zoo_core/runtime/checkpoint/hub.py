@@ -1,0 +1,81 @@
+"""Checkpoints on the Hugging Face hub. Only configs, tokenizers and safetensors are fetched."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub.utils.tqdm import tqdm
+
+from zoo_core.errors import ZooError, first_line
+from zoo_core.host import progress
+from zoo_core.host.resources import require_disk
+from zoo_core.runtime.checkpoint.shards import INDEX_FILE, SINGLE_FILE, indexed_shards, no_weights
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", INDEX_FILE, "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+]
+
+
+class _Silent(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
+
+
+def is_hub_id(text: str) -> bool:
+    return _HUB_ID.fullmatch(text) is not None
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str | None
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.revision}" if self.revision else self.name
+
+    def config_file(self) -> Path:
+        with self._explained():
+            return Path(hub.hf_hub_download(self.name, "config.json", revision=self.revision))
+
+    def download(self) -> Path:
+        with self._explained():
+            small = hub.snapshot_download(
+                self.name, revision=self.revision, allow_patterns=_SMALL_FILES, tqdm_class=_Silent
+            )
+            folder = Path(small)
+            commit = folder.name  # so that a push during the download cannot mix two versions
+            index = folder / INDEX_FILE
+            shards = indexed_shards(index) if index.exists() else [SINGLE_FILE]
+            if wanted := [name for name in shards if not (folder / name).exists()]:
+                self._fetch(wanted, commit)
+        return folder
+
+    def _fetch(self, names: list[str], commit: str) -> None:
+        listed = hub.list_repo_files(self.name, revision=commit)
+        if names == [SINGLE_FILE] and SINGLE_FILE not in listed:
+            raise no_weights(self, listed)
+        urls = [hub.hf_hub_url(self.name, name, revision=commit) for name in names]
+        size = sum(hub.get_hf_file_metadata(url).size or 0 for url in urls)
+        require_disk(size, Path(hub.constants.HF_HUB_CACHE), f"downloading {self}")
+        progress.notice(f"Downloading {self}: {size / 1e9:.2f} GB")
+        for name in names:
+            hub.hf_hub_download(self.name, name, revision=commit)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except ZooError:
+            raise
+        except Exception as error:  # the client raises its own errors, and its HTTP library's
+            raise ZooError(
+                f"the Hugging Face hub did not provide {self}, and no folder has that name: "
+                f"{first_line(error).rstrip('.')}. "
+                "If you have the checkpoint, give its folder with --weights."
+            ) from error

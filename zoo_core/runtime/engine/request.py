@@ -1,0 +1,81 @@
+"""One prompt's way through the engine."""
+
+import hashlib
+from array import array
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Literal
+
+from zoo_core.plugin.step import PAGE_SIZE, Chunk
+from zoo_core.runtime.engine.sampling import Logprobs, Sampling
+from zoo_core.runtime.engine.text import TextStream
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: list[int]
+    """The prompt, then the new tokens."""
+    sampling: Sampling
+    length_limit: int
+    stop_ids: Collection[int]
+    stream: TextStream | None
+    logprobs: list[Logprobs] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    error: Exception | None = None
+    cached: int = 0
+    reused: int = 0
+    """How many of the prompt's tokens came from the prefix cache."""
+    pages: list[int] = field(default_factory=list)
+    slot: int = 0
+    draft: int | None = None
+    """A guess at the next token, which the next step runs as well."""
+    drafted: int = 0
+    accepted: int = 0
+    _page_keys: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = self.length
+        self.generator = self.sampling.new_generator()
+        if self.length >= self.length_limit:
+            self.finish_reason = "length"
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def new_tokens(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    @property
+    def done(self) -> bool:
+        return bool(self.finish_reason or self.error)
+
+    def next_chunk(self, most: int) -> Chunk:
+        tokens = self.tokens[self.cached : self.cached + most]
+        guess = [] if self.draft is None else [self.draft]
+        return Chunk((tokens + guess)[:most], self.cached, self.pages, self.slot)
+
+    def page_keys(self, tokens: int, lookahead: int) -> list[bytes]:
+        """For each full page of the first `tokens`, a digest of all that its contents depend on."""
+        keys, count = self._page_keys, tokens // PAGE_SIZE
+        for page in range(len(keys), count):
+            own = array("q", self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE + lookahead])
+            keys.append(hashlib.sha256(b"".join([*keys[-1:], own.tobytes()])).digest())
+        return keys[:count]
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        if token in self.stop_ids and not self.sampling.ignore_eos:
+            self.finish_reason = "stop"
+        elif self.length >= self.length_limit:
+            self.finish_reason = "length"
+        if self.stream:
+            if self.finish_reason != "stop":
+                self.stream.add(token)
+            if self.finish_reason or self.stream.stopped:
+                self.stream.end()
+            if self.stream.stopped:
+                self.finish_reason = "stop"

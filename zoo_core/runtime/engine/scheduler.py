@@ -1,0 +1,95 @@
+"""Decide what each step runs: first come, first served, with long prompts in chunks."""
+
+from collections import deque
+
+from zoo_core.plugin.step import PAGE_SIZE, Chunk, pages_for
+from zoo_core.runtime.engine.pages import PagePool
+from zoo_core.runtime.engine.request import Request
+
+STEP_TOKENS = 512  # bounds a step's activations
+
+
+class Scheduler:
+    """When pages run out, the newest request gives its own up, and is recomputed later.
+
+    The oldest therefore always advances, provided that each would fit in the pool alone.
+    """
+
+    def __init__(self, pages: int, slots: int, *, share_prefixes: bool, drafting: bool) -> None:
+        self.pool, self.slots = PagePool(pages), slots
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self.preemptions = 0
+        self._free_slots = list(range(slots))
+        self._share_prefixes = share_prefixes
+        self._lookahead = int(drafting)  # the MTP layer caches each position with the next token
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def add(self, request: Request) -> None:
+        if not request.done:
+            self.waiting.append(request)
+
+    def remove(self, request: Request) -> None:
+        if request in self.waiting:
+            self.waiting.remove(request)
+        elif request in self.running:
+            self.running.remove(request)
+            self.pool.release(request.pages)
+            self._free_slots.append(request.slot)
+            request.pages, request.cached, request.draft = [], 0, None
+
+    def plan(self) -> dict[Request, Chunk]:
+        chunks: dict[Request, Chunk] = {}
+        room, preemptions = STEP_TOKENS, self.preemptions
+        while room:
+            pages_are_short = self.preemptions > preemptions
+            if len(chunks) == len(self.running) and (pages_are_short or not self._admit()):
+                break
+            request = self.running[len(chunks)]
+            chunk = request.next_chunk(room)
+            needed = max(0, pages_for(chunk.end) - len(request.pages))
+            if needed > self.pool.free:
+                self._preempt(self.running[-1])
+                continue
+            request.pages += self.pool.take(needed)
+            chunks[request] = request.next_chunk(room)
+            room -= len(chunk.token_ids)
+        return chunks
+
+    def settle(self, chunks: dict[Request, Chunk]) -> None:
+        """After a step: offer the pages that it filled, and free those of finished requests."""
+        for request, chunk in chunks.items():
+            # The MTP layer does not run for a finished request, so its last page may lack a row.
+            whole = not request.error and not (self._lookahead and request.done)
+            if self._share_prefixes and whole:
+                keys = request.page_keys(request.cached, self._lookahead)
+                for page in range(chunk.start // PAGE_SIZE, len(keys)):
+                    self.pool.publish(request.pages[page], keys[page])
+            if request.done:
+                self.remove(request)
+
+    def _admit(self) -> bool:
+        if not self.waiting or not self._free_slots:
+            return False
+        request = self.waiting[0]
+        # The last token always runs, for its logits.
+        shareable = request.length - 1 if self._share_prefixes else 0
+        shared = self.pool.share(request.page_keys(shareable, self._lookahead))
+        needed = pages_for(request.length) - len(shared)
+        if needed > self.pool.free:
+            self.pool.release(shared)
+            return False
+        request.pages, request.cached = shared + self.pool.take(needed), len(shared) * PAGE_SIZE
+        request.slot = self._free_slots.pop()
+        if request.length == request.prompt_length:
+            request.reused = request.cached
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _preempt(self, request: Request) -> None:
+        self.remove(request)
+        self.waiting.appendleft(request)
+        self.preemptions += 1

@@ -1,0 +1,26 @@
+"""One model on several devices. The first rank leads, and the others follow its commands."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from zoo_core.ascend.platforms import Platform
+from zoo_core.discovery.registry import Plugin
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.network import Network
+from zoo_core.runtime.parallel.follower import follow_if_launched
+from zoo_core.runtime.parallel.lead import LeadNetwork
+from zoo_core.runtime.parallel.link import launched_rank
+
+__all__ = ["follow_if_launched", "new_network", "ranks_on_this_host"]
+
+
+def ranks_on_this_host(count: int) -> int:
+    return min(count, int(os.environ.get("LOCAL_WORLD_SIZE", 1))) if launched_rank() else count
+
+
+def new_network(
+    plugin: Plugin, config: Mapping[str, Any], build: Build, platform: Platform
+) -> Network:
+    kind = LeadNetwork if build.tensor_parallel_size > 1 else Network
+    return kind(plugin, config, build, platform)

@@ -1,0 +1,89 @@
+"""The lead's view of the other ranks: start them, find out why one went, and stop them."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+
+import torch
+import torch.distributed as dist
+
+from zoo_core.errors import KernelError, ZooError
+from zoo_core.host import progress
+from zoo_core.host.cache import scratch_dir
+from zoo_core.runtime.parallel.follower import LOST_A_PEER, Setup
+from zoo_core.runtime.parallel.link import Link, launched_rank, launchers_store
+
+_POLL_SECONDS = 0.05
+_START_SECONDS = 600
+_LAST_WORDS_SECONDS = 3
+
+
+class Team:
+    def __init__(self, setup: Setup, device: torch.device) -> None:
+        self._count = setup.build.tensor_parallel_size
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._cleanup = ExitStack()
+        progress.status(f"Starting {self._count} ranks")
+        try:
+            local = launched_rank() is None
+            self._store = self._spawn() if local else launchers_store()
+            self._store.set("setup", pickle.dumps(setup))
+            self._await_ready()
+            self.link = Link(self._store, 0, self._count, device, local)
+        except BaseException:
+            self.close()
+            raise
+
+    def _spawn(self) -> dist.Store:
+        folder = self._cleanup.enter_context(scratch_dir())
+        threads = max(1, torch.get_num_threads() // self._count)
+        for rank in range(1, self._count):
+            self._processes[rank] = process = subprocess.Popen(
+                [sys.executable, "-m", "zoo_core.runtime.parallel", str(rank)],
+                cwd=folder,  # not the user's, from which `-m` would import
+                stdin=subprocess.PIPE,  # it ends when this closes
+                stdout=subprocess.DEVNULL,
+                env={**os.environ, "OMP_NUM_THREADS": str(threads)},
+                start_new_session=True,  # Ctrl-C is for the lead to handle
+            )
+            self._cleanup.enter_context(process)
+            self._cleanup.callback(process.kill)
+        return dist.FileStore(str(folder / "store"))
+
+    def _await_ready(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not self._store.check([f"ready/{rank}" for rank in range(1, self._count)]):
+            if failure := self.failure():
+                raise failure
+            if time.monotonic() > deadline:
+                raise ZooError(f"the other ranks did not start within {_START_SECONDS} s")
+            time.sleep(_POLL_SECONDS)
+
+    def failure(self) -> ZooError | None:
+        """The first cause, not the ranks that left because of it."""
+        statuses = {rank: process.poll() for rank, process in self._processes.items()}
+        for rank in range(1, self._count):
+            if self._store.check([f"error/{rank}"]):
+                in_a_kernel, message = pickle.loads(self._store.get(f"error/{rank}"))
+                return (KernelError if in_a_kernel else ZooError)(f"rank {rank}: {message}")
+        for rank, status in statuses.items():
+            if status is not None and status != LOST_A_PEER:
+                how = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
+                return ZooError(f"rank {rank} of {self._count} died, with {how}")
+        return None
+
+    def why_disconnected(self, symptom: str) -> ZooError:
+        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        with suppress(RuntimeError):  # torchrun's store may have gone too
+            while time.monotonic() < deadline:
+                if failure := self.failure():
+                    return failure
+                time.sleep(_POLL_SECONDS)
+        return ZooError(f"one of the {self._count} ranks died or cannot be reached: {symptom}")
+
+    def close(self) -> None:
+        self._cleanup.close()
