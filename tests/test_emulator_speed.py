@@ -1,8 +1,4 @@
-"""What makes the emulator quick changes no result: merged loops, packed weights, kept traces."""
-
-import math
-import sys
-import time
+"""What makes the emulator quick changes no result: merged loops and packed weights."""
 
 import pytest
 import torch
@@ -14,13 +10,10 @@ from zoo_core.ascend.emu.liveness import pruned
 from zoo_core.ascend.emu.merging import merged
 from zoo_core.ascend.graph import recording
 from zoo_core.ascend.graph.call import Call
-from zoo_core.ascend.graph.fingerprint import fingerprint
 from zoo_core.ascend.graph.ir import Loop, walk
 from zoo_core.ascend.platforms import Emu
 from zoo_core.ops import int8
 from zoo_core.ops.linear import linear
-
-GAIN = 2.0
 
 
 def tile(x, row, column=0, width=32):
@@ -111,38 +104,3 @@ def test_int8_products_are_exact_past_fp32s_whole_numbers():
     out, ones = torch.empty(16, 16), torch.ones(16, 1)
     Emu().launch(int8.int8_linear(5000, 16), x, ones, weight, ones.view(1, 16), out, 16)
     assert torch.equal(out, (x.long() @ weight.long().T).float())
-
-
-def gain():
-    return GAIN
-
-
-def scaled_by(factor):
-    return looping(lambda x, row: [(row, whole(x, row) * factor())])
-
-
-def test_a_kept_trace_is_used_until_anything_that_the_kernel_reaches_changes(monkeypatch, tmp_path):
-    def result():
-        out = torch.zeros(80, 32)
-        zoo_core.launch(scaled_by(gain), torch.ones(37, 32), out, platform="emu")
-        return out[0, 0].item()
-
-    monkeypatch.setenv("ZOO_CACHE_DIR", str(tmp_path))
-    assert result() == 2
-    with monkeypatch.context() as patch:
-        patch.setattr(recording, "run_in_child", None)
-        assert result() == 2
-    (kept,) = tmp_path.glob("traces/*/*")
-    kept.write_bytes(kept.read_bytes()[:50])
-    assert result() == 2
-    monkeypatch.setattr(sys.modules[__name__], "GAIN", 3.0)
-    assert result() == 3
-    monkeypatch.setattr(gain, "__code__", (lambda: GAIN + 1).__code__)
-    assert result() == 4
-
-
-@pytest.mark.parametrize("factor", [time.time, lambda: time.time(), lambda: eval("1.0")])
-def test_a_kernel_that_reaches_outside_itself_is_always_traced(factor):
-    tensors = torch.ones(37, 32), torch.ones(80, 32)
-    assert fingerprint(Call.bind(scaled_by(factor), *tensors)) is None
-    assert fingerprint(Call.bind(scaled_by(lambda: math.pi), *tensors)) is not None

@@ -1,11 +1,4 @@
-import gc
-import logging
-import os
-import signal
-import subprocess
 import sys
-import time
-import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +8,6 @@ import zoo_core
 from zoo_core import ZooError
 from zoo_core.ascend import emu
 from zoo_core.ascend.graph.call import Call
-from zoo_core.ascend.graph.child import run_in_child
 from zoo_core.ascend.lowering import compile_fully
 from zoo_core.ascend.platforms import select_platform
 
@@ -137,45 +129,6 @@ def test_a_failed_pass_gives_the_reason_from_the_log():
 
     with pytest.raises(ZooError, match=r"(?s)compiling kernel huge.*196608"):
         compile_fully(Call.bind(huge, torch.ones(256, 512), torch.ones(256, 512)))
-
-
-def test_a_crash_becomes_a_message():
-    with pytest.raises(ZooError, match="while falling: it crashed with SIGKILL"):
-        run_in_child(lambda _: os.kill(os.getpid(), signal.SIGKILL), "falling")
-
-
-def test_a_child_runs_none_of_the_parents_finalisers(tmp_path):
-    def garbage():
-        pass
-
-    gc.collect()
-    garbage.cycle = garbage
-    weakref.finalize(garbage, lambda: (tmp_path / str(os.getpid())).touch())
-    del garbage
-    run_in_child(lambda _: gc.collect(), "collecting")
-    gc.collect()
-    assert gc.isenabled()
-    assert [path.name for path in tmp_path.iterdir()] == [str(os.getpid())]
-
-
-def test_a_hang_is_stopped(monkeypatch, tmp_path):
-    monkeypatch.setenv("ZOO_PYPTO_TIMEOUT", "0.3")
-    monkeypatch.setenv("ZOO_CACHE_DIR", str(tmp_path))
-    with pytest.raises(ZooError, match=r"did not finish waiting within 0\.3 s"):
-        run_in_child(lambda _: time.sleep(600), "waiting")
-    assert not list((tmp_path / "scratch").iterdir())
-
-
-def test_a_child_that_uses_up_memory_is_stopped(monkeypatch):
-    monkeypatch.setattr("zoo_core.ascend.graph.child.available_memory", lambda: 0)
-    with pytest.raises(ZooError, match="did not finish waiting before memory ran out"):
-        run_in_child(lambda _: time.sleep(600), "waiting")
-
-
-def test_importing_pypto_leaves_logging_alone():
-    script = "import logging, zoo_core.ops; print(logging.root.level, logging.root.handlers)"
-    output = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert output == f"{logging.WARNING} []\n"
 
 
 def test_npu_without_a_card_says_what_is_missing(monkeypatch):

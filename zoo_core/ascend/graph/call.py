@@ -1,7 +1,10 @@
 """A kernel's signature, and one checked call of it."""
 
+import hashlib
 import inspect
+import pickle
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
@@ -113,4 +116,17 @@ class Call:
             parameter.check(signature.name, tensor)
             sizes = (-1 if i in parameter.dynamic_axes else n for i, n in enumerate(tensor.shape))
             static.append((tensor.dtype, *sizes))
-        return cls(kernel, signature, tensors, options, repr((static, options)))
+        return cls(kernel, signature, tensors, options, repr((static, options, _state(options))))
+
+
+def _state(options: Mapping[str, object]) -> str:
+    """What `repr` may not show: an object's attributes, or the middle of a long array."""
+    objects = [v for v in options.values() if not isinstance(v, int | float | str | None)]
+    return " ".join(map(_digest, objects))
+
+
+def _digest(value: object) -> str:
+    for described in (value, getattr(value, "__dict__", None)):  # a local class cannot be pickled
+        with suppress(Exception):
+            return hashlib.sha256(pickle.dumps(described)).hexdigest()
+    return repr(vars(value))

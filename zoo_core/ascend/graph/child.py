@@ -1,4 +1,4 @@
-"""Run one PyPTO job in a forked child.
+"""Run PyPTO's jobs in forked children.
 
 After an error PyPTO's state is beyond repair, and some errors kill or hang the process. Forking
 hands the child any kernel, closures and all, and the caller's tensors without a copy.
@@ -6,84 +6,139 @@ hands the child any kernel, closures and all, and the caller's tensors without a
 
 import contextlib
 import ctypes
-import gc
 import math
 import os
 import pickle
-import re
 import select
 import signal
 import sys
 import time
 import traceback
-import warnings
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import psutil
+import pypto
 import torch
 
 from zoo_core.ascend.graph.diagnosis import reason_from
+from zoo_core.ascend.graph.forking import fork, isolate, signals_deferred
 from zoo_core.errors import ZooError
-from zoo_core.host.cache import scratch_dir
+from zoo_core.host.cache import cache_dir, scratch_dir
 from zoo_core.host.resources import available_memory
 
 Result = TypeVar("Result")
 
 DEFAULT_TIMEOUT_SECONDS = 600.0
-_POLL_SECONDS = 0.5
+_POLL_MILLISECONDS = 250
 _SPARE_BYTES = 2**28
-_PR_SET_PDEATHSIG = 1
+_ROOM_FOR_ANOTHER = 2**32
+_MOST_CHILDREN = 8
+_PROBE_BYTES = 2**20
 
 
 def run_in_child(job: Callable[[Path], Result], doing: str) -> Result:
     """Return `job(folder)`. The folder takes all that PyPTO writes, and is removed afterwards."""
-    timeout = _timeout_seconds()
-    with scratch_dir() as folder:
-        ended, alive = os.pipe()
-        pid = _fork()
-        if pid == 0:
-            _child_main(job, folder)
-        os.close(alive)
-        try:
-            overrun = _wait(ended, pid, timeout)
-        finally:
-            os.close(ended)
-            exit_status = _kill_and_reap(pid)
-        if overrun:
-            raise ZooError(f"PyPTO did not finish {doing} {overrun}")
-        return _collect(folder, pid, exit_status, doing)  # type: ignore[return-value]
+    (outcome,) = run_in_children([(job, doing)])
+    if isinstance(outcome, ZooError):
+        raise outcome
+    return outcome
 
 
-def _fork() -> int:
-    """The child must never collect the parent's garbage: its finalisers would delete the parent's
-    files, or wait for threads that were not forked.
+def run_in_children(
+    jobs: Sequence[tuple[Callable[[Path], Result], str]],
+) -> Generator[Result | ZooError, None, None]:
+    """As `run_in_child` for each (job, what it is doing), with a job on each free core at once.
+
+    Yields each job's result or error, in order. Closing the iterator stops the children.
     """
-    collecting, pid = gc.isenabled(), None
-    gc.disable()
+    timeout, waiting = _timeout_seconds(), deque(enumerate(jobs))
+    running: dict[int, _Child] = {}
+    done: dict[int, Any] = {}
     try:
-        with warnings.catch_warnings():
-            # Python warns of forking beside threads; the child uses none of the parent's.
-            warnings.simplefilter("ignore", DeprecationWarning)
-            pid = os.fork()
+        for wanted in range(len(jobs)):
+            while wanted not in done:
+                while waiting and _has_room(len(running)):
+                    number, (job, doing) = waiting.popleft()
+                    running[number] = _Child(doing, timeout)
+                    running[number].start(job)
+                for number in _ended(running):
+                    done[number] = running[number].outcome()
+                    running.pop(number).close()
+            yield done.pop(wanted)
     finally:
-        if pid == 0:
-            gc.freeze()
-        if collecting:
-            gc.enable()
-    return pid
+        for child in running.values():
+            child.close()
 
 
-def _wait(ended: int, pid: int, timeout: float) -> str | None:
-    """Which limit the child passed, if any. A simulation that is stuck logs until memory ends."""
-    deadline = time.monotonic() + timeout
-    while not select.select([ended], [], [], min(_POLL_SECONDS, timeout))[0]:
-        if time.monotonic() > deadline:
-            return f"within {timeout:g} s (ZOO_PYPTO_TIMEOUT sets the limit)"
-        if available_memory() < _SPARE_BYTES:
-            return f"before memory ran out, at {psutil.Process(pid).memory_info().rss / 1e9:.1f} GB"
-    return None
+def usable_cores() -> int:
+    """As many as torch may use, so that OMP_NUM_THREADS limits both."""
+    return min(torch.get_num_threads(), _MOST_CHILDREN)
+
+
+def _has_room(running: int) -> bool:
+    return not running or (running < usable_cores() and available_memory() > _ROOM_FOR_ANOTHER)
+
+
+def _ended(running: Mapping[int, "_Child"]) -> list[int]:
+    """Waits a moment for children to end, or to pass a limit."""
+    poller = select.poll()  # select.select cannot take a descriptor past 1,023
+    for child in running.values():
+        poller.register(child.ended, select.POLLIN)
+    closed = dict(poller.poll(_POLL_MILLISECONDS))
+    return [n for n, child in running.items() if child.ended in closed or child.passed_a_limit()]
+
+
+class _Child:
+    def __init__(self, doing: str, timeout: float) -> None:
+        self._doing, self._timeout = doing, timeout
+        self._deadline = time.monotonic() + timeout
+        self._overrun: str | None = None
+        self._exit_status: int | None = None
+        self._cleanup = contextlib.ExitStack()
+        self.close = self._cleanup.close
+
+    def start(self, job: Callable[[Path], object]) -> None:
+        with signals_deferred():
+            try:
+                self._folder = self._cleanup.enter_context(scratch_dir())
+            except OSError as error:
+                raise _unusable_cache(error) from error
+            self.ended, alive = os.pipe()
+            self._cleanup.callback(os.close, self.ended)
+            try:
+                self._pid = fork()
+                if self._pid == 0:
+                    _child_main(job, self._folder, alive)
+            finally:
+                os.close(alive)
+            self._cleanup.callback(self._reap)
+
+    def passed_a_limit(self) -> bool:
+        if time.monotonic() > self._deadline:
+            self._overrun = f"within {self._timeout:g} s (ZOO_PYPTO_TIMEOUT sets the limit)"
+        elif available_memory() < _SPARE_BYTES:  # a simulation that is stuck logs without end
+            size = psutil.Process(self._pid).memory_info().rss
+            self._overrun = f"before memory ran out, at {size / 1e9:.1f} GB"
+        return self._overrun is not None
+
+    def outcome(self) -> object:
+        exit_status = self._reap()
+        if self._overrun:
+            return ZooError(f"PyPTO did not finish {self._doing} {self._overrun}")
+        return _collect(self._folder, self._pid, exit_status, self._doing)
+
+    def _reap(self) -> int:
+        if self._exit_status is None:
+            # The group holds the compilers that PyPTO started. An exiting child keeps its status.
+            with signals_deferred():
+                for kill in (os.killpg, os.kill):
+                    with contextlib.suppress(ProcessLookupError):
+                        kill(self._pid, signal.SIGKILL)
+                self._exit_status = os.waitpid(self._pid, 0)[1]
+        return self._exit_status
 
 
 def _timeout_seconds() -> float:
@@ -96,43 +151,45 @@ def _timeout_seconds() -> float:
     raise ZooError(f"ZOO_PYPTO_TIMEOUT must be a positive number of seconds, not {text!r}")
 
 
-def _kill_and_reap(pid: int) -> int:
-    # The group holds the compilers that PyPTO started. An exiting child keeps its own status.
-    for kill in (os.killpg, os.kill):
-        with contextlib.suppress(ProcessLookupError):
-            kill(pid, signal.SIGKILL)
-    return os.waitpid(pid, 0)[1]
-
-
 def _collect(folder: Path, pid: int, exit_status: int, doing: str) -> object:
     if (folder / "result").exists():
-        succeeded, value = pickle.loads((folder / "result").read_bytes())
+        succeeded, symptom = pickle.loads((folder / "result").read_bytes())
         if succeeded:
-            return value
-        if isinstance(value, ZooError):
-            raise value
-        symptom = value
+            return symptom
     elif os.WIFSIGNALED(exit_status):
         symptom = f"it crashed with {signal.Signals(os.WTERMSIG(exit_status)).name}"
-        symptom += ", as when memory runs out" * (os.WTERMSIG(exit_status) == signal.SIGKILL)
+        if os.WTERMSIG(exit_status) == signal.SIGKILL:
+            symptom += ", as when memory runs out"
     else:
         symptom = f"it exited with status {os.WEXITSTATUS(exit_status)}"
+    try:  # on a full disk PyPTO fails in many ways, and names the cause in none
+        (folder / "probe").write_bytes(bytes(_PROBE_BYTES))
+    except OSError as error:
+        return _unusable_cache(error)
+    if isinstance(symptom, ZooError):
+        return symptom
     # If the caller imported pypto before zoo did, its log is in the home folder.
     logs = [folder / "log", *Path.home().glob(f"ascend/log/debug/*/pypto-*-{pid}_*.log")]
     text = "\n".join(log.read_text(errors="replace") for log in logs if log.exists())
-    raise ZooError(f"PyPTO failed while {doing}: {reason_from(symptom, text)}")
+    return ZooError(f"PyPTO failed while {doing}: {reason_from(symptom, text)}")
 
 
-def _child_main(job: Callable[[Path], object], folder: Path) -> NoReturn:
+def _unusable_cache(error: OSError) -> ZooError:
+    return ZooError(
+        f"cannot write to the cache folder {cache_dir('')}: {error.strerror}. "
+        "Set ZOO_CACHE_DIR to another."
+    )
+
+
+def _child_main(job: Callable[[Path], object], folder: Path, alive: int) -> NoReturn:
     try:
-        _isolate(folder)
+        isolate(folder, keep=alive)
+        inherited = sys.exception()  # what the parent was handling, if anything
         outcome: tuple[bool, object]
         try:
             outcome = (True, job(folder))
-        except ZooError as error:
-            outcome = (False, error)
         except Exception as error:
-            outcome = (False, _describe(error))
+            outcome = (False, _describe(error, inherited))
         flush_c_streams()
         (folder / "partial").write_bytes(pickle.dumps(outcome))
         (folder / "partial").rename(folder / "result")
@@ -140,27 +197,17 @@ def _child_main(job: Callable[[Path], object], folder: Path) -> NoReturn:
         os._exit(1)  # never back into the parent's stack, or its exit handlers
 
 
-def _isolate(folder: Path) -> None:
-    os.setpgid(0, 0)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    torch.set_num_threads(1)  # OpenMP's pool does not survive a fork, and using it hangs
-    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    sys.stdout = sys.stderr = os.fdopen(log, "w", buffering=1)
-    os.chdir(folder)
-    os.environ["HOME"] = str(folder)
-    # PyPTO puts this path in shell commands unquoted, so it must hold nothing of the user's.
-    os.environ["TILE_FWK_OUTPUT_DIR"] = f"/proc/{os.getpid()}/cwd"
-
-
-def _describe(error: BaseException) -> str:
-    """The innermost error, and the last line of the kernel's own source that led to it."""
-    while inner := error.__cause__ or error.__context__:
+def _describe(error: BaseException, inherited: BaseException | None) -> ZooError | str:
+    """zoo's own error, or else the innermost one and the kernel's last line that led to it."""
+    while not isinstance(error, ZooError) and (inner := error.__cause__ or error.__context__):
+        if inner is inherited:
+            break
         error = inner
-    machinery = re.compile(r"/pypto/|/zoo_core/ascend/|/contextlib.py$|^<")
+    if isinstance(error, ZooError):
+        return error
+    machinery = (*pypto.__path__, str(Path(__file__).parents[1]), contextlib.__file__, "<")
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not machinery.search(frame.filename)]
+    own = [frame for frame in frames if not frame.filename.startswith(machinery)]
     where = f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
     return f"{where}{error or type(error).__name__}"
 

@@ -4,12 +4,43 @@ import importlib.util
 import logging
 import os
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from zoo_core.errors import ZooError, first_line
-from zoo_core.host.cache import cache_dir
 
 _INSTALL = "pip install pypto==0.2.0"
+
+
+def import_pypto() -> None:
+    if "pypto" in sys.modules:
+        _undo_debug_logging()
+        return
+    _refuse_the_other_pypto()
+    # pypto calls logging.basicConfig(DEBUG), which does nothing while the root has a handler.
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        with _files_diverted():
+            importlib.import_module("pypto")
+    except (ImportError, OSError) as error:
+        raise ZooError(f"cannot import pypto: {first_line(error)}. Run: {_INSTALL}") from error
+    finally:
+        logging.root.removeHandler(placeholder)
+
+
+def _undo_debug_logging() -> None:
+    """The caller imported pypto first. Leave any set-up alone but the very one that pypto makes."""
+    match logging.root.level, logging.root.handlers:
+        case logging.DEBUG, [handler] if (
+            type(handler) is logging.StreamHandler
+            and handler.stream is sys.stderr
+            and getattr(handler.formatter, "_fmt", None) == logging.BASIC_FORMAT
+        ):
+            logging.root.removeHandler(handler)
+            logging.root.setLevel(logging.WARNING)
 
 
 def _refuse_the_other_pypto() -> None:
@@ -22,24 +53,17 @@ def _refuse_the_other_pypto() -> None:
             )
 
 
-def import_pypto() -> None:
-    if "pypto" in sys.modules:
-        return
-    _refuse_the_other_pypto()
-    # pypto calls logging.basicConfig(DEBUG), which does nothing while the root has a handler.
-    placeholder = logging.NullHandler()
-    logging.root.addHandler(placeholder)
-    # It reads these once, on import; without them it writes ~/.pypto and ~/ascend/log.
-    wanted = {"PYPTO_HOME": str(cache_dir("pypto"))}
-    if not os.environ.get("ASCEND_HOME_PATH"):
-        wanted["ASCEND_SLOG_PRINT_TO_STDOUT"] = "1"  # which each child sends to its own file
-    added = {name: value for name, value in wanted.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        importlib.import_module("pypto")
-    except (ImportError, OSError) as error:
-        raise ZooError(f"cannot import pypto: {first_line(error)}. Run: {_INSTALL}") from error
-    finally:
-        logging.root.removeHandler(placeholder)
-        for name in added:
-            del os.environ[name]
+@contextmanager
+def _files_diverted() -> Iterator[None]:
+    """As it loads, PyPTO writes to ~/.pypto and ~/ascend/log, and aborts if it cannot."""
+    with tempfile.TemporaryDirectory() as folder:
+        wanted = {"PYPTO_HOME": folder}
+        if not os.environ.get("ASCEND_HOME_PATH"):
+            wanted["ASCEND_SLOG_PRINT_TO_STDOUT"] = "1"  # which each child sends to its own file
+        added = {name: value for name, value in wanted.items() if name not in os.environ}
+        os.environ.update(added)
+        try:
+            yield
+        finally:
+            for name in added:
+                del os.environ[name]

@@ -1,50 +1,65 @@
-"""Drive PyPTO's front end. All but `trace` change its global state: call them in a child."""
+"""Drive PyPTO's front end. `record` and `export` change its global state: call them in a child.
 
-import gzip
+A trace is kept only as long as its kernel object, and never on disk, so it cannot be that of
+another version of the kernel.
+"""
+
 import json
-import zlib
-from collections.abc import Callable
-from contextlib import suppress
-from importlib.metadata import version
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
+from weakref import WeakKeyDictionary
 
 import pypto
 from pypto import pypto_impl
 
-from zoo_core.ascend.graph import recovery
-from zoo_core.ascend.graph.call import Call
-from zoo_core.ascend.graph.child import run_in_child
-from zoo_core.ascend.graph.fingerprint import fingerprint
+from zoo_core.ascend.graph import recovery, sources
+from zoo_core.ascend.graph.call import Call, Kernel
+from zoo_core.ascend.graph.child import run_in_child, run_in_children, usable_cores
 from zoo_core.ascend.graph.ir import Graph
 from zoo_core.ascend.graph.parse import parse_program
-from zoo_core.host.cache import cache_dir, scratch_dir
+from zoo_core.errors import ZooError
 
-# Raise the first number when `recovery` changes what a trace holds.
-_TRACES = f"traces/1-pypto-{version('pypto')}"
+Export = tuple[bytes, str]  # program.json, and the text dump
+
 _STAGES = {
     "graph": pypto.CompStage.TENSOR_GRAPH,
     "passes": pypto.CompStage.EXECUTE_GRAPH,
+    "device code": pypto.CompStage.CODEGEN_INSTRUCTION,
     "program": pypto.CompStage.ALL_COMPLETE,
 }
+
+# The options are kept too: one that is known by its address must not hand it on to another.
+_traces: WeakKeyDictionary[Kernel, dict[str, tuple[Graph, Mapping[str, object]]]]
+_traces = WeakKeyDictionary()
 
 
 def record(
     call: Call,
-    until: Literal["graph", "passes", "program"],
+    until: Literal["graph", "passes", "device code", "program"],
     prepare: Callable[[list[pypto.Tensor]], None] = lambda tensors: None,
 ) -> Path:
     """Compile the kernel so far. Returns PyPTO's output folder."""
     kernel = call.kernel
     tensors = to_pypto(call)
     kernel.kwargs = dict(call.options)
-    kernel._host_options = {**(kernel._host_options or {}), "compile_stage": _STAGES[until]}
+    host_options = {"compile_stage": _STAGES[until], "compile_monitor_enable": False}
+    kernel._host_options = {**(kernel._host_options or {}), **host_options}
     kernel._runtime_options = {**kernel._runtime_options, "run_mode": int(pypto.RunMode.SIM)}
     kernel._verify_options = None
     kernel._setup_verify_data = lambda tensors: None  # the stock one feeds the interpreter zeros
+    sources.guard_sources()
     pypto_impl.DeviceInit()
+    pypto_impl.ResetLog("")  # a new output folder, in case an earlier compile chose one
+    # The caller's script may have asked for it, and with no data to verify PyPTO crashes.
+    pypto.set_verify_options(enable_pass_verify=False)
     prepare(tensors)
-    kernel.compile(tensors)
+    try:
+        kernel.compile(tensors)
+    finally:
+        sources.require_loaded_annotations(kernel, tensors)
     return Path(pypto_impl.LogTopFolder())
 
 
@@ -54,24 +69,49 @@ def to_pypto(call: Call) -> list[pypto.Tensor]:
 
 
 def trace(call: Call) -> Graph:
-    digest = fingerprint(call)
-    kept = cache_dir(_TRACES) / f"{digest}.json.gz"
-    with suppress(OSError, EOFError, ValueError, zlib.error):
-        return parse_program(json.loads(gzip.decompress(kept.read_bytes())), call.signature)
-    program = _export(call)
-    if digest:
-        with suppress(OSError), scratch_dir() as folder:
-            (folder / kept.name).write_bytes(gzip.compress(json.dumps(program).encode(), 1))
-            (folder / kept.name).replace(kept)
-    return parse_program(program, call.signature)
+    """The call's tensor graph. Each specialisation of a kernel is traced once."""
+    if not _is_traced(call):
+        _keep(call, run_in_child(lambda _: export(call), f"tracing kernel {call.signature.name}"))
+    return _traces[call.kernel][call.specialisation][0]
 
 
-def _export(call: Call) -> dict[str, Any]:
-    def export(_: Path) -> tuple[bytes, str]:
-        recovery.annotate_ops()
+def trace_ahead(calls: Iterable[Call]) -> None:
+    """Trace many calls for less than each would cost alone: in one child for each core.
+
+    A call that fails is left for `trace`, which then reports it. Meta tensors will do.
+    """
+    distinct = {(call.kernel, call.specialisation): call for call in calls}
+    new = [call for call in distinct.values() if not _is_traced(call)]
+    children = min(usable_cores(), len(new))
+    shares = [new[first::children] for first in range(children)]
+    jobs = [(partial(_export_until_an_error, share), "tracing kernels") for share in shares]
+    with closing(run_in_children(jobs)) as outcomes:
+        for share, exports in zip(shares, outcomes, strict=True):
+            if not isinstance(exports, ZooError):
+                for call, exported in zip(share, exports, strict=False):
+                    _keep(call, exported)
+
+
+def export(call: Call) -> Export:
+    recovery.annotate_ops()
+    with pypto.options("jit_scope"):  # so that the kernel's options end with it
         return (record(call, "graph") / "program.json").read_bytes(), pypto_impl.Dump()
 
-    exported, text_dump = run_in_child(export, f"tracing kernel {call.signature.name}")
-    program: dict[str, Any] = json.loads(exported)
-    recovery.restore(program, text_dump)
-    return program
+
+def _export_until_an_error(calls: list[Call], _: Path) -> list[Export]:
+    exports = []
+    with suppress(Exception):
+        for call in calls:
+            exports.append(export(call))  # noqa: PERF401
+    return exports
+
+
+def _is_traced(call: Call) -> bool:
+    return call.specialisation in _traces.get(call.kernel, ())
+
+
+def _keep(call: Call, exported: Export) -> None:
+    program = json.loads(exported[0])
+    recovery.restore(program, exported[1])
+    graph = parse_program(program, call.signature)
+    _traces.setdefault(call.kernel, {})[call.specialisation] = graph, call.options
