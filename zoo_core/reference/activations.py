@@ -27,6 +27,8 @@ class StageReference:
     added: Tensor | None = None
     """What the stage adds, if that is not just its output less its input."""
     selections: Mapping[str, Selection] = field(default_factory=dict)
+    input: Tensor | None = None
+    """What the stage was fed, if that is not the output of the stage before."""
 
 
 class OnDemand(Sequence[Mapping[str, StageReference]]):
@@ -49,7 +51,20 @@ class Reference:
     logits: Tensor
     draft: "Reference | None" = None
     """The MTP layer as a model of one layer, whose `embedding` is the layer's input."""
+    head_input: Tensor | None = None
+    """What the head was fed, if that is not the last layer's output."""
 
     @property
     def final_stream(self) -> Tensor:
         return [*self.layers[-1].values()][-1].output
+
+    def input_of(self, layer: int | None, stage: str) -> Tensor:
+        """The stream that a stage was fed. With no layer, the stage is the head."""
+        if layer is None:
+            return self.final_stream if self.head_input is None else self.head_input
+        stages = self.layers[layer]
+        if (fed := stages[stage].input) is not None:
+            return fed
+        if index := [*stages].index(stage):
+            return [*stages.values()][index - 1].output
+        return [*self.layers[layer - 1].values()][-1].output if layer else self.embedding

@@ -1,32 +1,27 @@
 """Feed transformers' experts from a checkpoint that stores them one by one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from zoo_core.reference.quantized import through_int8
 from zoo_core.reference.stored import StoredTensors
+from zoo_core.reference.weights import StoredMatrix
 
 
-class _Int8Weight:
-    """Stands for a weight in `functional.linear`, the one place that sees the expert's input."""
-
-    def __init__(self, weight: Tensor) -> None:
-        self.rounded = through_int8(weight)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
-        return function(through_int8(args[0]), args[1].rounded)
-
-
+@dataclass(frozen=True)
 class _ByExpert:
-    def __init__(self, read: Callable[[int], object]) -> None:
-        self._read = read
+    tensors: StoredTensors
+    prefix: str
+    parts: Sequence[str]
+    dtype: torch.dtype
+    int8: bool
 
-    def __getitem__(self, expert: Tensor) -> object:
-        return self._read(int(expert))
+    def __getitem__(self, expert: Tensor) -> StoredMatrix:
+        names = [f"{self.prefix}.{int(expert)}.{part}.weight" for part in self.parts]
+        return StoredMatrix(self.tensors, names, self.dtype, int8=self.int8)
 
 
 def stream_experts(
@@ -36,16 +31,11 @@ def stream_experts(
     int8: bool = False,
     parts: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
 ) -> None:
-    """Only the experts that a token reaches are read.
+    """Make `module`, a layer's experts, read from `prefix`.N only the experts that a token reaches.
 
     transformers' eager loop indexes its two stacked parameters one expert at a time.
     """
-
-    def pieces(expert: int, wanted: Sequence[str]) -> object:
-        names = (f"{prefix}.{expert}.{part}.weight" for part in wanted)
-        weight = torch.cat([piece for name in names for piece in tensors.pieces(name)])
-        return _Int8Weight(weight) if int8 else weight
-
+    dtype = module.down_proj.dtype
     del module.gate_up_proj, module.down_proj
-    module.gate_up_proj = _ByExpert(lambda expert: pieces(expert, parts[:2]))
-    module.down_proj = _ByExpert(lambda expert: pieces(expert, parts[2:]))
+    module.gate_up_proj = _ByExpert(tensors, prefix, parts[:2], dtype, int8)
+    module.down_proj = _ByExpert(tensors, prefix, parts[2:], dtype, int8)

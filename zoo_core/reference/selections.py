@@ -15,18 +15,28 @@ from zoo_core.reference.activations import Selection
 from zoo_core.reference.spill import Spill
 
 # A router's score is one product of rounded inputs; an indexer's comes through several.
-_ROUNDINGS = {"keys": 8}
-_USUAL_ROUNDINGS = 2
+_ROUTER_ROUNDINGS, _INDEXER_ROUNDINGS = 2, 8
 
 
 class SelectionLog:
+    """Collects a reference's discrete choices, for `pre_norm_reference` to return."""
+
     def __init__(self) -> None:
         self._spill = Spill()
-        self._names: dict[tuple[int, str], dict[str, None]] = defaultdict(dict)
+        self._names: dict[tuple[int, str], dict[str, int]] = defaultdict(dict)
 
-    def add(self, layer: int, stage: str, name: str, chosen: Tensor, scores: Tensor) -> None:
-        """One sequence's rows, as in `Selection`."""
-        self._names[layer, stage][name] = None
+    def add(
+        self,
+        layer: int,
+        stage: str,
+        name: str,
+        chosen: Tensor,
+        scores: Tensor,
+        roundings: int | None = None,
+    ) -> None:
+        """Add one sequence's rows, as in `Selection`. `roundings` is 8 for "keys", otherwise 2."""
+        usual = _INDEXER_ROUNDINGS if name == "keys" else _ROUTER_ROUNDINGS
+        self._names[layer, stage][name] = roundings or usual
         self._spill.append((layer, stage, name, "chosen"), chosen.long())
         self._spill.append((layer, stage, name, "scores"), scores.float())
 
@@ -47,13 +57,14 @@ class SelectionLog:
             yield
 
     def of(self, layer: int, stage: str) -> dict[str, Selection]:
+        """The stage's choices by name, with every sequence's rows."""
         return {
             name: Selection(
                 chosen=_joined(self._spill.pieces((layer, stage, name, "chosen")), -1),
                 scores=_joined(self._spill.pieces((layer, stage, name, "scores")), -torch.inf),
-                roundings=_ROUNDINGS.get(name, _USUAL_ROUNDINGS),
+                roundings=roundings,
             )
-            for name in self._names[layer, stage]
+            for name, roundings in self._names[layer, stage].items()
         }
 
 

@@ -16,6 +16,9 @@ class Spill:
         weakref.finalize(self, self._file.close)
         self._places: dict[object, list[tuple[int, torch.Size, torch.dtype]]] = defaultdict(list)
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._places
+
     def append(self, key: object, rows: Tensor) -> None:
         self._places[key].append((self._file.seek(0, 2), rows.shape, rows.dtype))
         self._file.write(rows.flatten().numpy().data)

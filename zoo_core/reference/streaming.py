@@ -8,91 +8,104 @@ import torch
 from torch import Tensor, nn
 
 from zoo_core.errors import ZooError, first_line
-from zoo_core.reference.quantized import through_int8
+from zoo_core.reference import conditions
 from zoo_core.reference.stored import StoredTensors
+from zoo_core.reference.weights import StoredMatrix
 
 
 def streamed_model(
     tensors: StoredTensors, layers: int, int8: bool = False, never_int8: Collection[str] = ()
 ) -> Any:
-    """transformers' causal LM for the checkpoint, in FP32, cut to its first `layers` layers.
+    """Return transformers' causal LM for the checkpoint, in FP32, cut to its first `layers` layers.
 
-    With `int8`, every `nn.Linear` rounds its inputs and weights as W8A8 does, but for the LM head
-    and those that are, or are inside, a module with a name in `never_int8`.
+    Every module runs its own `forward`. With `int8`, each projection rounds its inputs and weights
+    as W8A8 does, except the LM head and those that are, or are inside, a module with a name in
+    `never_int8`.
     """
+    from transformers.pytorch_utils import Conv1D
+
+    dtype = torch.promote_types(conditions.current().dtype, torch.float32)
+    model = _empty_model(tensors.config, dtype)
+    del decoder_layers(model)[layers:]
+    names = {module: name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    stored = partial(_stored_name, tensors, f"{model.base_model_prefix}.")
+    nested = tensors.config.get("text_config") or {}
+    tied = nested.get("tie_word_embeddings", model.config.tie_word_embeddings)
+    for module, name in names.items():
+        _compute_unstored_buffers(model, module)
+        if module is embedding or type(module) in (nn.Linear, Conv1D):
+            weight = stored(f"{name}.weight")
+            if module is head and tied and weight not in tensors:
+                weight = stored(f"{names[embedding]}.weight")
+            rounds = int8 and module is not head and set(name.split(".")).isdisjoint(never_int8)
+            shape = module.weight.shape
+            del module.weight
+            module.weight = StoredMatrix(tensors, [weight], dtype, int8=rounds, shape=shape)
+        # A convolution's owner may pass its weight to a function, and never call it.
+        owner = name.rpartition(".")[0] if isinstance(module, nn.Conv1d) else name
+        own = {leaf: stored(f"{name}.{leaf}") for leaf in module.state_dict() if "." not in leaf}
+        _load_while_running(model.get_submodule(owner), module, own, tensors)
+    return model.eval()
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    """The model's list of layers, whatever it calls it."""
+    for child in model.base_model.children():
+        if isinstance(child, nn.ModuleList):
+            return child
+    raise ZooError(f"the reference finds no list of layers in {type(model.base_model).__name__}")
+
+
+def _empty_model(config: dict[str, Any], dtype: torch.dtype) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    settings = {
-        k: v
-        for k, v in tensors.config.items()
-        if k not in ("auto_map", "quantization_config", "text_config")
-    }
+    ignored = ("auto_map", "quantization_config", "text_config")
     try:
-        config = AutoConfig.for_model(**settings)
+        parsed = AutoConfig.for_model(**{k: v for k, v in config.items() if k not in ignored})
         with torch.device("meta"):
-            model: Any = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-                config,
-                dtype=torch.float32,
-                attn_implementation="eager",
-                experts_implementation="eager",
+            return AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+                parsed, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
             )
     except Exception as error:  # its config classes raise errors of many kinds
         cause = first_line(error.__cause__ or error)
         raise ZooError(f"transformers cannot build the reference model: {cause}") from error
-    model.base_model.layers = model.base_model.layers[:layers]
-    names = {module: name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    table, head_weight = f"{names[embedding]}.weight", f"{names[head]}.weight"
-    nested = tensors.config.get("text_config") or {}
-    if head_weight not in tensors and nested.get("tie_word_embeddings", config.tie_word_embeddings):
-        head_weight = table
-    embedding.forward = lambda token_ids: tensors.stored(table)[token_ids].float()
-    for module, name in names.items():
-        if type(module) is nn.Linear and module.bias is None:
-            weight = head_weight if module is head else f"{name}.weight"
-            rounds = int8 and module is not head and set(name.split(".")).isdisjoint(never_int8)
-            module.forward = partial(_project, tensors=tensors, name=weight, int8=rounds)
-        elif module is not embedding:
-            _compute_unstored_buffers(model, module)
-            # A convolution's owner may pass its weight to a function, and never call it.
-            owner = name.rpartition(".")[0] if isinstance(module, nn.Conv1d) else name
-            _load_while_running(model.get_submodule(owner), module, name, tensors)
-    return model.eval()
 
 
-def _project(x: Tensor, tensors: StoredTensors, name: str, int8: bool) -> Tensor:
-    """nn.Linear, one piece of the weight at a time."""
-    pieces = tensors.pieces(name)
-    if int8:
-        x, pieces = through_int8(x), map(through_int8, pieces)
-    if not hasattr(torch.ops.mkldnn, "_linear_pointwise") or not x.numel():
-        return torch.cat([x @ piece.T for piece in pieces], dim=-1)
-    linear = torch.ops.mkldnn._linear_pointwise  # the same FP32 product, up to twice as fast
-    return torch.cat([linear(x, piece, None, "none", [], "") for piece in pieces], dim=-1)
+def _stored_name(tensors: StoredTensors, base: str, name: str) -> str:
+    """As `from_pretrained` does, accept a checkpoint saved without the base model's prefix."""
+    bare = name.removeprefix(base)
+    return bare if name not in tensors and bare in tensors else name
 
 
 def _compute_unstored_buffers(model: Any, module: nn.Module) -> None:
-    """RoPE's frequencies, made as from_pretrained makes them."""
+    """Make buffers such as RoPE's frequencies, as `from_pretrained` makes them."""
     if module._non_persistent_buffers_set:
         for name in module._non_persistent_buffers_set:
-            setattr(module, name, torch.full_like(getattr(module, name), torch.nan, device="cpu"))
+            buffer = getattr(module, name)
+            blank = torch.nan if buffer.is_floating_point() else 0
+            setattr(module, name, torch.full_like(buffer, blank, device="cpu"))
         model._init_weights(module)
 
 
 def _load_while_running(
-    user: nn.Module, module: nn.Module, prefix: str, tensors: StoredTensors
+    user: nn.Module, module: nn.Module, stored_names: dict[str, str], tensors: StoredTensors
 ) -> None:
-    own = {name: value for name, value in module.state_dict().items() if "." not in name}
+    empty = {leaf: getattr(module, leaf) for leaf in stored_names}
 
     def load(*_: object) -> None:
-        # A plugin may have replaced a parameter since, as `stream_experts` does.
-        kept = (name for name in own if isinstance(getattr(module, name), Tensor))
-        stored = {name: tensors[f"{prefix}.{name}"].to(own[name].dtype) for name in kept}
-        module.load_state_dict(stored, strict=False, assign=True)
+        for leaf, name in stored_names.items():
+            # A plugin may have replaced a parameter since, as `stream_experts` does.
+            if getattr(module, leaf) is empty[leaf]:
+                values = tensors[name].to(empty[leaf].dtype)
+                is_parameter = isinstance(empty[leaf], nn.Parameter)
+                setattr(module, leaf, nn.Parameter(values, False) if is_parameter else values)
 
     def release(*_: object) -> None:
-        module.load_state_dict(own, strict=False, assign=True)
+        for leaf in stored_names:
+            if isinstance(getattr(module, leaf), Tensor):
+                setattr(module, leaf, empty[leaf])
 
-    if own:
+    if stored_names:
         user.register_forward_pre_hook(load)
         user.register_forward_hook(release)

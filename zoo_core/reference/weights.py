@@ -1,0 +1,71 @@
+"""Matrices that stay on disk, and are read a few rows at a time as transformers uses them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from zoo_core.reference.quantized import through_int8
+from zoo_core.reference.stored import StoredTensors
+
+
+class StoredMatrix:
+    """Stands for a module's weight: the named matrices, one below another.
+
+    torch hands it any call that it is an argument of, so the module's own `forward` still runs.
+    """
+
+    device = torch.device("cpu")
+
+    def __init__(
+        self,
+        tensors: StoredTensors,
+        names: Sequence[str],
+        dtype: torch.dtype,
+        *,
+        int8: bool,
+        shape: torch.Size | None = None,
+    ) -> None:
+        self.dtype, self.shape = dtype, shape
+        self._tensors, self._names, self._int8 = tensors, names, int8
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
+        if function is functional.embedding:
+            token_ids, table = args[:2]
+            return table._tensors.stored(table._names[0])[token_ids].to(table.dtype)
+        if function is functional.linear:
+            x, weight, *bias = args
+            pieces = (piece for name in weight._names for piece in weight._tensors.pieces(name))
+            return _product(x, pieces, *bias, **kwargs or {}, int8=weight._int8)
+        if function is torch.addmm:  # transformers' Conv1D, whose weight is [inputs, outputs]
+            bias, x, weight = args
+            return _product(x, [weight._whole().T], bias, int8=weight._int8)
+        whole = (arg._whole() if isinstance(arg, cls) else arg for arg in args)
+        return function(*whole, **kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._whole(), name)
+
+    def _whole(self) -> Tensor:
+        return torch.cat([self._tensors[name] for name in self._names]).to(self.dtype)
+
+
+def _product(
+    x: Tensor, pieces: Iterable[Tensor], bias: Tensor | None = None, *, int8: bool
+) -> Tensor:
+    """x @ weight.T + bias. Under autocast it rounds as a BF16 product does, at FP32's speed."""
+    narrow = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    wide = torch.promote_types(narrow, torch.float32)
+    x = x.to(narrow).to(wide)
+    if int8:
+        x, pieces = through_int8(x), (through_int8(piece).to(wide) for piece in pieces)
+    else:
+        pieces = (piece.to(narrow).to(wide) for piece in pieces)
+    with torch.autocast("cpu", enabled=False):
+        product = torch.cat([functional.linear(x, piece) for piece in pieces], dim=-1)
+    return (product if bias is None else product + bias).to(narrow)
