@@ -5,18 +5,30 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import psutil
 import pytest
-from support.checkpoints import random_ids, transformers_greedy
-from support.serving import in_a_process
+import torch
+from support.checkpoints import random_ids, save_published, transformers_greedy
+from support.deepseek import TINY_V4, TINY_V32
+from support.serving import in_a_process, in_a_thread
 
 import zoo_core
 
 
-def test_generation_and_then_a_rank_that_dies(tiny):
+def test_generation_and_then_a_rank_that_dies(tiny, tmp_path, monkeypatch):
+    """The plugin is its package's second entry point, which every rank must find."""
+    info = tmp_path / "both-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: both\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[zoo]\nfirst = both_a\nsecond = both_b\n")
+    (tmp_path / "both_a.py").write_text("from zoo_llama import *")
+    (tmp_path / "both_b.py").write_text("from zoo_qwen3 import *")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     others = set(psutil.Process().children())
-    model = zoo_core.load(tiny, platform="emu", dtype="float32", tensor_parallel_size=2)
+    model = zoo_core.load(tiny, None, "emu", "float32", tensor_parallel_size=2, plugin="both")
     (rank,) = set(psutil.Process().children()) - others
     prompts = [random_ids(130), [5]]
     completions = model.generate(prompts, 4, ignore_eos=True)
@@ -26,6 +38,34 @@ def test_generation_and_then_a_rank_that_dies(tiny):
         model.generate(prompts)
 
 
+@pytest.mark.slow
+def test_w8a8_across_ranks_equals_one_rank(tiny):
+    """Each token's INT8 scale must come from its whole row, of which a rank holds a part."""
+    ids, options = random_ids(20), {"dtype": "float32", "quantization": "w8a8", "platform": "emu"}
+    one, two = (zoo_core.load(tiny, tensor_parallel_size=n, **options) for n in (1, 2))
+    with closing(two):
+        torch.testing.assert_close(two.logits(ids), one.logits(ids), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "config", [TINY_V32, pytest.param(TINY_V4, marks=pytest.mark.slow)], ids=["v3.2", "v4"]
+)
+def test_mtp_in_w8a8_across_ranks_behind_the_server_equals_one_rank(tmp_path, config):
+    sizes = {"vocab_size": 5, "num_hidden_layers": 1, "num_nextn_predict_layers": 1}
+    save_published(tmp_path, config, speculative="mtp", **sizes)
+    options = {"dtype": "float32", "quantization": "w8a8", "speculative": "mtp", "platform": "emu"}
+    one, two = (zoo_core.load(tmp_path, tensor_parallel_size=n, **options) for n in (1, 2))
+    prompt = random_ids(130, vocabulary=5)
+    (expected,) = one.generate([prompt], 24, 2.0, True, seed=1)
+    assert 0 < expected.accepted < expected.drafted
+    body = {"prompt": prompt, "max_tokens": 24, "temperature": 2, "seed": 1, "ignore_eos": True}
+    with closing(two), in_a_thread(two._engine) as server:
+        answers = [server.http.post("/v1/completions", json=body).json() for _ in range(2)]
+        assert server.metric("zoo_tokens_total", kind="accepted") == 2 * expected.accepted
+    assert [a["choices"][0]["token_ids"] for a in answers] == [expected.token_ids] * 2
+
+
+@pytest.mark.slow
 def test_an_idle_server_ends_when_a_rank_dies(tiny):
     with in_a_process(tiny, "--platform", "emu", "--tensor-parallel-size", 2) as (process, client):
         assert len(client.api.completions.create(model="", prompt=[5, 6]).choices[0].token_ids) > 0
@@ -35,6 +75,7 @@ def test_an_idle_server_ends_when_a_rank_dies(tiny):
     assert "error: rank 1 of 2 died" in err
 
 
+@pytest.mark.slow
 def test_under_torchrun(tiny):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

@@ -22,8 +22,11 @@ from zoo_core.errors import ZooError, first_line
 
 @dataclass(frozen=True)
 class Plugin:
+    """One entry point that loaded. A distribution may have several."""
+
     distribution: str
     version: str
+    entry_point: str
     family: Family
     _manager: pluggy.PluginManager
     _module: object
@@ -49,6 +52,8 @@ class BrokenPlugin:
 
 
 class Registry:
+    """The installed plugins, or those of `points`. One that fails to load harms no other."""
+
     def __init__(self, points: Iterable[EntryPoint] | None = None) -> None:
         self.plugins: list[Plugin] = []
         self.broken: list[BrokenPlugin] = []
@@ -79,7 +84,7 @@ class Registry:
         except BaseException:
             self._manager.unregister(name=name)
             raise
-        return Plugin(distribution, version, family, self._manager, module)
+        return Plugin(distribution, version, point.name, family, self._manager, module)
 
     def _check_hooks(self, module: object) -> None:
         implemented = {hook.name for hook in self._manager.get_hookcallers(module) or ()}

@@ -8,15 +8,30 @@ import psutil
 
 from zoo_core.errors import ZooError
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUP = Path("/sys/fs/cgroup")
+# For cgroups v2 and v1: a container's limit, its use, its statistics, and their names' prefix.
+_CONTAINER_FILES = (
+    ("memory.max", "memory.current", "memory.stat", ""),
+    (
+        "memory/memory.limit_in_bytes",
+        "memory/memory.usage_in_bytes",
+        "memory/memory.stat",
+        "total_",
+    ),
+)
 
 
 def available_memory() -> int:
-    limits = [int(psutil.virtual_memory().available)]
-    for file in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
-    return min(limits)
+    """The bytes that are free on the machine or, if that is less, within the container's limit."""
+    free = int(psutil.virtual_memory().available)
+    for *files, prefix in _CONTAINER_FILES:
+        with suppress(OSError, ValueError):  # no container, or one whose limit is "max"
+            limit, used, statistics = ((_CGROUP / file).read_text() for file in files)
+            sizes = dict(map(str.split, statistics.splitlines()))
+            # Cached files count as used, but the kernel drops them when memory is needed.
+            cached = sum(int(sizes.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+            free = min(free, max(0, int(limit) - int(used) + cached))
+    return free
 
 
 def require_memory(size: int, doing: str) -> None:

@@ -14,6 +14,8 @@ MOST_RANKS = 256
 
 @dataclass(frozen=True)
 class Build:
+    """A user's options. `Network` joins them with a config, in the `Spec` that a plugin gets."""
+
     dtype: str = "bfloat16"
     speculative: str | None = None
     quantization: str | None = None

@@ -17,6 +17,8 @@ PathOrName = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Source:
+    """Where a model comes from. `named` is its listed entry, if it was asked for by name."""
+
     name: str
     plugin: Plugin
     config: Mapping[str, Any]
@@ -63,8 +65,10 @@ def resolve(
         try:
             plugin = registry.serving(model_type)
         except ZooError as error:
-            remote = " The code that its auto_map names is never run." * ("auto_map" in config)
-            raise ZooError(f"{location}: {error}{remote}") from error
+            message = f"{location}: {error}"
+            if "auto_map" in config:
+                message += " The code that its auto_map names is never run."
+            raise ZooError(message) from error
     return Source(name, plugin, config, named, location, bool(plugin_name))
 
 

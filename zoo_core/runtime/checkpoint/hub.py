@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
 from zoo_core.errors import ZooError, first_line
@@ -29,6 +30,12 @@ class _Silent(tqdm):
 
 def is_hub_id(text: str) -> bool:
     return _HUB_ID.fullmatch(text) is not None
+
+
+def _reason(error: Exception) -> str:
+    """The hub's own words. The first line of an HTTP error holds only its status."""
+    said = getattr(error, "server_message", None)
+    return (" ".join(said.split()) if said else first_line(error)).rstrip(".")
 
 
 @dataclass(frozen=True)
@@ -73,9 +80,19 @@ class Repository:
             yield
         except ZooError:
             raise
+        except GatedRepoError as error:
+            raise ZooError(
+                f"{self.name} is gated on the Hugging Face hub: {_reason(error)}. Ask for access "
+                "on its page there, then log in with `hf auth login`, or set HF_TOKEN."
+            ) from error
+        except RevisionNotFoundError as error:
+            raise ZooError(
+                f"{self.name} has no branch, tag or commit {self.revision!r} on the Hugging Face "
+                f"hub: {_reason(error)}."
+            ) from error
         except Exception as error:  # the client raises its own errors, and its HTTP library's
             raise ZooError(
                 f"the Hugging Face hub did not provide {self}, and no folder has that name: "
-                f"{first_line(error).rstrip('.')}. "
+                f"{_reason(error)}. "
                 "If you have the checkpoint, give its folder with --weights."
             ) from error

@@ -27,8 +27,11 @@ LOST_A_PEER = 3
 
 
 @dataclass(frozen=True)
-class Setup:
-    plugin: str
+class Assignment:
+    """What the lead tells the other ranks, so that they build and open the same model."""
+
+    distribution: str
+    entry_point: str
     config: Mapping[str, Any]
     build: Build
     platform: str
@@ -85,13 +88,14 @@ class Follower:
     """Its public methods are the commands. Weights and caches are known by the lead's numbers."""
 
     def __init__(self, store: dist.Store, index: int, card: int, local: bool) -> None:
-        setup: Setup = pickle.loads(store.get("setup"))
-        device = None if setup.first_device is None else setup.first_device + card
-        platform, count = select_platform(setup.platform, device), setup.build.tensor_parallel_size
+        given: Assignment = pickle.loads(store.get("assignment"))
+        device = None if given.first_device is None else given.first_device + card
+        platform, count = select_platform(given.platform, device), given.build.tensor_parallel_size
         ranks = Ranks(index, count, lambda tensor, how: self._link.reduce(tensor, how))
-        plugin = Registry().only(setup.plugin).plugins[0]
-        self._network = Network(plugin, setup.config, setup.build, platform, ranks)
-        self._checkpoint = self._network.open(setup.folder, streaming=setup.streaming)
+        plugins = Registry().only(given.distribution).plugins
+        plugin = next(p for p in plugins if p.entry_point == given.entry_point)
+        self._network = Network(plugin, given.config, given.build, platform, ranks)
+        self._checkpoint = self._network.open(given.folder, streaming=given.streaming)
         self._held: dict[int, Tensors] = {}
         store.set(f"ready/{index}", "")
         self._link: Link = Link(store, index, count, platform.device, local)

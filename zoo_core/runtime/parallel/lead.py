@@ -23,7 +23,7 @@ from zoo_core.plugin.runner import Stage
 from zoo_core.plugin.step import Step, Tensors
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.network import Held, Network
-from zoo_core.runtime.parallel.follower import Setup, SharedSelections
+from zoo_core.runtime.parallel.follower import Assignment, SharedSelections
 from zoo_core.runtime.parallel.link import Disconnected
 from zoo_core.runtime.parallel.team import Team
 
@@ -59,8 +59,9 @@ class LeadNetwork(Network):
     def open(self, folder: Path, *, streaming: bool = False) -> Checkpoint:
         checkpoint, device = super().open(folder, streaming=streaming), self.platform.device
         where = (self.platform.name, device.index, folder.absolute(), streaming)
-        setup = Setup(self.plugin.distribution, dict(self.spec.config), self.build, *where)
-        self._team, self._ended = Team(setup, device), None
+        plugin = (self.plugin.distribution, self.plugin.entry_point)
+        assignment = Assignment(*plugin, dict(self.spec.config), self.build, *where)
+        self._team, self._ended = Team(assignment, device), None
         self._stop = weakref.finalize(self, _dismiss, self._team)
         return checkpoint
 

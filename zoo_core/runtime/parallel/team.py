@@ -14,7 +14,7 @@ import torch.distributed as dist
 from zoo_core.errors import KernelError, ZooError
 from zoo_core.host import progress
 from zoo_core.host.cache import scratch_dir
-from zoo_core.runtime.parallel.follower import LOST_A_PEER, Setup
+from zoo_core.runtime.parallel.follower import LOST_A_PEER, Assignment
 from zoo_core.runtime.parallel.link import Link, launched_rank, launchers_store
 
 _POLL_SECONDS = 0.05
@@ -23,15 +23,15 @@ _LAST_WORDS_SECONDS = 3
 
 
 class Team:
-    def __init__(self, setup: Setup, device: torch.device) -> None:
-        self._count = setup.build.tensor_parallel_size
+    def __init__(self, assignment: Assignment, device: torch.device) -> None:
+        self._count = assignment.build.tensor_parallel_size
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._cleanup = ExitStack()
         progress.status(f"Starting {self._count} ranks")
         try:
             local = launched_rank() is None
             self._store = self._spawn() if local else launchers_store()
-            self._store.set("setup", pickle.dumps(setup))
+            self._store.set("assignment", pickle.dumps(assignment))
             self._await_ready()
             self.link = Link(self._store, 0, self._count, device, local)
         except BaseException:
