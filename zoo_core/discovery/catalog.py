@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 @dataclass(frozen=True, kw_only=True)
 class NamedModel:
+    """A model that `zoo list` shows, and that commands take by its `name`."""
+
     name: str
     config: Mapping[str, Any]
     """The published config.json, so that the model can be studied with no download."""
@@ -18,6 +20,8 @@ class NamedModel:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """What a plugin offers."""
+
     model_types: Sequence[str]
     """The `model_type` values, from config.json, of the checkpoints that the plugin serves."""
     models: Sequence[NamedModel] = ()
