@@ -29,6 +29,8 @@ class Family:
     """What its blocks and reference are written for. The options for the rest are refused."""
     chat_template: str | None = None
     """Jinja, as in transformers, for checkpoints that have none of their own."""
+    chat_format: str | None = None
+    """Its `ChatFormat`, as "module:name": how it writes reasoning and tool calls."""
 
     def __post_init__(self) -> None:
         # Checked here, so that a slip shows as this plugin's and not in another's command.

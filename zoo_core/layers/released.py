@@ -65,7 +65,8 @@ def select_keys(
     count: int,
     tokens_per_key: int = 1,
 ) -> Any:
-    module = layers.TopKeys(*queries.shape[1:3], count, queries.dtype, tokens_per_key)  # type: ignore[call-arg, arg-type]
+    _, heads, dim = queries.shape
+    module = layers.TopKeys(heads, dim, count, queries.dtype, tokens_per_key)
     return module.bind(launch, {}, {}, step)(queries, head_weights, key_cache)
 
 

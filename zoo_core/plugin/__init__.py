@@ -2,6 +2,7 @@
 
 from zoo_core.ascend.graph.call import Kernel
 from zoo_core.plugin.cache import Cache
+from zoo_core.plugin.chat import ChatFormat
 from zoo_core.plugin.config import Count, DecoderConfig, GroupedQueryConfig, Size, Spec
 from zoo_core.plugin.launcher import Launcher
 from zoo_core.plugin.layout import Checkpoint, Layout, Part, Storage, Stored, matrix, scale, skipped
@@ -14,6 +15,7 @@ from zoo_core.reference import Reference
 __all__ = [
     "PAGE_SIZE",
     "Cache",
+    "ChatFormat",
     "Checkpoint",
     "Chunk",
     "Count",

@@ -8,6 +8,7 @@ hooks = FamilyHooks(
         model_types=["deepseek_v32"],
         models=MODELS,
         supports=["w8a8", "tensor-parallel"],
+        chat_format="zoo_deepseek_v3_2.chat:FORMAT",
         chat_template=CHAT_TEMPLATE,
     ),
     model="zoo_deepseek_v3_2.model:decoder",

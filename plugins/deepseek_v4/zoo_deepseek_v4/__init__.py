@@ -8,6 +8,7 @@ hooks = FamilyHooks(
         model_types=["deepseek_v4"],
         models=MODELS,
         supports=["w8a8", "tensor-parallel"],
+        chat_format="zoo_deepseek_v4.chat:FORMAT",
         chat_template=CHAT_TEMPLATE,
     ),
     model="zoo_deepseek_v4.model:decoder",

@@ -24,7 +24,7 @@ def half_split(c: DeepseekV4Config, dim: int) -> Callable[..., Tensor]:
     """
 
     def reorder(*parts: Tensor, axis: int = 0) -> Tensor:
-        by_head = torch.cat(parts).unflatten(axis, (-1, dim))
+        by_head = torch.unflatten(torch.cat(parts), axis, (-1, dim))
         return pairs_to_halves(by_head, axis + 1, c.qk_rope_head_dim).flatten(axis, axis + 1)
 
     return reorder

@@ -4,7 +4,12 @@ from zoo_core import Family, FamilyHooks
 from zoo_qwen3.published import MODELS
 
 hooks = FamilyHooks(
-    Family(model_types=["qwen3"], models=MODELS, supports=["w8a8", "tensor-parallel"]),
+    Family(
+        model_types=["qwen3"],
+        models=MODELS,
+        supports=["w8a8", "tensor-parallel"],
+        chat_format="zoo_qwen3.chat:FORMAT",
+    ),
     model="zoo_qwen3.model:decoder",
     reference="zoo_qwen3.reference:reference",
 )

@@ -5,7 +5,10 @@ from zoo_qwen3_5.published import MODELS
 
 hooks = FamilyHooks(
     Family(
-        model_types=["qwen3_5", "qwen3_5_text"], models=MODELS, supports=["w8a8", "tensor-parallel"]
+        model_types=["qwen3_5", "qwen3_5_text"],
+        models=MODELS,
+        supports=["w8a8", "tensor-parallel"],
+        chat_format="zoo_qwen3_5.chat:FORMAT",
     ),
     model="zoo_qwen3_5.model:decoder",
     reference="zoo_qwen3_5.reference:reference",

@@ -42,10 +42,10 @@ class Heads:
 
     def naive_split(self, qkv: Tensor) -> list[Tensor]:
         """Scaled unit queries, unit keys, and values: each [value heads, tokens, dim]."""
-        qk = qkv[:, : 2 * self.key_width].unflatten(1, (-1, self.key_dim))
+        qk = qkv[:, : 2 * self.key_width].view(len(qkv), -1, self.key_dim)
         unit = qk / (qk.square().sum(-1, True) + _L2_EPS).sqrt()
         q, k = unit.repeat_interleave(self.group, 1).chunk(2, 1)
-        v = qkv[:, 2 * self.key_width :].unflatten(1, (-1, self.value_dim))
+        v = qkv[:, 2 * self.key_width :].view(len(qkv), -1, self.value_dim)
         return [x.transpose(0, 1) for x in (q * self.key_dim**-0.5, k, v)]
 
 
