@@ -32,13 +32,15 @@ def test_a_failure_names_its_kernels_and_the_command_that_replays_it(
     plant(monkeypatch, tmp_path, *SECOND_MLP_IS_WRONG)
     status, out, _ = zoo("run", folder, *SHORT, "--seed", 3)
     assert status == 1
-    assert "first wrong at layer 1, stage mlp, token 0 of sequence 0: relative L2 reaches" in out
+    assert "first wrong at layer 1, stage mlp, token 0 of sequence 0: relative L2 is" in out
     assert "ops/linear.py:" in out
     command = shlex.split(out.partition("Replay it with: ")[2])
     status, replayed, _ = zoo(*command[1:], "--json")
     (check,) = json.loads(replayed)["checks"]
     assert (status, check["layer"], check["stage"]) == (1, 1, "mlp")
-    assert f"reaches {check['error']:.3g}, limit 0.03" in out
+    assert f"is {check['token_error']:.3g} there, limit 0.03. 28 of 28 tokens failed" in out
+    assert f"the worst with {check['error']:.3g}." in out
+    assert "so this looks like logic" in out
     status, out, _ = zoo("run", folder, *SHORT, "--only", "1:attention")
     assert status == 0
     assert "PASS for 1:attention alone" in out
@@ -123,8 +125,11 @@ def test_the_report_is_self_contained_and_escapes_names(zoo, folder, tmp_path):
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.feed((tmp_path / "page.html").read_text())
     assert not [tag for tag, attrs in tags if tag == "script" or {"src", "href"} & attrs.keys()]
+    marks = [attrs["xlink:href"] for _, attrs in tags if "xlink:href" in attrs]
+    assert all(mark.startswith("#") for mark in marks)
     stages, tokens = 2 * 2, 12 + 8 + 2 * 4
-    assert [tag for tag, _ in tags].count("circle") == stages + tokens
+    assert sum(tag == "use" and "fill" in a.get("style", "") for tag, a in tags) >= stages + tokens
+    assert "the loop never ran three times or more" in (tmp_path / "page.html").read_text()
     assert (
         "cannot write the report"
         in zoo("run", folder, *SHORT, "--report", tmp_path / "no/p.html")[2]

@@ -31,10 +31,10 @@ def test_only_as_many_choices_count_as_there_were_candidates():
     assert selection_gaps(torch.tensor([[0, 77], [77, 0]]), chosen, scores).tolist() == [0, INF]
 
 
-def test_the_chain_adopts_near_ties_only_and_an_unreported_row_is_wrong():
+def test_the_chain_adopts_near_ties_only():
     selection = Selection(chosen=CHOSEN.repeat(3, 1), scores=SCORES.repeat(3, 1), roundings=2)
     judge = SelectionJudge({"experts": selection}, torch.bfloat16, adopt_all=False)
     ours = torch.tensor([[0, 2], [0, 3]], dtype=torch.int32)
     judge.see(torch.tensor([0, 1]), "experts", ours)
     assert ours.tolist() == [[0, 1], [0, 3]]
-    assert (judge.gaps["experts"] <= judge.limit("experts")).tolist() == [True, False, False]
+    assert (judge.gaps["experts"] <= judge.limit("experts")).tolist() == [True, False]

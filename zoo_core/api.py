@@ -68,6 +68,7 @@ def validate(
     only: str | None = None,
     save_data: PathOrName | None = None,
     golden_data: PathOrName | None = None,
+    twin: str | None = None,
 ) -> Report:
     """Compare the kernels with transformers. A bare name uses synthetic weights.
 
@@ -77,7 +78,7 @@ def validate(
     follow_if_launched(tensor_parallel_size)
     target = select_platform(platform, device)
     sizes = (layers, batch, prompt_len, decode_steps)
-    settings = Settings(build, *sizes, seed, only, _path(save_data), _path(golden_data))
+    settings = Settings(build, *sizes, seed, only, _path(save_data), _path(golden_data), twin)
     source = resolve(name_or_path, weights, revision, plugin_name=plugin)
     return run_validation(source, target, settings)
 

@@ -1,5 +1,6 @@
 """`--report`: one self-contained page, with the error plotted by layer and by token."""
 
+import io
 import math
 import tempfile
 from collections import defaultdict
@@ -7,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
-from zoo_core.cli import render
+from zoo_core.cli import verdict
 from zoo_core.errors import ZooError
 from zoo_core.validation.report import Check, Report
 
@@ -16,12 +17,11 @@ Points = Sequence[tuple[int, float]]
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.25rem; overflow-wrap: anywhere } h2 { font-size: 1.05rem; margin-top: 2rem }
-.pass { color: #116329 } .fail { color: #b42318 } svg { width: 100% } svg text { font-size: 12px }
+.pass { color: #116329 } .fail { color: #b42318 } svg { width: 100%; height: auto }
 td, th { padding: .1rem 1rem .1rem 0; text-align: left; overflow-wrap: anywhere }
 pre { background: #f3f4f6; padding: .6rem; white-space: pre-wrap; overflow-wrap: anywhere }
 """
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#555555")
-_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 960, 300, 70, 16, 44
+_METADATA = ("Creator", "Date", "Format", "Type")  # or the picture names other sites
 _SMALLEST = 1e-5  # of the limit; smaller errors, and zeros, sit on the axis
 
 
@@ -46,8 +46,9 @@ def _page(report: Report) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width">',
         f"<title>zoo: {escape(report.model)}</title><style>{_STYLE}</style>",
-        f'<h1 class="{report.verdict}">{escape(render.verdict(report))}</h1>',
-        _table(render.facts(report)),
+        f'<h1 class="{report.verdict}">{escape(verdict.verdict(report))}</h1>',
+        *(f"<p>{escape(warning)}</p>" for warning in report.warnings),
+        _table(verdict.facts(report)),
     ]
     failure = report.first_failure
     if report.replay:
@@ -56,75 +57,68 @@ def _page(report: Report) -> str:
     by_layer: dict[str, list[tuple[int, float]]] = defaultdict(list)
     for check in judged:
         if check.layer is not None:
-            by_layer[f"{check.stage}: {check.metric}"].append((check.layer, _share(check)))
+            by_layer[f"{_stage(check)}: {check.metric}"].append((check.layer, _share(check)))
     if by_layer:
-        parts += ["<h2>Worst error in each layer</h2>", _plot(by_layer, "layer", radius=4)]
+        parts += ["<h2>Worst error in each layer</h2>", _plot(by_layer, "layer", size=36)]
     if judged:
         shown = failure if failure in judged and failure else max(judged, key=_share)
-        place = shown.stage if shown.layer is None else f"layer {shown.layer}, {shown.stage}"
+        place = _stage(shown) if shown.layer is None else f"layer {shown.layer}, {_stage(shown)}"
         parts += [f"<h2>Error by token: {escape(place)}, {escape(shown.metric)}</h2>"]
-        parts += [_plot(_by_sequence(report, shown), "position", radius=1.8)]
+        parts += [_plot(_by_sequence(shown), "position", size=8)]
     if failure and failure.kernels:
         parts += ["<h2>Kernels of the first wrong stage</h2>", _table(failure.kernels.items())]
-    rows = ([str(cell) for cell in render.check_row(check)] for check in report.checks)
-    return "\n".join(
-        [*parts, "<h2>Every check</h2>", _table(rows, render.CHECK_HEADINGS), "</html>"]
-    )
+    if coverage := report.coverage:
+        parts += [f"<h2>{verdict.coverage_summary(coverage)}</h2>"]
+        if coverage.uncovered:
+            missed = map(verdict.uncovered_row, coverage.uncovered)
+            parts += [_table(missed, verdict.UNCOVERED_HEADINGS)]
+    rows = ([str(cell) for cell in verdict.check_row(check)] for check in report.checks)
+    parts += ["<h2>Every check</h2>", _table(rows, verdict.CHECK_HEADINGS), "</html>"]
+    return "\n".join(parts)
+
+
+def _stage(check: Check) -> str:
+    return f"{check.stage} of the {check.twin} twin" if check.twin else check.stage
 
 
 def _share(check: Check) -> float:
     return check.error / (check.limit or 1)
 
 
-def _by_sequence(report: Report, check: Check) -> dict[str, Points]:
-    series: dict[str, Points] = {}
+def _by_sequence(check: Check) -> dict[str, Points]:
+    """The longest sequences have a colour each, as has the one that the check names."""
+    named = {*sorted(range(len(check._lengths)), key=lambda n: -check._lengths[n])[:4]}
+    series: dict[str, list[tuple[int, float]]] = defaultdict(list)
     errors = iter(check._row_errors)
-    for number, length in enumerate(report.inputs.prompt_lengths):
-        positions = range(length + report.inputs.decode_steps)
-        points = [
-            (p, error / (check.limit or 1)) for p, error in zip(positions, errors, strict=False)
-        ]
-        series[f"sequence {number}"] = points
-    return {name: points for name, points in series.items() if points}
+    for number, length in enumerate(check._lengths):
+        name = f"sequence {number}" if number in {*named, check.sequence} else "the others"
+        for position, error in zip(range(length), errors, strict=False):
+            series[name].append((position, error / (check.limit or 1)))
+    return dict(series)
 
 
 def _table(rows: Iterable[Sequence[str]], headings: Sequence[str] = ()) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
-        wrong = ' class="fail"' * ("FAIL" in cells)
+        wrong = ' class="fail"' if "FAIL" in cells else ""
         return f"<tr{wrong}>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
     return f"<table>{line('th', headings)}{''.join(line('td', row) for row in rows)}</table>"
 
 
-def _plot(series: Mapping[str, Points], axis: str, radius: float) -> str:
-    """Errors as multiples of their limits, on a log scale. NaN and Inf sit on the top edge."""
-    every = [point for points in series.values() for point in points]
-    finite = [math.log10(max(y, _SMALLEST)) for _, y in every if math.isfinite(y)]
-    low, high = math.floor(min([*finite, -1])), math.ceil(max([*finite, 0]) + 0.3)
-    last = max(1, *(x for x, _ in every))
+def _plot(series: Mapping[str, Points], axis: str, size: float) -> str:
+    """Errors as multiples of their limits, on a log scale. NaN and Inf sit above all the rest."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
 
-    def across(x: float) -> str:
-        return f"{_LEFT + 12 + (_WIDTH - _LEFT - 36) * x / last:.1f}"
-
-    def down(share: float) -> str:
-        decade = math.log10(max(share, _SMALLEST)) if math.isfinite(share) else high
-        return f"{_TOP + (_HEIGHT - _TOP - _BOTTOM) * (high - decade) / (high - low):.1f}"
-
-    marks = []
-    for decade in range(low, high + 1):
-        y, colour = down(10.0**decade), "#d0d5dd" if decade else "#b42318"
-        label = f"{10.0**decade:g}&times;" if decade else "limit"
-        marks.append(f'<path d="M{_LEFT} {y}H{_WIDTH}" stroke="{colour}"/>')
-        marks.append(f'<text x="{_LEFT - 6}" y="{y}" dy="4" text-anchor="end">{label}</text>')
-    stride = next(m * 10**e for e in range(9) for m in (1, 2, 5) if last / (m * 10**e) <= 12)
-    labels = [(x, _HEIGHT - 24, x) for x in range(0, last + 1, stride)]
-    for x, y_label, text in [*labels, (last / 2, _HEIGHT - 6, axis)]:
-        marks.append(f'<text x="{across(x)}" y="{y_label}" text-anchor="middle">{text}</text>')
-    legend = []
-    for number, (name, points) in enumerate(series.items()):
-        colour = _COLOURS[number % len(_COLOURS)]
-        legend.append(f'<nobr><span style="color:{colour}">&#9679;</span> {escape(name)}</nobr>')
-        dots = (f'<circle cx="{across(x)}" cy="{down(y)}" r="{radius}"/>' for x, y in points)
-        marks.append(f'<g fill="{colour}" opacity=".85">{"".join(dots)}</g>')
-    picture = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="error by {axis}">'
-    return f"<p>{' &emsp; '.join(legend)}</p>{picture}{''.join(marks)}</svg>"
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    axes = figure.add_subplot(xlabel=axis, ylabel="error over its limit", yscale="log")
+    top = 3 * max(1, *(y for points in series.values() for _, y in points if math.isfinite(y)), 1)
+    for name, points in series.items():
+        heights = [max(y, _SMALLEST) if math.isfinite(y) else top for _, y in points]
+        axes.scatter([x for x, _ in points], heights, size, label=name.replace("$", r"\$"))
+    axes.axhline(1, color="#b42318", linewidth=1)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    figure.legend(loc="outside right upper", frameon=False, fontsize="small")
+    figure.savefig(picture := io.StringIO(), format="svg", metadata=dict.fromkeys(_METADATA))
+    svg = picture.getvalue()
+    return svg[svg.index("<svg") :]

@@ -2,13 +2,13 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Option
 
 import zoo_core
-from zoo_core.cli import options, render, terminal
+from zoo_core.cli import options, render, terminal, verdict
 from zoo_core.errors import ZooError
 
 _VALIDATE, _GENERATE, _COMPILE = "Validate", "Generate", "Compile"
@@ -23,6 +23,7 @@ _MODE_OPTIONS = {
         "prompt_len",
         "decode_steps",
         "only",
+        "twin",
         "save_data",
         "golden_data",
         "report",
@@ -53,6 +54,9 @@ def run(
     ] = None,
     only: Annotated[
         str | None, _option(_VALIDATE, "Just one stage, such as 3:mlp.", metavar="LAYER:STAGE")
+    ] = None,
+    twin: Annotated[
+        Literal["logic", "precision"] | None, _option(_VALIDATE, "Just this run of the thin twin.")
     ] = None,
     save_data: Annotated[
         Path | None, _option(_VALIDATE, "Store the inputs and reference outputs.", metavar="DIR")
@@ -120,11 +124,12 @@ def run(
                 decode_steps=decode_steps,
                 seed=seed or 0,
                 only=only,
+                twin=twin,
                 save_data=save_data,
                 golden_data=golden_data,
                 **where,
             )
-        terminal.print_json(result.to_json()) if json else render.report(result)
+        terminal.print_json(result.to_json()) if json else verdict.show(result)
         if report:
             write_page(result, report)
         raise typer.Exit(0 if result.verdict == "pass" else 1)

@@ -13,14 +13,14 @@ from rich.text import Text
 
 from zoo_core.host import progress
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _NUMBER = re.compile(r"[-+\d.,e%]*( ?(x|s|[kMGT]?B))?|inf")
 _PIPED_WIDTH = 200
 
 
-def printable(text: str) -> str:
-    """Control characters are shown, not obeyed."""
-    shown = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+def printable(text: str, obeyed: str = "\t") -> str:
+    """Control characters are shown, not obeyed, so that no name can start a line of its own."""
+    shown = _CONTROL.sub(lambda c: c[0] if c[0] in obeyed else ascii(c[0])[1:-1], text)
     encoding = sys.stdout.encoding or "utf-8"
     return shown.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -35,7 +35,7 @@ def say(text: str = "", style: str = "") -> None:
 
 
 def stream(text: str) -> None:
-    print(printable(text), end="", flush=True)
+    print(printable(text, obeyed="\t\n"), end="", flush=True)
 
 
 def warn(text: str) -> None:
@@ -43,7 +43,9 @@ def warn(text: str) -> None:
 
 
 def error(text: str) -> None:
-    _console(stderr=True).print(Text.assemble(("error: ", "red"), printable(text)), soft_wrap=True)
+    """A message of several lines keeps them, indented."""
+    lines = "\n  ".join(printable(line.removeprefix("  ")) for line in text.split("\n"))
+    _console(stderr=True).print(Text.assemble(("error: ", "red"), lines), soft_wrap=True)
 
 
 def print_json(value: object) -> None:

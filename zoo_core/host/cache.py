@@ -33,12 +33,12 @@ def scratch_dir() -> Iterator[Path]:
     """For large temporary files, which must not go to a /tmp that is held in memory."""
     root = cache_dir("scratch")
     _sweep(root)
-    with tempfile.TemporaryDirectory(dir=root) as folder, _locked(Path(folder), fcntl.LOCK_SH):
+    with tempfile.TemporaryDirectory(dir=root) as folder, locked(Path(folder), fcntl.LOCK_SH):
         yield Path(folder)
 
 
 @contextmanager
-def _locked(folder: Path, mode: int) -> Iterator[None]:
+def locked(folder: Path, mode: int) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, mode)
@@ -52,5 +52,5 @@ def _sweep(root: Path) -> None:
     for folder in root.iterdir():
         with suppress(OSError):
             if time.time() - folder.stat().st_mtime > _SETTLED_SECONDS:
-                with _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                with locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
                     shutil.rmtree(folder)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +36,8 @@ class Conditions:
     feed: Feed | None = None
     honoured: bool = False
     """Set once a model has run under them. A reference written from scratch ignores them."""
+    config: Any = None
+    """Set to transformers' config of the first model that is built under them."""
 
 
 _current: ContextVar[Conditions] = ContextVar("zoo_reference_conditions")

@@ -24,8 +24,10 @@ def streamed_model(
     """
     from transformers.pytorch_utils import Conv1D
 
-    dtype = torch.promote_types(conditions.current().dtype, torch.float32)
+    run = conditions.current()
+    dtype = torch.promote_types(run.dtype, torch.float32)
     model = _empty_model(tensors.config, dtype)
+    run.config = run.config or model.config
     del decoder_layers(model)[layers:]
     names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()

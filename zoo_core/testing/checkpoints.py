@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from zoo_core.ascend.platforms import Emu
 from zoo_core.discovery.registry import Registry
 from zoo_core.runtime.build import Build
+from zoo_core.runtime.checkpoint.files import read_json
 from zoo_core.runtime.checkpoint.synthetic import write_synthetic
 from zoo_core.runtime.network import Network
 
@@ -24,3 +27,24 @@ def synthetic_checkpoint(
     folder.mkdir(parents=True, exist_ok=True)
     write_synthetic(folder, config, network.layout, 0, network.config.fp8_block)
     return folder
+
+
+def plain_logits(folder: Path, tokens: list[int], stand_in: Any) -> torch.Tensor | None:
+    """By transformers' own loader. `stand_in` is the config for a model_type that it lacks."""
+    from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+
+    known = read_json(folder / "config.json")["model_type"] in CONFIG_MAPPING
+    if not known and stand_in is None:
+        return None
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=None if known else stand_in,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
+    )
+    model, loading = loaded
+    assert not loading["missing_keys"], f"from_pretrained finds no {loading['missing_keys']}"
+    with torch.no_grad():
+        logits: torch.Tensor = model(torch.tensor([tokens])).logits[0]
+    return logits

@@ -20,12 +20,13 @@ from zoo_core.errors import ZooError
 from zoo_core.plugin.step import PAGE_SIZE, Chunk, random_tokens
 from zoo_core.profiling.compiling import compile_model
 from zoo_core.profiling.launches import dry_network
+from zoo_core.reference.conditions import Conditions, under
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.engine.executor import Executor
 from zoo_core.runtime.network import Network
 from zoo_core.runtime.source import resolve
 from zoo_core.testing.calls import assert_sound, captured_calls, first_chunks
-from zoo_core.testing.checkpoints import synthetic_checkpoint
+from zoo_core.testing.checkpoints import plain_logits, synthetic_checkpoint
 
 _PAST_A_PAGE = PAGE_SIZE + 6
 _TWO_PAGES = 2 * PAGE_SIZE
@@ -117,6 +118,26 @@ class Conformance:
     @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
     def test_it_agrees_with_its_reference(self, dtype: str) -> None:
         self._assert_validates(dtype)
+
+    def test_its_logic_holds_on_its_twin(self) -> None:
+        """With harsh values, at every edge of a page, a tile and a batch."""
+        options: dict[str, Any] = {"plugin": self.plugin, "speculative": self.speculative}
+        report = validate(self._checkpoint(), None, self._platform, twin="logic", **options)
+        assert report.verdict == "pass", report.first_failure
+
+    def test_its_reference_equals_from_pretrained(self) -> None:
+        """Streaming changes how transformers gets its weights, and must change nothing else."""
+        network, folder = self._network("float32", "emu"), self._checkpoint()
+        (tokens,) = random_tokens([_PAST_A_PAGE], network.config.vocab_size, seed=0)
+        arguments = {"layers": len(network.layers), "next_tokens": None, "int8": False}
+        with under(run := Conditions()):
+            streamed = network.plugin.call(
+                "reference_forward", folder=folder, sequences=[tokens], **arguments
+            )
+        plain = plain_logits(folder, tokens, run.config)
+        if plain is None:
+            pytest.skip("transformers has no such model_type, and the reference uses no stand-in")
+        torch.testing.assert_close(streamed.logits, plain, atol=1e-4, rtol=1e-4)
 
     def test_it_agrees_with_its_reference_in_w8a8(self) -> None:
         self._skip_without("w8a8")

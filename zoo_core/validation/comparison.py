@@ -1,9 +1,10 @@
 """Run our side a layer at a time, and judge each stage against the reference."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -11,269 +12,299 @@ from torch import Tensor
 from zoo_core.ascend.graph.call import Call
 from zoo_core.errors import KernelError, ZooError
 from zoo_core.host import progress
-from zoo_core.plugin.layout import Checkpoint, Part
-from zoo_core.plugin.runner import Stage
-from zoo_core.plugin.step import Step, Tensors
+from zoo_core.plugin.layout import Part
+from zoo_core.plugin.step import Step
 from zoo_core.reference import Reference, StageReference
 from zoo_core.runtime.launcher import Observer
-from zoo_core.runtime.network import Network
-from zoo_core.validation import metrics
+from zoo_core.validation import logits, metrics, twin
+from zoo_core.validation.coverage.tracker import Tracker
+from zoo_core.validation.judge import Judge, Measure, Target
+from zoo_core.validation.noise import Noise
 from zoo_core.validation.report import Check
 from zoo_core.validation.selections import SelectionJudge
-from zoo_core.validation.setup import Target
-from zoo_core.validation.workload import Workload
+from zoo_core.validation.stages import StageTallies, Tally
+from zoo_core.validation.trial import Trial
+from zoo_core.validation.workload import PlannedStep
 
 _HEAD_ROWS = 133  # a tall tile and a ragged one, then a launch as short as a decode step
+_SHORT_LAUNCH = 3
+_DRAFT = "draft "
 
 
 class Comparison(Observer):
-    """Every stage runs twice: alone on the reference's input, and in a chain on our own."""
+    """Each stage runs alone, on the reference's input. The model itself also runs as a chain, in
+    which each stage is fed our own output, to give its logits from end to end.
+    """
 
-    def __init__(
-        self,
-        network: Network,
-        checkpoint: Checkpoint,
-        workload: Workload,
-        reference: Reference,
-        only: Target | None,
-        trained: bool,
-    ) -> None:
-        self.only = only
-        self.trained = trained
-        self._launched: dict[str, str] = {}
-        self.checks = True
-        self._on_selection: Callable[[str, Tensor], None] = lambda name, indices: None
+    checks = True
+
+    def __init__(self, trial: Trial, reference: Reference, noise: Noise, tracker: Tracker) -> None:
+        self._trial, self._network, self._reference = trial, trial.network, reference
+        self._tracker = tracker
+        self._judge = Judge(trial.workload, noise, trial.twin)
+        spec = self._network.spec
+        self._exact = spec.dtype == torch.float32 and not spec.int8
+        self._steps = {
+            draft: [(self._network.step(s.chunks), s) for s in trial.workload.steps(draft=draft)]
+            for draft in {False, spec.drafting}
+        }
+        # The model's weights are held a part at a time. A twin is small enough to keep whole.
+        self._held: dict[Part, dict[str, Tensor]] = {}
+        self._layer = lru_cache(maxsize=None if trial.twin else 1)(self._read_layer)
+        self._in_full = twin.layers_of_a_new_kind(self._network)  # the rest skip any long work
+        self.target = Target(None, "embedding")
+        self._choices: SelectionJudge | None = None
+        self._rows = torch.empty(0)
         self._branches: list[Tensor] = []
-        self.network = network
-        self.checkpoint = checkpoint
-        self.workload = workload
-        self.reference = reference
-        self.steps = [(network.step(step.chunks), step.rows) for step in workload.steps]
-        self._exact = network.spec.dtype == torch.float32 and not network.spec.int8
-        self.layer: int | None = None
-        self.stage = "embedding"
 
-    @property
-    def _precision(self) -> torch.dtype:
-        """The coarsest type that the current stage rounds to."""
-        spec = self.network.spec
-        return torch.int8 if spec.int8 and self.layer is not None else spec.dtype
+    def launching(self, name: str, call: Call) -> None:
+        self._judge.kernels[name] = call.signature.source
+        self._tracker.launched(name, call)
 
     def selected(self, name: str, indices: Tensor) -> None:
-        self._on_selection(name, indices)
+        if self._choices:
+            self._choices.see(self._rows, name, indices)
 
     def added(self, branch: Tensor) -> None:
         self._branches.append(branch)
 
-    def launching(self, name: str, call: Call) -> None:
-        self._launched[name] = call.signature.source
-
-    def _enter(self, layer: int | None, stage: str) -> None:
-        self.layer, self.stage, self._launched = layer, stage, {}
-
     def run(self) -> list[Check]:
-        with self.network.launch.observed_by(self):
-            return self._run()
-
-    def _run(self) -> list[Check]:
-        checks = []
-        try:
-            for check in self._one_stage(self.only) if self.only else self._checks():
-                checks.append(check)  # noqa: PERF402  (those before a fault are kept)
-        except KernelError as error:
-            fault = replace(self._judge("kernel fault", torch.empty(0), 0.0), detail=str(error))
-            checks.append(self._with_token(fault))
+        only, checks = self._trial.only, []
+        with self._network.launch.observed_by(self):
+            try:
+                for check in self._alone(only) if only else self._everything():
+                    checks.append(check)  # noqa: PERF402  (those before a fault are kept)
+            except KernelError as error:
+                checks.append(self._fault(error))
         return checks
 
-    def _with_token(self, fault: Check) -> Check:
+    def fails(self, target: Target) -> bool:
+        """Check one stage, and stop at the first step that shows it to be wrong."""
+        with self._network.launch.observed_by(self):
+            try:
+                return not all(check.passed for check in self._alone(target, hasty=True))
+            except KernelError:
+                return True
+
+    def _fault(self, error: KernelError) -> Check:
         """A fault stops at a line. Run on without the checks, to see which token it spoils."""
-        if fault.layer is None:
-            return fault
-        self.checks = False
-        with suppress(KernelError):
-            for check in self._one_stage(Target(fault.layer, fault.stage)):
-                if not check.passed:
-                    return replace(check, detail=fault.detail, kernels=fault.kernels)
+        fault = self._judge(self.target, Measure("kernel fault", 0.0), torch.empty(0), str(error))
+        if fault.layer is not None:
+            self.checks = False
+            with suppress(KernelError):
+                for check in self._alone(self.target):
+                    if not check.passed:
+                        return replace(check, detail=fault.detail, kernels=fault.kernels)
         return fault
 
-    def _checks(self) -> Iterator[Check]:
-        reference, runner = self.reference, self.network.runner
-        weights = self.network.weights(self.checkpoint, "embedding")
-        chained = self._over_steps(lambda step, _: runner.embed(weights, step))
-        weights.clear()
-        chained = yield from self._stack_checks(reference, 0, chained)
-        # The gate's limits are for BF16's rounding of a whole, trained model's logits.
-        whole = len(reference.layers) == len(self.network.layers)
-        gated = self.trained and whole and not self.network.spec.int8
-        yield from self._head_checks(reference, "head", chained, gated)
-        if self.network.draft_layer is not None:
-            yield from self._draft_checks(self.network.draft_layer)
+    def _everything(self) -> Iterator[Check]:
+        network = self._network
+        yield from self._stack("", range(len(self._reference.layers)))
+        if network.draft_layer is not None:
+            yield from self._stack(_DRAFT, range(network.draft_layer, network.draft_layer + 1))
 
-    def _one_stage(self, target: Target) -> Iterator[Check]:
-        """On the reference's input, so nothing before it needs to run."""
-        network, reference, work, index = self.network, self.reference, self.workload, target.layer
-        if target.layer == network.draft_layer and reference.draft:
-            self.steps = [(network.step(s.chunks), s.rows) for s in work.draft_steps()]
-            reference, index = reference.draft, 0
-        given = [*reference.layers[index - 1].values()][-1].output if index else reference.embedding
-        for name, expected in reference.layers[index].items():
-            if name == target.stage:
-                self._enter(target.layer, name)
-                weights = network.weights(self.checkpoint, target.layer)
-                caches = network.new_caches(target.layer, work.pages, work.slots)
-                stage = network.stages(target.layer)[name]
-                yield from self._check_stage(stage, given, expected, weights, caches)
-            given = expected.output
+    def _stack(self, prefix: str, layers: range) -> Iterator[Check]:
+        chaining = not self._trial.twin
+        first = Target(layers[0], "draft input") if prefix else Target(None, "embedding")
+        check, chained = self._first_stream(first)
+        yield check
+        for layer in layers:
+            progress.status(f"Checking layer {layer + 1} of {layers.stop}")
+            work = self._trial.workload
+            caches = self._network.new_caches(layer, work.pages, work.slots) if chaining else {}
+            for stage in self._network.stages(layer):
+                yield from self._alone(Target(layer, stage))
+                if chaining:
+                    chained = self._chain(Target(layer, stage), chained, caches)
+        progress.status("Checking the LM head")
+        yield from self._alone(Target(None, f"{prefix}head"))
+        ours = self._head(prefix, chained) if chaining else None
+        yield from self._alone(Target(None, f"{prefix}pick"))
+        if ours is not None:
+            yield from self._end_to_end(prefix, ours)
 
-    def _draft_checks(self, layer: int) -> Iterator[Check]:
-        network, reference, hidden = self.network, self.reference.draft, self.reference.final_stream
-        if reference is None:
+    def _alone(self, target: Target, hasty: bool = False) -> Iterator[Check]:
+        prefix = _DRAFT if target.stage.startswith(_DRAFT) else ""
+        if target in (Target(None, "embedding"), Target(self._network.draft_layer, "draft input")):
+            yield self._first_stream(target)[0]
+        elif target.layer is not None:
+            yield from self._stage(target, hasty)
+        elif target.stage.endswith("head"):
+            yield from self._head_alone(target, prefix)
+        else:
+            yield self._pick(target, prefix)
+
+    def _enter(self, target: Target) -> None:
+        self.target, self._judge.kernels, self._choices = target, {}, None
+
+    def _weights(self, part: Part) -> dict[str, Tensor]:
+        if part not in self._held:
+            if not self._trial.twin:
+                self._held.clear()
+            self._held[part] = self._network.weights(self._trial.checkpoint, part)
+        return self._held[part]
+
+    def _side(self, reference: Reference, draft: object) -> Reference:
+        if draft and reference.draft is None:
             raise ZooError("the plugin's reference does not run the MTP layer")
-        self.steps = [(network.step(s.chunks), s.rows) for s in self.workload.draft_steps()]
-        self._enter(layer, "draft input")
-        weights = network.weights(self.checkpoint, "draft")
+        return reference.draft if draft and reference.draft else reference
 
-        def join(step: Step, rows: Tensor) -> Tensor:
-            return network.runner.draft_input(network.platform.place(hidden[rows]), weights, step)
+    def _is_draft(self, layer: int | None) -> bool:
+        return layer is not None and layer == self._network.draft_layer
 
-        chained = yield from self._stack_checks(reference, layer, self._over_steps(join))
-        yield from self._head_checks(reference, "draft_head", chained, gated=False)
-
-    def _stack_checks(
-        self, reference: Reference, first: int, chained: Tensor
-    ) -> Generator[Check, None, Tensor]:
-        """From the input of layer `first` to the last layer's output, which is returned."""
-        expected, work = reference.embedding, self.workload
-        yield self._judge_rows(chained, expected)
-        for layer, references in enumerate(reference.layers, start=first):
-            progress.status(f"Checking layer {layer + 1} of {first + len(reference.layers)}")
-            stages = self.network.stages(layer)
-            if list(stages) != list(references):
-                raise ZooError(
-                    f"layer {layer} has the stages {list(stages)} in the runner, "
-                    f"but {list(references)} in the reference"
-                )
-            weights = self.network.weights(self.checkpoint, layer)
-            caches = [self.network.new_caches(layer, work.pages, work.slots) for _ in range(2)]
-            for name, stage in stages.items():
-                self._enter(layer, name)
-                given, expected = expected, references[name].output
-                yield from self._check_stage(stage, given, references[name], weights, caches[0])
-                # In FP32 a flipped near-tie would fail the logits; in BF16 the chain runs free.
-                steered = references[name].selections if self._exact else {}
-                judge = SelectionJudge(steered, self._precision, adopt_all=False)
-                chained = self._run_stage(stage, chained, weights, caches[1], judge)
-            del weights, caches
-        return chained
-
-    def _check_stage(
-        self,
-        stage: Stage,
-        given: Tensor,
-        expected: StageReference,
-        weights: Tensors,
-        caches: Tensors,
-    ) -> Iterator[Check]:
-        judge = SelectionJudge(expected.selections, self._precision, adopt_all=True)
-        branches = self._branches = []
-        alone = self._run_stage(stage, given, weights, caches, judge)
-        for name, gaps in judge.gaps.items():
-            yield self._judge(f"choice of {name}", gaps, judge.limit(name))
-        if expected.added is not None:
-            if len(branches) != len(self.steps):
-                raise KernelError("the runner must call launch.added once a step")
-            added = self._over_steps(lambda step, rows: branches.pop(0))
-            yield replace(
-                self._judge_rows(added, expected.added), metric="relative L2 before mixing"
+    def _read_layer(self, layer: int) -> dict[str, tuple[Tensor, StageReference]]:
+        """Each stage's input, and what the reference made of it."""
+        draft = self._is_draft(layer)
+        reference, index = self._side(self._reference, draft), 0 if draft else layer
+        stages, ours = reference.layers[index], list(self._network.stages(layer))
+        if ours != list(stages):
+            raise ZooError(
+                f"layer {layer} has the stages {ours} in the runner, "
+                f"but {list(stages)} in the reference"
             )
-        # Judged on what the stage adds: the residual stream would hide an error.
-        yield self._judge_rows(alone - given, expected.output - given)
+        return {name: (reference.input_of(index, name), stages[name]) for name in stages}
+
+    def _precision(self, target: Target) -> torch.dtype:
+        """The coarsest type that the stage rounds to."""
+        spec = self._network.spec
+        return torch.int8 if spec.int8 and target.layer is not None else spec.dtype
+
+    def _limit(self, target: Target) -> float:
+        if self._trial.twin == "logic":
+            return metrics.LOGIC_LIMIT
+        return metrics.stage_limit(target.stage, self._precision(target), self._trial.trained)
+
+    def _outputs(
+        self, draft: bool, run: Callable[[Step, Tensor], Tensor]
+    ) -> Iterator[tuple[PlannedStep, Tensor]]:
+        for step, planned in self._steps[draft]:
+            self._rows, self._branches = planned.reference_rows, []
+            yield planned, run(step, planned.reference_rows).cpu()
+
+    def _joined(self, outputs: Iterator[tuple[PlannedStep, Tensor]]) -> Tensor:
+        steps, pieces = zip(*outputs, strict=True)
+        return torch.cat(pieces)[torch.cat([step.rows for step in steps]).argsort()]
+
+    def _first_stream(self, target: Target) -> tuple[Check, Tensor]:
+        """The embedding, or the MTP layer's input."""
+        self._enter(target)
+        runner, draft = self._network.runner, target.layer is not None
+        weights = self._weights("draft" if draft else "embedding")
+        hidden = self._reference.final_stream if draft else torch.empty(0)
+
+        def run(step: Step, rows: Tensor) -> Tensor:
+            if draft:
+                return runner.draft_input(self._network.platform.place(hidden[rows]), weights, step)
+            return runner.embed(weights, step)
+
+        expected = self._side(self._reference, draft).embedding
+        measure = Measure("relative L2", self._limit(target))
+        tally = Tally(measure, torch.zeros(len(self._trial.workload.tokens)))
+        outputs = list(self._outputs(draft, run))
+        for step, output in outputs:
+            tally.compare(step, output, expected[step.reference_rows])
+        if not expected.any():
+            tally = Tally(measure, torch.empty(0), metrics.ALL_ZERO)
+        return self._judge(target, measure, tally.errors, tally.detail), self._joined(iter(outputs))
 
     def _run_stage(
-        self, stage: Stage, hidden: Tensor, weights: Tensors, caches: Tensors, judge: SelectionJudge
-    ) -> Tensor:
-        def run(step: Step, rows: Tensor) -> Tensor:
-            self._on_selection = partial(judge.see, rows)
-            return stage(self.network.platform.place(hidden[rows]), weights, caches, step)
+        self, target: Target, given: Tensor, caches: dict[str, Tensor]
+    ) -> Iterator[tuple[PlannedStep, Tensor]]:
+        assert target.layer is not None
+        stage, weights = (
+            self._network.stages(target.layer)[target.stage],
+            self._weights(target.layer),
+        )
+        place = self._network.platform.place
+        return self._outputs(
+            self._is_draft(target.layer),
+            lambda step, rows: stage(place(given[rows]), weights, caches, step),
+        )
 
-        return self._over_steps(run)
+    def _stage(self, target: Target, hasty: bool) -> Iterator[Check]:
+        assert target.layer is not None
+        self._enter(target)
+        work, draft = self._trial.workload, self._is_draft(target.layer)
+        given, expected = self._layer(target.layer)[target.stage]
+        index = 0 if draft else target.layer
+        self._choices = SelectionJudge(expected.selections, self._precision(target), adopt_all=True)
+        rows = len(work.tokens) if target.layer in self._in_full else work.short_rows
+        tallies = StageTallies(
+            expected,
+            given,
+            lambda rerun: self._side(rerun, draft).layers[index][target.stage],
+            self._limit(target),
+            self._choices,
+            rows,
+        )
+        caches = self._network.new_caches(target.layer, work.pages, work.slots)
 
-    def _over_steps(self, run: Callable[[Step, Tensor], Tensor]) -> Tensor:
-        """Run every step in order, and put the rows back in the reference's order."""
-        result = None
-        for step, rows in self.steps:
-            output = run(step, rows).cpu()
-            if result is None:
-                result = output.new_full((len(self.workload.tokens), *output.shape[1:]), torch.nan)
-            result[rows] = output
-        assert result is not None
-        return result
+        def checks() -> Iterator[Check]:
+            return (self._judge(target, t.measure, t.errors, t.detail) for t in tallies)
 
-    def _head_checks(
-        self, reference: Reference, part: Part, chained: Tensor, gated: bool
-    ) -> Iterator[Check]:
-        progress.status("Checking the LM head")
-        runner, place = self.network.runner, self.network.platform.place
-        head = partial(runner.logits, weights=self.network.weights(self.checkpoint, part))
-        given, expected = reference.final_stream, reference.logits
-        prefix = "" if part == "head" else "draft "
-        self._enter(None, f"{prefix}head")
-        # The head costs as much as several layers, and the chain below runs it on every row.
-        launches = torch.split(given[:_HEAD_ROWS], _HEAD_ROWS - 3)
-        alone = torch.cat([head(place(rows)).cpu() for rows in launches])
-        yield self._judge_rows(alone, expected[:_HEAD_ROWS])
-        logits = head(place(chained)).cpu()
-        self._enter(None, f"{prefix}pick")
-        picked = runner.pick(place(expected), expected.shape[1]).cpu().flatten()
-        yield self._judge("logit behind the best", metrics.regret(expected, picked), 0.0)
-        self._enter(None, f"{prefix}logits")
-        if self._exact:
-            errors = metrics.largest_difference(logits, expected)
-            yield self._judge("largest difference", errors, metrics.FP32_LOGIT_LIMIT)
-        else:
-            for check in self._logit_gate(logits, expected):
-                yield check if gated else replace(check, limit=None)
+        steps = sum(int(step.rows[0]) < rows for _, step in self._steps[draft])
+        for step, output in islice(self._run_stage(target, given, caches), steps):
+            tallies.add(step, output, self._branches)
+            if hasty and tallies.past_a_fixed_limit(step) and not all(c.passed for c in checks()):
+                break
+        self._tracker.chose(expected.selections, self._judge.kernels)
+        yield from checks()
 
-    def _logit_gate(self, logits: Tensor, expected: Tensor) -> Iterator[Check]:
-        regret = metrics.regret(expected, logits.argmax(1))
-        yield self._judge("top token's regret", regret, metrics.TOP_TOKEN_REGRET_LIMIT)
-        differences = metrics.top_logprob_differences(logits, expected)
-        ranked = differences.flatten().sort().values
-        for name, value, limit in (
-            ("mean", ranked.mean(), metrics.MEAN_LOGPROB_LIMIT),
-            ("p99", ranked[(len(ranked) * 99 - 1) // 100], metrics.P99_LOGPROB_LIMIT),
-        ):
-            check = self._judge(f"top-8 logprob difference, {name}", differences.amax(1), limit)
-            yield replace(check, error=float(value))
+    def _chain(self, target: Target, hidden: Tensor, caches: dict[str, Tensor]) -> Tensor:
+        assert target.layer is not None
+        # In FP32 a flipped near-tie would fail the logits; in BF16 the chain runs free.
+        steered = self._layer(target.layer)[target.stage][1].selections if self._exact else {}
+        self._choices = SelectionJudge(steered, self._precision(target), adopt_all=False)
+        return self._joined(self._run_stage(target, hidden, caches))
 
-    def _judge_rows(self, ours: Tensor, expected: Tensor) -> Check:
+    def _head(self, prefix: str, hidden: Tensor) -> Tensor:
+        weights = self._weights("draft_head" if prefix else "head")
+        return self._network.runner.logits(self._network.platform.place(hidden), weights).cpu()
+
+    def _head_alone(self, target: Target, prefix: str) -> Iterator[Check]:
+        """At the published widths it costs as much as several layers, so it gets few rows."""
+        self._enter(target)
+        reference, rows = self._side(self._reference, prefix), self._trial.workload.reference_rows
+        rows = rows if self._trial.twin else rows[:_HEAD_ROWS]
+        launches = reference.input_of(None, "head")[rows].tensor_split([-_SHORT_LAUNCH])
+        ours = torch.cat([self._head(prefix, hidden) for hidden in launches if len(hidden)])
+        expected = reference.logits[rows]
         if ours.shape != expected.shape:
             raise KernelError(f"the output is {list(ours.shape)}, not {list(expected.shape)}")
-        limit = metrics.stage_limit(self.stage, self._precision, self.trained)
-        check = self._judge("relative L2", metrics.relative_l2(ours, expected), limit)
-        if not expected.isfinite().all():
-            return replace(check, detail="the reference has NaN or Inf")
-        if not ours.isfinite().all():
-            return replace(check, detail="the output has NaN or Inf, or a part was never written")
         if not expected.any():
-            return replace(check, rows=0, detail="the reference is all zero, which proves nothing")
-        return check
+            yield self._judge(target, Measure("relative L2", 0.0), torch.empty(0), metrics.ALL_ZERO)
+            return
+        for measure, errors in logits.head_measures(
+            ours, expected, lambda r: self._side(r, prefix).logits[rows], self._limit(target)
+        ):
+            detail = None if errors.isfinite().all() else metrics.why_not_finite(ours, expected)
+            yield self._judge(target, measure, errors, detail)
 
-    def _judge(self, metric: str, errors: Tensor, limit: float) -> Check:
-        sequence = position = None
-        if len(errors):
-            wrong = (~(errors <= limit)).nonzero().flatten().tolist() or [int(errors.argmax())]
-            tokens = (self.workload.tokens[row] for row in wrong)
-            sequence, position = min(tokens, key=lambda token: token[1])
-        return Check(
-            layer=self.layer,
-            stage=self.stage,
-            metric=metric,
-            error=float(errors.max()) if len(errors) else torch.inf,
-            limit=limit,
-            rows=len(errors),
-            sequence=sequence,
-            position=position,
-            kernels=dict(self._launched),
-            _row_errors=errors.tolist(),
-        )
+    def _pick(self, target: Target, prefix: str) -> Check:
+        """Each half of the rows has its own number of candidates; the last row is picked alone."""
+        self._enter(target)
+        rows = self._trial.workload.reference_rows[: None if self._trial.twin else _HEAD_ROWS]
+        expected, errors = self._side(self._reference, prefix).logits[rows], []
+        vocabulary = expected.shape[1]
+        launches = expected.tensor_split([len(rows) // 2, len(rows) - 1])
+        for own, spare in zip(launches, (0, _SHORT_LAUNCH, 0), strict=True):
+            if len(own):
+                candidates = max(1, vocabulary - spare)
+                scores = logits.with_best_ids_at_the_ends(own, candidates)
+                picked = self._network.runner.pick(self._network.platform.place(scores), candidates)
+                errors.append(metrics.regret(scores[:, :candidates], picked.cpu().flatten()))
+        return self._judge(target, Measure("logit behind the best", 0.0), torch.cat(errors))
+
+    def _end_to_end(self, prefix: str, ours: Tensor) -> Iterator[Check]:
+        self._enter(target := Target(None, f"{prefix}logits"))
+        # The gate's limits are for BF16's rounding of a whole, trained model's logits.
+        whole = len(self._reference.layers) == len(self._network.layers)
+        gated = self._trial.trained and whole and not prefix and not self._network.spec.int8
+        of = partial(self._logits_of, prefix)
+        for measure, errors in logits.end_to_end_measures(
+            ours, of(self._reference), of, exact=self._exact, gated=gated
+        ):
+            yield self._judge(target, measure, errors)
+
+    def _logits_of(self, prefix: str, reference: Reference) -> Tensor:
+        return self._side(reference, prefix).logits

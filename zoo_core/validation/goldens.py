@@ -8,22 +8,21 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from zoo_core.errors import ZooError, first_line
 from zoo_core.host import progress
-from zoo_core.reference import Reference, Selection, StageReference
-from zoo_core.reference.activations import OnDemand
+from zoo_core.reference import Reference
 from zoo_core.runtime.checkpoint.files import check_present, read_json
 from zoo_core.runtime.checkpoint.shards import read_headers
-from zoo_core.validation.setup import Prepared
+from zoo_core.validation import provenance, stored
+from zoo_core.validation.trial import Trial
 
 FORMAT, FORMAT_VERSION = "zoo-goldens", 1
 _MANIFEST = "manifest.json"
@@ -42,19 +41,19 @@ def _digest_of_json(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def fingerprint(run: Prepared) -> dict[str, Any]:
-    """All that the reference's outputs depend on. It holds no path or time, so it can travel."""
+def _fingerprint(trial: Trial, decode_steps: int) -> dict[str, Any]:
+    """The data that the reference's outputs depend on. It has no path or time, so it can travel."""
     progress.status("Hashing the weights")
-    work = run.workload
+    texts, spec = trial.workload.texts, trial.network.spec
     return {
-        "weights": _digest_of(*sorted({h.file for h in read_headers(run.folder).values()})),
-        "config": _digest_of_json(dict(run.network.spec.config)),
-        "layers": run.layers,
-        "speculative": run.network.spec.drafting,
-        "W8A8": run.network.spec.int8,
-        "prompt lengths": work.prompt_lengths,
-        "decode steps": work.decode_steps,
-        "input tokens": _digest_of_json(work.sequences),
+        "weights": _digest_of(*sorted({h.file for h in read_headers(trial.folder).values()})),
+        "config": _digest_of_json(dict(spec.config)),
+        "layers": trial.layers,
+        "speculative": spec.drafting,
+        "W8A8": spec.int8,
+        "prompt lengths": [len(text) - decode_steps for text in texts],
+        "decode steps": decode_steps,
+        "input tokens": _digest_of_json(texts),
     }
 
 
@@ -71,12 +70,8 @@ def check_destination(folder: Path) -> None:
         raise ZooError(f"{folder} holds other files, such as {others[0]}: save to a new folder")
 
 
-def save(
-    folder: Path,
-    identity: Mapping[str, Any],
-    sequences: Sequence[Sequence[int]],
-    reference: Reference,
-) -> None:
+def save(folder: Path, trial: Trial, decode_steps: int, reference: Reference) -> None:
+    identity, sequences = _fingerprint(trial, decode_steps), trial.workload.texts
     progress.status("Saving the reference's outputs")
     folder = folder.resolve()
     try:
@@ -91,8 +86,8 @@ def save(
                 "format_version": FORMAT_VERSION,
                 "transformers": version("transformers"),
                 "fingerprint": identity,
-                "main": _save_model(new, "main", reference),
-                "draft": _save_model(new, "draft", reference.draft) if reference.draft else None,
+                "reference": _reference_digest(trial),
+                **stored.write(new, reference),
                 "files": {path.name: _digest_of(path) for path in sorted(new.iterdir())},
             }
             (new / _MANIFEST).write_text(json.dumps(manifest, indent=2))
@@ -102,27 +97,6 @@ def save(
             new.rename(folder)
     except (OSError, SafetensorError) as error:
         raise ZooError(f"cannot save data in {folder}: {first_line(error)}") from error
-
-
-def _save_model(folder: Path, name: str, reference: Reference) -> list[list[dict[str, Any]]]:
-    """Returns each layer's stages in order, with their selections."""
-    ends = {"embedding": reference.embedding, "logits": reference.logits}
-    save_file(ends, folder / f"{name}.safetensors")
-    described = []
-    for number, stages in enumerate(reference.layers):
-        tensors, layer = {}, []
-        for stage, expected in stages.items():
-            tensors[f"{stage}.output"] = expected.output
-            if expected.added is not None:
-                tensors[f"{stage}.added"] = expected.added
-            for choice, selection in expected.selections.items():
-                tensors[f"{stage}.{choice}.chosen"] = selection.chosen
-                tensors[f"{stage}.{choice}.scores"] = selection.scores
-            roundings = {choice: s.roundings for choice, s in expected.selections.items()}
-            layer.append({"stage": stage, "selections": roundings})
-        save_file(tensors, folder / f"{name}-{number}.safetensors")
-        described.append(layer)
-    return described
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
@@ -140,8 +114,8 @@ def _manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def load(folder: Path, identity: Mapping[str, Any]) -> Reference:
-    manifest = _manifest(folder)
+def load(folder: Path, trial: Trial, decode_steps: int) -> Reference:
+    manifest, identity = _manifest(folder), _fingerprint(trial, decode_steps)
     saved = manifest["fingerprint"]
     changed = [
         key if isinstance(value, str) else f"{key} ({saved.get(key)} then, {value} now)"
@@ -155,31 +129,22 @@ def load(folder: Path, identity: Mapping[str, Any]) -> Reference:
         check_present(path)
         if _digest_of(path) != digest:
             raise ZooError(f"{path} is damaged: it does not match the manifest's hash")
-    draft = _load_model(folder, "draft", manifest["draft"], None) if manifest.get("draft") else None
     if len(manifest["main"]) != identity["layers"]:
         raise ZooError(f"{folder / _MANIFEST} is damaged: it does not list every layer")
-    return _load_model(folder, "main", manifest["main"], draft)
+    return stored.read(folder, manifest)
 
 
-def _load_model(
-    folder: Path, name: str, described: list[list[dict[str, Any]]], draft: Reference | None
-) -> Reference:
-    def layer(number: int) -> dict[str, StageReference]:
-        tensors = load_file(folder / f"{name}-{number}.safetensors")
+def doubts(folder: Path, trial: Trial) -> list[str]:
+    """The goldens still replay after the code that made them changed, but the user must know."""
+    manifest, found = _manifest(folder), []
+    if (then := manifest.get("transformers")) != (now := version("transformers")):
+        found.append(f"The goldens were saved with transformers {then}, and this is {now}.")
+    if "reference" not in manifest:
+        found.append("The goldens do not record the plugin's reference, which may have changed.")
+    elif manifest["reference"] != _reference_digest(trial):
+        found.append("The plugin's reference has changed since the goldens were saved.")
+    return [f"{doubt} Save them again to be sure." for doubt in found]
 
-        def stage(stage: str, selections: dict[str, int]) -> StageReference:
-            choices = {
-                choice: Selection(
-                    chosen=tensors[f"{stage}.{choice}.chosen"],
-                    scores=tensors[f"{stage}.{choice}.scores"],
-                    roundings=roundings,
-                )
-                for choice, roundings in selections.items()
-            }
-            output, added = tensors[f"{stage}.output"], tensors.get(f"{stage}.added")
-            return StageReference(output=output, added=added, selections=choices)
 
-        return {entry["stage"]: stage(**entry) for entry in described[number]}
-
-    ends = load_file(folder / f"{name}.safetensors")
-    return Reference(layers=OnDemand(len(described), layer), draft=draft, **ends)
+def _reference_digest(trial: Trial) -> str:
+    return provenance.digest_of_sources(provenance.reference_files(trial.network.plugin))

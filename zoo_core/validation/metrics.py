@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-FP32_LOGIT_LIMIT = 1e-3
+FP32_LOGIT_LIMIT = 2e-4
 TOP_TOKEN_REGRET_LIMIT = 0.20
 MEAN_LOGPROB_LIMIT = 0.06
 P99_LOGPROB_LIMIT = 0.20
+LOGIC_LIMIT = 2e-4
+ALL_ZERO = "the reference is all zero, which proves nothing"
 _TOP_TOKENS = 8
 
 
@@ -36,7 +38,19 @@ def relative_l2(ours: Tensor, reference: Tensor) -> Tensor:
 
 
 def largest_difference(ours: Tensor, reference: Tensor) -> Tensor:
-    return _infinite_where_not_finite((ours - reference).abs_().amax(1), ours, reference)
+    """Relative to the row's largest magnitude."""
+    distance = (ours - reference).abs_().amax(1)
+    largest = torch.maximum(reference.amax(1), -reference.amin(1))
+    errors = torch.where(distance == 0, 0.0, distance / largest)
+    return _infinite_where_not_finite(errors, ours, reference)
+
+
+def why_not_finite(ours: Tensor, reference: Tensor) -> str | None:
+    if not reference.isfinite().all():
+        return "the reference has NaN or Inf"
+    if not ours.isfinite().all():
+        return "the output has NaN or Inf, or a part was never written"
+    return None
 
 
 def regret(logits: Tensor, chosen: Tensor) -> Tensor:

@@ -7,9 +7,13 @@ from typing import Any, Literal
 
 FORMAT_VERSION = 1
 
+TwinRun = Literal["logic", "precision"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Check:
+    """One measure of one stage, over all the tokens."""
+
     layer: int | None
     """Counted from 0. None before the first layer and after the last."""
     stage: str
@@ -25,7 +29,17 @@ class Check:
     detail: str | None = None
     kernels: dict[str, str] = field(default_factory=dict)
     """Those that the stage launched, each with its file and line."""
+    token_error: float | None = None
+    """The error of that token."""
+    failed_rows: int = 0
+    noise: float | None = None
+    """transformers' own worst error. It is measured only where the fixed limit was passed."""
+    looks_like: Literal["rounding", "logic"] | None = None
+    """For a failure, what its size beside the noise suggests."""
+    twin: TwinRun | None = None
+    """The run of the thin twin that made this check, or None for the model itself."""
     _row_errors: Sequence[float] = field(default=(), repr=False, compare=False)
+    _lengths: Sequence[int] = field(default=(), repr=False, compare=False)
 
     @property
     def passed(self) -> bool:
@@ -33,9 +47,9 @@ class Check:
         return self.rows > 0 and math.isfinite(self.error) and within
 
     def to_json(self) -> dict[str, Any]:
-        error = self.error if math.isfinite(self.error) else None
         fields = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return {**fields, "error": error, "passed": self.passed}
+        infinite = (n for n, v in fields.items() if isinstance(v, float) and not math.isfinite(v))
+        return {**fields, **dict.fromkeys(infinite), "passed": self.passed}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +63,8 @@ class Reduction:
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
+    """What the model itself was fed."""
+
     kind: Literal["text", "random ids"]
     prompt_lengths: list[int]
     decode_steps: int
@@ -56,7 +72,40 @@ class Inputs:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Twin:
+    """One run of the model's thin twin."""
+
+    run: TwinRun
+    reductions: list[Reduction]
+    sequences: int
+    longest: int
+    tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Uncovered:
+    """Something that a kernel can do, and did not do in this validation."""
+
+    kernel: str
+    source: str
+    what: str
+    why: str | None = None
+    """Why even the default run does not reach it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coverage:
+    """How much of what the kernels can do was exercised."""
+
+    covered: int
+    total: int
+    uncovered: list[Uncovered]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
+    """What `zoo_core.validate` returns."""
+
     model: str
     plugin: str
     platform: str
@@ -75,6 +124,11 @@ class Report:
     """Where the reference's outputs were replayed from, if transformers did not run."""
     replay: str | None = None
     """After a failure, the command that runs just that stage again."""
+    twins: list[Twin] = field(default_factory=list)
+    coverage: Coverage | None = None
+    """None on a platform other than `emu`, where ops cannot be watched."""
+    warnings: list[str] = field(default_factory=list)
+    """Reasons to trust the verdict less."""
 
     @property
     def first_failure(self) -> Check | None:

@@ -3,34 +3,30 @@
 import platform as host
 import shlex
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
 from zoo_core.ascend.platforms import Platform
-from zoo_core.errors import ZooError
-from zoo_core.host import progress
 from zoo_core.plugin.config import flattened
-from zoo_core.reference import Reference
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.checkpoint.hub import Repository
 from zoo_core.runtime.source import Source
-from zoo_core.validation import goldens
-from zoo_core.validation.comparison import Comparison
+from zoo_core.validation import goldens, twin
 from zoo_core.validation.report import Check, Inputs, Reduction, Report
-from zoo_core.validation.setup import DEPTH, Prepared, Settings, prepared
-
-_REPLAYED = ("layers", "batch", "prompt_len", "decode_steps", "seed")
+from zoo_core.validation.setup import Settings, Sizes
+from zoo_core.validation.validation import Validation
+from zoo_core.validation.workload import ragged_lengths
 
 
 def run_validation(source: Source, platform: Platform, settings: Settings) -> Report:
     if settings.save_data:
         goldens.check_destination(settings.save_data)
-    with prepared(source, platform, settings) as run:
-        network, layers, work = run.network, run.layers, run.workload
-        reference = _reference(run, settings)
-        checks = Comparison(network, run.checkpoint, work, reference, run.only, run.trained).run()
+    validation = Validation(source, platform, settings)
+    validation.run()
     published = flattened(source.named.config if source.named else source.config)
+    used = twin.with_depth(flattened(validation.network.spec.config), validation.layers)
+    sizes = validation.sizes
     report = Report(
         model=source.name,
         plugin=source.plugin.distribution,
@@ -39,52 +35,29 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
         quantization=settings.build.quantization,
         tensor_parallel_size=settings.build.tensor_parallel_size,
         weights=str(source.weights or "synthetic"),
-        reductions=_reductions(
-            published, {**flattened(network.spec.config), DEPTH: layers}, source
-        ),
+        reductions=_reductions(published, used, source),
         inputs=Inputs(
-            kind="text" if run.trained else "random ids",
-            prompt_lengths=work.prompt_lengths,
-            decode_steps=work.decode_steps,
+            kind="text" if validation.trained else "random ids",
+            prompt_lengths=[] if settings.twin else ragged_lengths(sizes.batch, sizes.prompt_len),
+            decode_steps=0 if settings.twin else sizes.decode_steps,
             seed=settings.seed,
         ),
         versions=_versions(source),
-        checks=checks,
+        checks=validation.checks,
         only=settings.only,
         golden_data=str(settings.golden_data) if settings.golden_data else None,
+        twins=validation.twins,
+        coverage=validation.coverage(),
+        warnings=validation.warnings,
     )
-    failure = report.first_failure
-    return (
-        replace(report, replay=_replay(source, platform, settings, failure)) if failure else report
-    )
+    if failure := report.first_failure:
+        return replace(report, replay=_replay(source, platform, settings, sizes, failure))
+    return report
 
 
-def _reference(run: Prepared, settings: Settings) -> Reference:
-    if settings.golden_data:
-        return goldens.load(settings.golden_data, goldens.fingerprint(run))
-    layers, drafting = run.layers, run.network.spec.drafting
-    if run.only and run.only.layer < layers and not settings.save_data:
-        layers, drafting = run.only.layer + 1, False
-    progress.status("Starting transformers")
-    reference: Reference = run.network.plugin.call(
-        "reference_forward",
-        folder=run.folder,
-        sequences=run.workload.sequences,
-        layers=layers,
-        next_tokens=run.workload.next_tokens if drafting else None,
-        int8=run.network.spec.int8,
-    )
-    if len(reference.layers) != layers:
-        raise ZooError(f"the reference ran {len(reference.layers)} layers, not {layers}")
-    if settings.save_data:
-        goldens.save(
-            settings.save_data, goldens.fingerprint(run), run.workload.sequences, reference
-        )
-    return reference
-
-
-def _replay(source: Source, platform: Platform, settings: Settings, failure: Check) -> str:
-    in_a_layer = failure.layer is not None and failure.stage != "draft input"
+def _replay(
+    source: Source, platform: Platform, settings: Settings, sizes: Sizes, failure: Check
+) -> str:
     weights = source.weights.name if isinstance(source.weights, Repository) else source.weights
     options = {
         "weights": weights if source.named else None,
@@ -93,10 +66,16 @@ def _replay(source: Source, platform: Platform, settings: Settings, failure: Che
         "device": platform.device.index,
         "plugin": source.plugin.distribution if source.plugin_chosen else None,
         **{k: v for k, v in vars(settings.build).items() if v != getattr(Build, k)},
-        **{name: getattr(settings, name) for name in _REPLAYED},
-        "golden_data": settings.golden_data or settings.save_data,
-        "only": f"{failure.layer}:{failure.stage}" if in_a_layer else None,
+        "seed": settings.seed,
     }
+    if failure.twin:
+        options["twin"] = failure.twin
+    elif failure.metric != "hardware rule":  # only the default run looks at every specialisation
+        golden_data = settings.golden_data or settings.save_data
+        options |= {"layers": settings.layers, **asdict(sizes), "golden_data": golden_data}
+    in_a_layer = failure.layer is not None and failure.stage != "draft input"
+    if in_a_layer and failure.metric != "hardware rule":
+        options["only"] = f"{failure.layer}:{failure.stage}"
     flags = [f"--{k.replace('_', '-')}={v}" for k, v in options.items() if v is not None]
     model = f"./{source.name}" if source.name.startswith("-") else source.name
     return shlex.join(["zoo", "run", model, "--validate", *flags])

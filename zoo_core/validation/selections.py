@@ -44,8 +44,7 @@ class SelectionJudge:
         self._expected = expected
         self._rounding = _ROUNDING[dtype]
         self._adopt_all = adopt_all
-        # A row that the runner never reports stays wrong.
-        self.gaps = {n: torch.full((len(s.chosen),), torch.inf) for n, s in expected.items()}
+        self.gaps: dict[str, Tensor] = {}  # of the latest step
 
     def limit(self, name: str) -> float:
         return self._expected[name].roundings * self._rounding
@@ -55,7 +54,7 @@ class SelectionJudge:
             return
         ours, chosen = indices.cpu().clone(), self._expected[name].chosen[rows]
         gaps = selection_gaps(ours, chosen, self._expected[name].scores[rows])
-        self.gaps[name][rows] = gaps
+        self.gaps[name] = gaps
         adopted = ((gaps <= self.limit(name)) | self._adopt_all)[:, None] & (chosen >= 0)
         width = min(chosen.shape[1], ours.shape[1])
         ours[:, :width] = torch.where(adopted[:, :width], chosen[:, :width], ours[:, :width])

@@ -1,98 +1,190 @@
 """Settle and check everything about a validation before either side runs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from zoo_core.ascend.platforms import Platform
 from zoo_core.errors import ZooError
 from zoo_core.host.arguments import checked_seed, whole_number
 from zoo_core.host.cache import scratch_dir
+from zoo_core.host.kept import kept
 from zoo_core.plugin.config import flattened
-from zoo_core.plugin.layout import Checkpoint
+from zoo_core.plugin.layout import Layout
 from zoo_core.plugin.step import random_tokens
 from zoo_core.runtime.build import Build
-from zoo_core.runtime.checkpoint.synthetic import write_synthetic
+from zoo_core.runtime.checkpoint.synthetic import SYNTHETIC_VERSION, write_synthetic
 from zoo_core.runtime.checkpoint.tokenizer import Tokenizer, has_tokenizer
 from zoo_core.runtime.network import Network
 from zoo_core.runtime.parallel import new_network
 from zoo_core.runtime.source import Source
-from zoo_core.validation import workload
+from zoo_core.validation import twin, workload
+from zoo_core.validation.edges import LAST_CHUNK, edge_workload
+from zoo_core.validation.judge import Target
 from zoo_core.validation.needs import require_room
+from zoo_core.validation.report import TwinRun
+from zoo_core.validation.survey import SHORTEST_REACH, Survey
+from zoo_core.validation.trial import Trial
 
-DEPTH = "num_hidden_layers"
+
+@dataclass(frozen=True)
+class Sizes:
+    batch: int
+    prompt_len: int
+    decode_steps: int
+
+
+# The prompt passes attention's first tile of keys, so that its softmax is carried.
+USUAL_SIZES = Sizes(3, 520, 4)
+# Enough for synthetic weights at the published widths, where the twin does the long work.
+SHORT_SIZES = Sizes(2, 36, 1)
+_TWIN_SHARD_TENSORS = 32  # a shard's header is read again for each of its tensors
 
 
 @dataclass(frozen=True)
 class Settings:
+    """A validation's options, as the user gave them."""
+
     build: Build
-    layers: int | None
-    batch: int | None
-    prompt_len: int | None
-    decode_steps: int | None
-    seed: int
+    layers: int | None = None
+    batch: int | None = None
+    prompt_len: int | None = None
+    decode_steps: int | None = None
+    seed: int = 0
     only: str | None = None
     save_data: Path | None = None
     golden_data: Path | None = None
+    twin: str | None = None
 
     def __post_init__(self) -> None:
+        checked_seed(self.seed)
         if self.save_data and self.golden_data:
             raise ZooError("--save-data runs the reference and --golden-data replaces it: give one")
+        if self.twin not in (None, "logic", "precision"):
+            raise ZooError(f"unknown twin run {self.twin!r}: choose logic or precision")
+        if self.twin and (given := self._given(besides="only")):
+            raise ZooError(f"the twin chooses its own sizes and data, so --twin takes no {given}")
+
+    @property
+    def is_default(self) -> bool:
+        """Whether the choice of what to run is ours, so that it must cover everything."""
+        return not (self._given() or self.twin)
+
+    def _given(self, besides: str = "") -> str | None:
+        names = (
+            "layers",
+            "batch",
+            "prompt_len",
+            "decode_steps",
+            "only",
+            "save_data",
+            "golden_data",
+        )
+        given = (name for name in names if name != besides and getattr(self, name) is not None)
+        return next((f"--{name.replace('_', '-')}" for name in given), None)
 
 
-@dataclass(frozen=True)
-class Target:
-    layer: int
-    stage: str
+def depth_checked(source: Source, model: Network, settings: Settings) -> tuple[Network, int]:
+    """The network to validate, and how many of its layers. A listed name's is reduced."""
+    depth = len(model.layers)
+    layers = depth if settings.layers is None else whole_number("layers", settings.layers, 1, depth)
+    if source.weights is not None or not source.named:
+        return model, layers
+    reduced = {**flattened(source.config), **source.named.reductions}
+    reduced = twin.with_depth(reduced, settings.layers or twin.depth_of(reduced) or layers)
+    network = new_network(source.plugin, reduced, settings.build, model.platform)
+    return network, len(network.layers)
 
 
-@dataclass(frozen=True)
-class Prepared:
-    """Everything that is settled, and checked, before either side runs."""
+def chosen_sizes(settings: Settings, usual: Sizes, context_limit: int) -> Sizes:
+    def chosen(name: str, default: int, least: int, most: int | None = None) -> int:
+        value = getattr(settings, name)
+        return default if value is None else whole_number(name, value, least, most)
 
-    network: Network
-    layers: int
-    folder: Path
-    checkpoint: Checkpoint
-    trained: bool
-    workload: workload.Workload
-    only: Target | None
+    batch = chosen("batch", usual.batch, 1, 2**16)
+    steps = chosen("decode_steps", usual.decode_steps, 0)
+    longest = chosen("prompt_len", max(1, min(usual.prompt_len, context_limit - steps)), 1)
+    if longest + steps > context_limit:
+        raise ZooError(
+            f"a prompt of {longest} tokens and {steps} decode steps "
+            f"pass the model's context limit of {context_limit}"
+        )
+    return Sizes(batch, longest, steps)
 
 
 @contextmanager
-def prepared(source: Source, platform: Platform, settings: Settings) -> Iterator[Prepared]:
-    seed = checked_seed(settings.seed)
-    network = new_network(source.plugin, source.config, settings.build, platform)
-    depth = len(network.layers)
-    layers = depth if settings.layers is None else whole_number("layers", settings.layers, 1, depth)
-    if source.weights is None and source.named:
-        reduced = {**flattened(source.config), **source.named.reductions}
-        layers = reduced[DEPTH] if settings.layers is None else layers
-        network = new_network(source.plugin, _with_depth(reduced, layers), settings.build, platform)
-    lengths, decode_steps = _lengths(settings, network.config.context_limit)
-    only = None if settings.only is None else _target(settings.only, network, layers)
+def model_trial(
+    source: Source, network: Network, layers: int, sizes: Sizes, settings: Settings
+) -> Iterator[Trial]:
+    """The model itself, with the user's weights or with synthetic ones."""
+    lengths, only = _lengths(sizes), _target(settings.only, network, layers)
     require_room(network, layers, lengths)
-    with _weights(source, network, seed) as folder, closing(network):
+    with _weights(source, network, settings.seed) as (folder, key), closing(network):
         checkpoint = network.open(folder, streaming=True)
         trained, vocabulary = has_tokenizer(folder), network.config.vocab_size
-        sequences = (
-            workload.text_tokens(lengths, Tokenizer(folder), vocabulary, seed)
+        texts = (
+            workload.text_tokens(lengths, Tokenizer(folder), vocabulary, settings.seed)
             if trained
-            else random_tokens(lengths, vocabulary, seed)
+            else random_tokens(lengths, vocabulary, settings.seed)
         )
-        work = workload.Workload(sequences, decode_steps, seed)
-        yield Prepared(network, layers, folder, checkpoint, trained, work, only)
+        yield Trial(
+            network=network,
+            layers=layers,
+            folder=folder,
+            checkpoint=checkpoint,
+            workload=workload.prefill_then_decode(texts, sizes.decode_steps, settings.seed),
+            only=only,
+            trained=trained,
+            kept_as=key,
+        )
 
 
-def _with_depth(config: Mapping[str, Any], layers: int) -> dict[str, Any]:
-    """transformers wants its lists of each layer's type to be as long as the model is deep."""
-    per_layer = (key for key in config if key.endswith("layer_types") and config[key])
-    return {**config, **{key: config[key][:layers] for key in per_layer}, DEPTH: layers}
+def twin_network(source: Source, model: Network, run: TwinRun) -> Network:
+    """Logic is proved in FP32. A second layer shows what goes wrong only after the first."""
+    logic = run == "logic"
+    build = replace(model.build, dtype="float32", quantization=None) if logic else model.build
+    make = partial(new_network, model.plugin, build=build, platform=model.platform)
+    return twin.twin_network(source, model, make, least_layers=2 if logic else 1)
 
 
-def _target(text: str, network: Network, layers: int) -> Target:
+@contextmanager
+def twin_trial(
+    source: Source, network: Network, run: TwinRun, settings: Settings
+) -> Iterator[Trial]:
+    seed, config, layers = settings.seed, network.config, len(network.layers)
+    only = _target(settings.only, network, layers)
+    if run == "logic":
+        work = edge_workload(Survey(source, network).context_needed(), config.vocab_size, seed)
+    else:
+        usual = replace(USUAL_SIZES, prompt_len=SHORTEST_REACH + LAST_CHUNK)
+        sizes = chosen_sizes(Settings(settings.build), usual, config.context_limit)
+        texts = random_tokens(_lengths(sizes), config.vocab_size, seed)
+        work = workload.prefill_then_decode(texts, sizes.decode_steps, seed)
+    require_room(network, layers, [len(text) for text in work.texts])
+    layout = twin.harsh(network.layout) if run == "logic" else network.layout
+    drawn = _synthetic(network, layout, seed, _TWIN_SHARD_TENSORS, keep=source.weights is None)
+    with drawn as (folder, key), closing(network):
+        yield Trial(
+            network=network,
+            layers=layers,
+            folder=folder,
+            checkpoint=network.open(folder),
+            workload=work,
+            only=only,
+            twin=run,
+            kept_as=key,
+        )
+
+
+def _lengths(sizes: Sizes) -> list[int]:
+    prompts = workload.ragged_lengths(sizes.batch, sizes.prompt_len)
+    return [length + sizes.decode_steps for length in prompts]
+
+
+def _target(text: str | None, network: Network, layers: int) -> Target | None:
+    if text is None:
+        return None
     number, _, stage = text.partition(":")
     numbers = [*range(layers), *network.all_layers[len(network.layers) :]]
     if number not in map(str, numbers):
@@ -104,31 +196,35 @@ def _target(text: str, network: Network, layers: int) -> Target:
     return Target(int(number), stage)
 
 
-def _lengths(settings: Settings, context_limit: int) -> tuple[list[int], int]:
-    """Each sequence's whole length, and how many of its tokens are decoded."""
-
-    def chosen(name: str, value: int | None, default: int, least: int) -> int:
-        return default if value is None else whole_number(name, value, least)
-
-    batch = chosen("batch", settings.batch, workload.DEFAULT_BATCH, 1)
-    whole_number("batch", batch, 1, 2**16)
-    steps = chosen("decode_steps", settings.decode_steps, workload.DEFAULT_DECODE_STEPS, 0)
-    fitting = max(1, min(workload.DEFAULT_PROMPT_LEN, context_limit - steps))
-    longest = chosen("prompt_len", settings.prompt_len, fitting, 1)
-    if longest + steps > context_limit:
-        raise ZooError(
-            f"a prompt of {longest} tokens and {steps} decode steps "
-            f"pass the model's context limit of {context_limit}"
-        )
-    return [length + steps for length in workload.ragged_lengths(batch, longest)], steps
+@contextmanager
+def _weights(source: Source, network: Network, seed: int) -> Iterator[tuple[Path, object]]:
+    if source.weights is not None:
+        yield source.folder(), None
+    else:
+        with _synthetic(network, network.layout, seed, None, keep=True) as drawn:
+            yield drawn
 
 
 @contextmanager
-def _weights(source: Source, network: Network, seed: int) -> Iterator[Path]:
-    if source.weights is not None:
-        yield source.folder()
-        return
-    # On disk like any checkpoint, so that both sides' loaders are part of what is validated.
-    with scratch_dir() as folder:
-        write_synthetic(folder, network.spec.config, network.layout, seed, network.config.fp8_block)
-        yield folder
+def _synthetic(
+    network: Network, layout: Layout, seed: int, shard_tensors: int | None, *, keep: bool
+) -> Iterator[tuple[Path, object]]:
+    """On disk like any checkpoint, so that both sides' loaders are part of what is validated.
+
+    Yields the folder, and the key that it is kept under.
+    """
+    recipe = (
+        dict(network.spec.config),
+        dict(layout),
+        seed,
+        network.config.fp8_block,
+        shard_tensors,
+    )
+    if keep:
+        key = (SYNTHETIC_VERSION, *recipe)
+        with kept(key, lambda folder: write_synthetic(folder, *recipe)) as folder:
+            yield folder, key
+    else:
+        with scratch_dir() as folder:
+            write_synthetic(folder, *recipe)
+            yield folder, None

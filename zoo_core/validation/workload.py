@@ -12,9 +12,69 @@ from zoo_core.errors import ZooError
 from zoo_core.plugin.step import PAGE_SIZE, Chunk, pages_for
 from zoo_core.runtime.checkpoint.tokenizer import Tokenizer
 
-DEFAULT_BATCH = 3
-DEFAULT_PROMPT_LEN = 520  # past attention's first tile of keys, so that its softmax is carried
-DEFAULT_DECODE_STEPS = 4
+
+@dataclass(frozen=True)
+class Schedule:
+    """One sequence: the start of a text, of which step i runs positions cuts[i] to cuts[i + 1]."""
+
+    text: int
+    cuts: Sequence[int]
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    chunks: list[Chunk]
+    rows: torch.Tensor  # where its tokens are among all the sequences'
+    reference_rows: torch.Tensor  # and among all the texts'
+
+
+class Workload:
+    """The decoded tokens are given, so both sides see the same input.
+
+    The reference runs the texts. A model is causal, so many sequences can share one text.
+    """
+
+    def __init__(
+        self,
+        texts: list[list[int]],
+        schedules: Sequence[Schedule],
+        seed: int,
+        short: int | None = None,
+    ) -> None:
+        """The first `short` sequences are over before the others start."""
+        self.texts = texts
+        self.lengths = [schedule.cuts[-1] for schedule in schedules]
+        self.tokens = [(n, p) for n, length in enumerate(self.lengths) for p in range(length)]
+        self.short_rows = sum(self.lengths[:short])
+        self.slots = len(schedules) + 1
+        # Shuffled, and with page 0 left poisoned, so that a wrong page cannot hold the right data.
+        self.pages = 1 + sum(map(pages_for, self.lengths))
+        free = iter(random.Random(seed).sample(range(1, self.pages), self.pages - 1))
+        self._block_tables = [list(islice(free, pages_for(length))) for length in self.lengths]
+        self._schedules = schedules
+        starts = [0, *accumulate(map(len, texts))]
+        self.reference_rows = torch.tensor([starts[schedules[n].text] + p for n, p in self.tokens])
+        # The MTP layer's input. A text's last token has no next, so it gets the first.
+        self.next_tokens = [tokens[1:] + tokens[:1] for tokens in texts]
+
+    def steps(self, *, draft: bool = False) -> list[PlannedStep]:
+        texts, first_rows = (
+            self.next_tokens if draft else self.texts,
+            [0, *accumulate(self.lengths)],
+        )
+        steps = []
+        for index in range(max(len(schedule.cuts) for schedule in self._schedules) - 1):
+            chunks: list[Chunk] = []
+            rows: list[int] = []
+            for number, schedule in enumerate(self._schedules):
+                start, end = [*schedule.cuts[index : index + 2], 0, 0][:2]
+                if start < end:
+                    tokens, slot = texts[schedule.text][start:end], self.slots - 1 - number
+                    chunks.append(Chunk(tokens, start, self._block_tables[number], slot))
+                    rows += range(first_rows[number] + start, first_rows[number] + end)
+            if chunks:
+                steps.append(PlannedStep(chunks, torch.tensor(rows), self.reference_rows[rows]))
+        return steps
 
 
 def ragged_lengths(batch: int, longest: int) -> list[int]:
@@ -22,6 +82,14 @@ def ragged_lengths(batch: int, longest: int) -> list[int]:
     special = [longest, PAGE_SIZE - 2 if longest > PAGE_SIZE else longest * 2 // 3, 5]
     spread = (longest * index // batch for index in range(1, batch))
     return [max(1, min(length, longest)) for length in [*special, *spread][:batch]]
+
+
+def prefill_then_decode(texts: list[list[int]], decode_steps: int, seed: int) -> Workload:
+    """The first prompt comes in two chunks, so one step mixes a continued prefill with decodes."""
+    cuts = [[0, *range(len(text) - decode_steps, len(text) + 1)] for text in texts]
+    if split := cuts[0][1] * 2 // 5:
+        cuts[0].insert(1, split)
+    return Workload(texts, [Schedule(number, own) for number, own in enumerate(cuts)], seed)
 
 
 def text_tokens(
@@ -37,51 +105,3 @@ def text_tokens(
             raise ZooError(f"the tokenizer does not match the model's {vocabulary} token ids")
         sequences.append(list(islice(cycle(tokens), length)))
     return sequences
-
-
-@dataclass(frozen=True)
-class PlannedStep:
-    chunks: list[Chunk]
-    rows: torch.Tensor  # where its tokens are among all the sequences' rows
-
-
-class Workload:
-    """Teacher-forced: the decoded tokens are given, so both sides see the same input."""
-
-    def __init__(self, sequences: list[list[int]], decode_steps: int, seed: int) -> None:
-        self.sequences = sequences
-        self.decode_steps = decode_steps
-        self.prompt_lengths = [len(tokens) - decode_steps for tokens in sequences]
-        self.tokens = [(n, p) for n, tokens in enumerate(sequences) for p in range(len(tokens))]
-        # Shuffled, and with page 0 left poisoned, so that a wrong page cannot hold the right data.
-        self.pages = 1 + sum(pages_for(len(tokens)) for tokens in sequences)
-        free = iter(random.Random(seed).sample(range(1, self.pages), self.pages - 1))
-        self._block_tables = [list(islice(free, pages_for(len(tokens)))) for tokens in sequences]
-        self._first_rows = [0, *accumulate(map(len, sequences))]
-        self.slots = len(sequences) + 1
-        self.steps = self._plan(sequences)
-        # The MTP layer's input. A sequence's last token has no next, so it gets the first.
-        self.next_tokens = [tokens[1:] + tokens[:1] for tokens in sequences]
-
-    def draft_steps(self) -> list[PlannedStep]:
-        return self._plan(self.next_tokens)
-
-    def _plan(self, sequences: list[list[int]]) -> list[PlannedStep]:
-        edges = [
-            [0, *range(length, length + self.decode_steps + 1)] for length in self.prompt_lengths
-        ]
-        # The first prompt comes in two chunks, so one step mixes a continued prefill with decodes.
-        if split := self.prompt_lengths[0] * 2 // 5:
-            edges[0].insert(1, split)
-        steps = []
-        for index in range(len(edges[0]) - 1):
-            chunks: list[Chunk] = []
-            rows: list[int] = []
-            for number, own in enumerate(edges):
-                if index + 1 < len(own):
-                    start, end, first = own[index], own[index + 1], self._first_rows[number]
-                    tokens, slot = sequences[number][start:end], len(sequences) - number
-                    chunks.append(Chunk(tokens, start, self._block_tables[number], slot))
-                    rows += range(first + start, first + end)
-            steps.append(PlannedStep(chunks, torch.tensor(rows)))
-        return steps

@@ -21,6 +21,9 @@ from zoo_core.plugin.layout import Layout, Stored
 from zoo_core.runtime.checkpoint import quantized
 from zoo_core.runtime.checkpoint.shards import INDEX_FILE
 
+# Goldens hold a digest of these files, so a listed model must go on getting the same bytes.
+SYNTHETIC_VERSION = 1
+
 _SHARD_ELEMENTS = 2**28
 _DRAW_ELEMENTS = 2**16
 _FP8_STD = 100.0  # the largest quantile then stays below 448
@@ -35,11 +38,12 @@ def write_synthetic(
     layout: Layout,
     seed: int,
     fp8_block: tuple[int, int] | None = None,
+    shard_tensors: int | None = None,
 ) -> None:
     required = [stored for stored in layout.values() if not stored.optional]
     size = sum(math.prod(s.shape) * _BYTES[s.storage if fp8_block else "float"] for s in required)
     require_disk(int(size), folder, "writing synthetic weights")
-    shards = list(_shards(layout))
+    shards = list(_shards(layout, shard_tensors))
     files = [f"model-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)]
     weight_map: dict[str, str] = {}
 
@@ -55,19 +59,21 @@ def write_synthetic(
         (folder / "config.json").write_text(json.dumps(dict(config), indent=2))
         with ThreadPoolExecutor(_WRITERS) as pool:
             for number, _ in enumerate(pool.map(write, files, shards), start=1):
-                progress.status(f"Drawing synthetic weights: {number} of {len(shards)} shards done")
+                if not shard_tensors:  # small shards take no time
+                    progress.status(f"Drawing synthetic weights: shard {number} of {len(shards)}")
         (folder / INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     except (OSError, SafetensorError) as error:
         raise ZooError(f"cannot write weights to {folder}: {first_line(error)}") from error
 
 
-def _shards(layout: Layout) -> Iterator[list[str]]:
+def _shards(layout: Layout, most_tensors: int | None) -> Iterator[list[str]]:
     names: list[str] = []
     elements = 0
     for name, stored in layout.items():
         if stored.optional:
             continue
-        if names and elements + math.prod(stored.shape) > _SHARD_ELEMENTS:
+        full = len(names) == most_tensors or elements + math.prod(stored.shape) > _SHARD_ELEMENTS
+        if names and full:
             yield names
             names, elements = [], 0
         names.append(name)

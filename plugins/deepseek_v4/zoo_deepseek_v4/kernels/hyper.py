@@ -7,9 +7,17 @@ each, then the matrix that mixes the streams with each other.
 import pypto
 from pypto import DT_FP32, DYNAMIC
 
-from zoo_core.ops import Arguments, Op, op
 from zoo_core.ops.activations import sigmoid
-from zoo_core.ops.tiles import VECTOR_ROWS, Index, Tile, columns_of, rows_of, set_vector_tile
+from zoo_core.ops.tiles import (
+    VECTOR_ROWS,
+    Index,
+    Tile,
+    columns_of,
+    rows_of,
+    set_vector_tile,
+    tuned,
+)
+from zoo_core.plugin import Kernel
 from zoo_deepseek_v4.config import DeepseekV4Config
 
 _TILE_ELEMENTS = 4096  # each output keeps a tile of every stream alive
@@ -19,15 +27,12 @@ def _column(matrix: Tile, row: Index, column: Index) -> Tile:
     return columns_of(matrix, row, VECTOR_ROWS, column, 1)
 
 
-@op
-def hyper_mixes(config: DeepseekV4Config, count: int) -> Op:
-    """streams @ fn.T [tokens, count], streams, scale and base [1, count] -> mixes [tokens, count].
-
-    The streams' RMSNorm commutes with the product, so it is applied here.
-    """
+def hyper_mixes(config: DeepseekV4Config, count: int) -> Kernel:
+    """(streams @ fn.T, streams, scale, base) -> the mixes. The norm commutes with the product."""
     width, eps = config.hc_mult * config.hidden_size, config.rms_norm_eps
 
-    def emit(
+    @pypto.frontend.jit(**tuned())
+    def hyper_mixes(
         product: pypto.Tensor([DYNAMIC, count], DT_FP32),
         streams: pypto.Tensor([DYNAMIC, width], DT_FP32),
         scale: pypto.Tensor([1, count], DT_FP32),
@@ -42,15 +47,11 @@ def hyper_mixes(config: DeepseekV4Config, count: int) -> Op:
             size = pypto.sqrt(squares * (1.0 / width) + eps)
             out[row:, 0:] = rows_of(product, row, VECTOR_ROWS) / size * scale + base
 
-    def naive(a: Arguments) -> None:
-        a.out[:] = a.product / (a.streams.square().mean(1, True) + eps).sqrt() * a.scale + a.base
-
-    return Op(emit, naive)
+    return hyper_mixes
 
 
-@op
-def hyper_read(config: DeepseekV4Config, count: int) -> Op:
-    """Streams [tokens, hc_mult * width], mixes [tokens, count] -> one row [tokens, width]."""
+def hyper_read(config: DeepseekV4Config, count: int) -> Kernel:
+    """(streams, mixes) -> the one row that a block, or the head, takes as input."""
     streams_count, width, eps = config.hc_mult, config.hidden_size, config.hc_eps
 
     def collapsed(streams: Tile, mixes: Tile, row: Index) -> Tile:
@@ -61,7 +62,8 @@ def hyper_read(config: DeepseekV4Config, count: int) -> Op:
         ]
         return sum(terms[1:], terms[0])
 
-    def emit(
+    @pypto.frontend.jit(**tuned())
+    def hyper_read(
         streams: pypto.Tensor([DYNAMIC, streams_count * width], DT_FP32),
         mixes: pypto.Tensor([DYNAMIC, count], DT_FP32),
         out: pypto.Tensor([DYNAMIC, width], DT_FP32),
@@ -70,16 +72,11 @@ def hyper_read(config: DeepseekV4Config, count: int) -> Op:
             set_vector_tile([VECTOR_ROWS, width], _TILE_ELEMENTS)
             out[row:, 0:] = collapsed(streams, mixes, row)
 
-    def naive(a: Arguments) -> None:
-        weights = a.mixes[:, None, :streams_count].sigmoid() + eps
-        a.out[:] = (weights @ a.streams.view(-1, streams_count, width))[:, 0]
-
-    return Op(emit, naive)
+    return hyper_read
 
 
-@op
-def sinkhorn(config: DeepseekV4Config) -> Op:
-    """Mixes [tokens, 2 + count, count] -> the doubly stochastic matrix [tokens, count, count]."""
+def sinkhorn(config: DeepseekV4Config) -> Kernel:
+    """(mixes, as rows of one entry a stream) -> the mixing matrix, made doubly stochastic."""
     count, rounds, eps = config.hc_mult, config.hc_sinkhorn_iters, config.hc_eps
 
     def balanced(logits: Tile) -> Tile:
@@ -89,7 +86,8 @@ def sinkhorn(config: DeepseekV4Config) -> Op:
             matrix = matrix / (pypto.sum(matrix, axis, keepdim=True) + eps)
         return matrix
 
-    def emit(
+    @pypto.frontend.jit(**tuned())
+    def sinkhorn(
         mixes: pypto.Tensor([DYNAMIC, 2 + count, count], DT_FP32),
         out: pypto.Tensor([DYNAMIC, count, count], DT_FP32),
     ):
@@ -99,22 +97,15 @@ def sinkhorn(config: DeepseekV4Config) -> Op:
                 pypto.view(mixes, [VECTOR_ROWS, count, count], [row, 2, 0])
             )
 
-    def naive(a: Arguments) -> None:
-        a.out[:] = a.mixes[:, 2:].softmax(-1) + eps
-        for done in range(rounds):
-            if done:
-                a.out /= a.out.sum(2, True) + eps
-            a.out /= a.out.sum(1, True) + eps
-
-    return Op(emit, naive)
+    return sinkhorn
 
 
-@op
-def hyper_write(config: DeepseekV4Config) -> Op:
-    """A block's output [tokens, width], streams, mixes, mixing matrix -> the new streams."""
+def hyper_write(config: DeepseekV4Config) -> Kernel:
+    """(a block's output, streams, mixes, mixing matrix) -> the streams after the block."""
     count, width = config.hc_mult, config.hidden_size
 
-    def emit(
+    @pypto.frontend.jit(**tuned())
+    def hyper_write(
         branch: pypto.Tensor([DYNAMIC, width], DT_FP32),
         streams: pypto.Tensor([DYNAMIC, count * width], DT_FP32),
         mixes: pypto.Tensor([DYNAMIC, (2 + count) * count], DT_FP32),
@@ -131,9 +122,4 @@ def hyper_write(config: DeepseekV4Config) -> Op:
                     total = total + stream * _column(matrix, row, target + source * count)
                 out[row:, target * width :] = total
 
-    def naive(a: Arguments) -> None:
-        written = 2 * a.mixes[:, count : 2 * count, None].sigmoid() * a.branch[:, None]
-        mixed = a.matrix.view(-1, count, count).mT @ a.streams.view(-1, count, width)
-        a.out[:] = (written + mixed).flatten(1)
-
-    return Op(emit, naive)
+    return hyper_write

@@ -1,1 +1,0 @@
-"""Qwen3's own PyPTO code, and its tile choices."""

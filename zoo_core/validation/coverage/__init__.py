@@ -1,0 +1,1 @@
+"""Measure what a validation exercised, by the kernel's file and line."""

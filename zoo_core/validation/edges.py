@@ -1,0 +1,53 @@
+"""The logic run's workload: every size of chunk and batch at which kernels tend to go wrong."""
+
+from itertools import accumulate
+
+from zoo_core.plugin.step import PAGE_SIZE, random_tokens
+from zoo_core.validation.workload import Schedule, Workload
+
+LAST_CHUNK = 300  # tokens: three tiles of queries, which start off a page's edge
+
+_CROWD = 131  # more sequences than the tallest tile has rows
+_BATCHES = (_CROWD, 17, 16, 3)  # of the crowd's decode steps
+# Neighbours at any power of two apart get different texts, so a mixed-up cache shows.
+_CROWD_TEXTS = 5
+_CROWD_PROMPTS = (1, 2, 3, 4, 5, 1, 2)
+_CHUNKS = [
+    (1, 1, 2, 3, 8, 1, 1, 1, 14, 1, 31, 1, 1, 61, 2, 1, 2),
+    (15, 16, 17, 1, 63, 1, 1, 64, 65, 1),
+    (PAGE_SIZE - 1, 1, 1, 2),
+    (PAGE_SIZE, PAGE_SIZE + 1, 1),
+    (PAGE_SIZE + 1, 1, 1),
+]
+_BIG_CHUNKS = (1100, 1, 200, 1)  # past the sizes at which a step or an expert takes taller tiles
+_ENDING = (LAST_CHUNK - 11, 2, *[1] * 8)
+
+
+def edge_workload(context: int, vocabulary: int, seed: int) -> Workload:
+    """The short sequences come first, so that a replay meets most faults in its first steps."""
+    crowd = [
+        (_CROWD_PROMPTS[n % len(_CROWD_PROMPTS)], *(int(n < batch) for batch in _BATCHES))
+        for n in range(_CROWD)
+    ]
+    waiting = (0,) * len(_BATCHES)
+    short = [*crowd, *((0, *waiting, *sizes) for sizes in _CHUNKS)]
+    waiting = (0,) * max(map(len, short))
+    chunks = [*short, (*waiting, *_BIG_CHUNKS), (*waiting, *_page_by_page(context))]
+    texts = [n % _CROWD_TEXTS for n in range(len(short))] + [0, _CROWD_TEXTS]
+    schedules = [
+        Schedule(text, [min(cut, context) for cut in accumulate(sizes, initial=0)])
+        for text, sizes in zip(texts, chunks, strict=True)
+    ]
+    lengths = [
+        max(schedule.cuts[-1] for schedule in schedules if schedule.text == text)
+        for text in range(_CROWD_TEXTS + 1)
+    ]
+    return Workload(random_tokens(lengths, vocabulary, seed), schedules, seed, len(short))
+
+
+def _page_by_page(context: int) -> list[int]:
+    """Decode the last token of each page and the first of the next: any tile ends at one."""
+    pages = max(0, context - LAST_CHUNK) // PAGE_SIZE
+    sizes = [1, *[PAGE_SIZE - 2, 1, 1] * pages]
+    spare = context - sum(sizes) - sum(_ENDING)
+    return [*sizes, max(1, _ENDING[0] + spare), *_ENDING[1:]]

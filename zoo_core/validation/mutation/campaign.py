@@ -1,0 +1,109 @@
+"""Plant one fault after another, and replay the stages of the logic run that meet each."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import Any
+
+from zoo_core.ascend.emu import Emu
+from zoo_core.ascend.emu.liveness import pruned
+from zoo_core.ascend.emu.program import Program
+from zoo_core.ascend.graph.call import Call
+from zoo_core.ascend.graph.ir import Graph
+from zoo_core.ascend.graph.recording import trace
+from zoo_core.errors import ZooError
+from zoo_core.host import progress
+from zoo_core.host.arguments import whole_number
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.network import Network
+from zoo_core.runtime.source import Source
+from zoo_core.validation import setup, twin
+from zoo_core.validation.comparison import Comparison
+from zoo_core.validation.coverage.tracker import Tracker
+from zoo_core.validation.judge import Target
+from zoo_core.validation.mutation.faults import Fault, faults_in
+from zoo_core.validation.noise import Noise
+from zoo_core.validation.survey import SERVING, Survey
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Survivor:
+    kernel: str
+    source: str
+    change: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: str
+    seed: int
+    tried: int
+    caught: int
+    survivors: list[Survivor]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+
+class _MutableEmu(Emu):
+    """Runs a mutant in place of the graph that it was made from, and notes where graphs run."""
+
+    def __init__(self) -> None:
+        self.mutant: dict[Graph, Program] = {}
+        self.ran: dict[Graph, dict[Target, None]] = defaultdict(dict)
+        self.target: Callable[[], Target] | None = None
+
+    def run(self, call: Call, checks: bool = False) -> None:
+        graph = trace(call)
+        if self.target:
+            self.ran[graph][self.target()] = None
+        if graph in self.mutant:
+            self.mutant[graph].run(call.tensors)
+        else:
+            super().run(call, checks)
+
+
+def run_campaign(source: Source, build: Build, count: int, seed: int) -> Outcome:
+    whole_number("count", count, 1)
+    settings, emu = setup.Settings(build, seed=seed), _MutableEmu()
+    model = Network(source.plugin, source.config, build, emu)
+    network = setup.twin_network(source, model, "logic")
+    Survey(source, network).trace_ahead(SERVING)
+    with (
+        setup.twin_trial(source, network, "logic", settings) as trial,
+        trial.reference() as reference,
+        twin.small_arithmetic(),
+    ):
+        noise = Noise(trial.run_transformers, reference, network.spec.dtype)
+        comparison = Comparison(trial, reference, noise, Tracker())
+        emu.target = lambda: comparison.target
+        if wrong := next((check for check in comparison.run() if not check.passed), None):
+            raise ZooError(
+                f"{source.name} fails its validation at stage {wrong.stage} with no fault planted: "
+                "`zoo run --validate` says more"
+            )
+        emu.target = None
+        chosen = list(islice(_shuffled(list(emu.ran), seed), count))
+        survivors: list[Survivor] = []
+        for number, (graph, fault) in enumerate(chosen, start=1):
+            progress.status(f"Mutant {number} of {len(chosen)}: {len(survivors)} survived so far")
+            emu.mutant = {graph: Program(fault.plant(), True)}
+            if not any(map(comparison.fails, emu.ran[graph])):
+                survivors.append(Survivor(graph.name, fault.source, fault.change))
+    return Outcome(source.name, seed, len(chosen), len(chosen) - len(survivors), survivors)
+
+
+def _shuffled(graphs: list[Graph], seed: int) -> Iterator[tuple[Graph, Fault]]:
+    """Each kind of fault on each line of each kernel gets a turn, before any gets a second."""
+    sites: dict[tuple[str, str, str], list[tuple[Graph, Fault]]] = defaultdict(list)
+    for graph in graphs:
+        for fault in faults_in(pruned(graph)):
+            sites[graph.name, fault.source, fault.kind].append((graph, fault))
+    generator, turns = random.Random(seed), list(sites.values())
+    while turns := [faults for faults in turns if faults]:
+        generator.shuffle(turns)
+        yield from (faults.pop(generator.randrange(len(faults))) for faults in turns)

@@ -1,0 +1,95 @@
+"""The faults that can be planted in a graph. Each keeps its types and shapes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from zoo_core.ascend.graph.ir import Apply, Body, Graph, Loop, Node, Op, walk, with_nodes
+from zoo_core.validation.coverage.expressions import value_range
+
+_ORDERED = ("SUB", "DIV", "CMP", "A_MUL_B", "POW")
+_PLUMBING = ("VIEW", "ASSEMBLE", "RESHAPE", "REGISTER_COPY", "CAST", "EXPAND")
+_CONSTANT_FACTOR = 1.25
+_STANDS_FOR_INFINITY = 1e20  # any constant as large, or as small as its inverse, does the same
+
+
+@dataclass(frozen=True)
+class Fault:
+    source: str
+    kind: str
+    change: str
+    plant: Callable[[], Graph]
+
+
+def faults_in(graph: Graph) -> Iterator[Fault]:
+    for node in walk(graph.nodes):
+        if isinstance(node, Loop):
+            for kind, change, loop in _loop_faults(node):
+                yield Fault(node.location, kind, change, partial(_with_node, graph, node, loop))
+            continue
+        for op in node.ops:
+            for kind, change, wrong in _op_faults(op):
+                yield Fault(op.location, kind, change, partial(_with_op, graph, node, op, wrong))
+
+
+def _loop_faults(loop: Loop) -> Iterator[tuple[str, str, Loop]]:
+    if (loop.begin, loop.end) != (0, 1):  # PyPTO puts every kernel in such a loop
+        short = replace(loop, end=Apply("-", (loop.end, loop.step)))
+        yield "loop", "the loop ends an iteration early", short
+    for number, branch in enumerate(loop.branches if len(loop.branches) > 1 else (), start=1):
+        forced = replace(loop, branches=(replace(branch, conditions=()),))
+        yield "branch", f"the loop always takes path {number} of {len(loop.branches)}", forced
+
+
+def _op_faults(op: Op) -> Iterator[tuple[str, str, Op]]:
+    if not op.outputs:
+        return
+    result, scalar = op.outputs[0], op.attrs.get("SCALAR")
+    if scalar and result.dtype.is_floating_point and not _is_a_sentinel(value := scalar["value"]):
+        wrong = value * _CONSTANT_FACTOR or _CONSTANT_FACTOR - 1
+        attrs = {**op.attrs, "SCALAR": {**scalar, "value": wrong}}
+        change = f"{op.opcode} has {wrong:g} in place of {value:g}"
+        yield "constant", change, replace(op, attrs=attrs)
+    for axis in _axes_that_can_shift(op):
+        offsets = list(op.offsets)
+        offsets[axis] = Apply("+", (offsets[axis], 1))
+        change = f"{op.opcode}'s offset on axis {axis} is 1 too large"
+        yield "offset", change, replace(op, offsets=tuple(offsets))
+    alike = [v for v in op.inputs if (v.shape, v.dtype) == (result.shape, result.dtype)]
+    if alike and len(op.outputs) == 1 and op.opcode not in _PLUMBING:
+        copy = replace(op, opcode="REGISTER_COPY", inputs=(alike[0],), attrs={})
+        yield "drop", f"{op.opcode} is dropped", copy
+    if op.opcode in _ORDERED and len(set(op.inputs)) == 2 and _can_swap(op):
+        yield "swap", f"{op.opcode}'s operands are swapped", replace(op, inputs=op.inputs[::-1])
+
+
+def _is_a_sentinel(value: float) -> bool:
+    return abs(value) >= _STANDS_FOR_INFINITY or 0 < abs(value) <= 1 / _STANDS_FOR_INFINITY
+
+
+def _axes_that_can_shift(op: Op) -> list[int]:
+    """Where a tile is a part of a tensor. PyPTO's own views of a whole one have no offset."""
+    if op.opcode not in ("VIEW", "ASSEMBLE") or op.attrs.get("IS_GLOBAL_INPUT"):
+        return []
+    sizes = zip(op.inputs[0].shape, op.outputs[0].shape, op.offsets, strict=False)
+    return [axis for axis, (a, b, at) in enumerate(sizes) if a != b or value_range(at) != (0, 0)]
+
+
+def _can_swap(op: Op) -> bool:
+    return op.opcode != "A_MUL_B" or op.inputs[0].shape == op.inputs[1].shape
+
+
+def _with_op(graph: Graph, body: Body, right: Op, wrong: Op) -> Graph:
+    ops = tuple(wrong if op is right else op for op in body.ops)
+    return _with_node(graph, body, replace(body, ops=ops))
+
+
+def _with_node(graph: Graph, right: Node, wrong: Node) -> Graph:
+    def changed(node: Node) -> Node:
+        if node is right:
+            return wrong
+        if isinstance(node, Loop):
+            return with_nodes(node, lambda nodes: tuple(map(changed, nodes)))
+        return node
+
+    return replace(graph, nodes=tuple(map(changed, graph.nodes)))
