@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from zoo_core.discovery.catalog import Family, NamedModel
-from zoo_core.discovery.model_hooks import ModelHooks
+from zoo_core.discovery.model_hooks import FamilyHooks, ModelHooks
 from zoo_core.errors import ZooError
 from zoo_core.hookspecs import hookimpl
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Family",
+    "FamilyHooks",
     "ModelHooks",
     "NamedModel",
     "ZooError",

@@ -1,8 +1,9 @@
 """The whole plugin contract.
 
-A plugin is a module of `@zoo_core.hookimpl` functions, named by an entry point in the group
-"zoo". It implements every hook below, and may leave out arguments that it does not need. All but
-`list_models` are called only on the plugin that owns the model.
+A plugin is a module that an entry point in the group "zoo" names. Its `hooks` is a
+`zoo_core.FamilyHooks`, which answers every hook below; or the module has a `@zoo_core.hookimpl`
+function for each, which may leave out arguments that it does not need. All but `list_models` are
+called only on the plugin that owns the model.
 """
 
 from __future__ import annotations
@@ -27,6 +28,18 @@ if TYPE_CHECKING:
         Spec,
         Tensors,
     )
+
+REQUIRED = frozenset(
+    {
+        "list_models",
+        "checkpoint_layout",
+        "build_kernels",
+        "load_weights",
+        "reference_forward",
+        "runner_for",
+    }
+)
+"""Any hook that is added later is optional, so that it breaks no plugin."""
 
 hookimpl = pluggy.HookimplMarker("zoo")
 _hookspec = pluggy.HookspecMarker("zoo")(firstresult=True)

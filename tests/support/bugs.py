@@ -9,6 +9,7 @@ from pathlib import Path
 
 def plant(monkeypatch, folder, target, right, wrong):
     """Replace the function or class `module:name`, wherever it is imported, by an edited copy."""
+    monkeypatch.setattr("zoo_core.ops.definition._kernels", {})  # those hold the right code
     module_name, name = target.split(":")
     module = importlib.import_module(module_name)
     original = getattr(module, name)

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 @dataclass(frozen=True, kw_only=True)
 class NamedModel:
+    """A model that `zoo list` shows, and that commands take by its `name`."""
+
     name: str
     config: Mapping[str, Any]
     """The published config.json, so that the model can be studied with no download."""
@@ -18,6 +20,8 @@ class NamedModel:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """What a plugin offers."""
+
     model_types: Sequence[str]
     """The `model_type` values, from config.json, of the checkpoints that the plugin serves."""
     models: Sequence[NamedModel] = ()
@@ -25,6 +29,8 @@ class Family:
     """What its blocks and reference are written for. The options for the rest are refused."""
     chat_template: str | None = None
     """Jinja, as in transformers, for checkpoints that have none of their own."""
+    chat_format: str | None = None
+    """Its `ChatFormat`, as "module:name": how it writes reasoning and tool calls."""
 
     def __post_init__(self) -> None:
         # Checked here, so that a slip shows as this plugin's and not in another's command.

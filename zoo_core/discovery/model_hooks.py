@@ -1,15 +1,18 @@
-"""Answer four hooks from one object, such as a `zoo_core.ops.Decoder`."""
+"""Answer the hooks from one object, such as a `zoo_core.layers.Decoder`."""
 
 from __future__ import annotations
 
+import inspect
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from zoo_core.hookspecs import hookimpl
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
+    from pathlib import Path
 
+    from zoo_core.discovery.catalog import Family
     from zoo_core.plugin import Checkpoint, Kernel, Launcher, Layout, Part, Runner, Spec, Tensors
 
 
@@ -24,7 +27,10 @@ class _Model(Protocol):
 
 
 class ModelHooks:
-    """`builder` is "module:function", from a `Spec` to the object. It is imported only on use."""
+    """Answers the four hooks about the model, for a plugin that writes the other two itself.
+
+    `builder` is "module:function", from a `Spec` to a `Decoder`. It is imported only on use.
+    """
 
     def __init__(self, builder: str) -> None:
         self._builder = builder
@@ -48,3 +54,40 @@ class ModelHooks:
     @hookimpl
     def runner_for(self, spec: Spec, launch: Launcher) -> Runner:
         return self._model(spec).runner(launch)
+
+
+class FamilyHooks(ModelHooks):
+    """Answers every hook. A plugin's module needs only `hooks = FamilyHooks(...)`.
+
+    `model` names a function from a `Spec` to a `Decoder`, as "module:function". `reference` names
+    one that takes any of the arguments of the hook `reference_forward`. They are imported only on
+    use, so that listing models loads neither torch nor pypto.
+    """
+
+    def __init__(self, family: Family, *, model: str, reference: str) -> None:
+        super().__init__(model)
+        self._family, self._reference = family, reference
+
+    @hookimpl
+    def list_models(self) -> Family:
+        return self._family
+
+    @hookimpl
+    def reference_forward(
+        self,
+        folder: Path,
+        sequences: Sequence[Sequence[int]],
+        layers: int,
+        next_tokens: Sequence[Sequence[int]] | None,
+        int8: bool,
+    ) -> Any:
+        reference = resolve_name(self._reference)
+        given = {
+            "folder": folder,
+            "sequences": sequences,
+            "layers": layers,
+            "next_tokens": next_tokens,
+            "int8": int8,
+        }
+        wanted = inspect.signature(reference).parameters
+        return reference(**{name: value for name, value in given.items() if name in wanted})

@@ -17,6 +17,7 @@ from packaging.utils import canonicalize_name
 
 from zoo_core import hookspecs
 from zoo_core.discovery.catalog import Family, NamedModel
+from zoo_core.discovery.model_hooks import FamilyHooks
 from zoo_core.errors import ZooError, first_line
 
 
@@ -74,6 +75,8 @@ class Registry:
     def _load(self, point: EntryPoint, distribution: str, version: str) -> Plugin:
         _require_this_core(point)
         module = point.load()
+        if isinstance(hooks := getattr(module, "hooks", None), FamilyHooks):
+            module = copy.copy(hooks)  # pluggy registers an object only once
         name = f"{distribution}:{point.name}"
         try:
             self._manager.register(module, name)
@@ -91,7 +94,7 @@ class Registry:
         for unknown in sorted(implemented - self._hooks):
             nearest = "".join(difflib.get_close_matches(unknown, self._hooks, n=1))
             raise ZooError(f"there is no hook {unknown}{nearest and f' (did you mean {nearest}?)'}")
-        if missing := sorted(self._hooks - implemented):
+        if missing := sorted(hookspecs.REQUIRED - implemented):
             raise ZooError(f"it does not implement {', '.join(missing)}")
 
     def only(self, distribution: str | None) -> "Registry":

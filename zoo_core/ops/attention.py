@@ -1,13 +1,16 @@
 """Causal grouped-query attention over the paged cache, with an online softmax."""
 
+from dataclasses import dataclass
 from functools import lru_cache
 
 import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
+from torch import Tensor
 
-from zoo_core.ascend.graph.call import Kernel
-from zoo_core.ops.kv_cache import read_pages
+from zoo_core.ops.activations import soft_cap
+from zoo_core.ops.definition import Arguments, Op, op
+from zoo_core.ops.kv_cache import naive_gather, read_pages
 from zoo_core.ops.tiles import (
     Index,
     Tile,
@@ -18,18 +21,41 @@ from zoo_core.ops.tiles import (
     whole_rows,
     with_rows,
 )
-from zoo_core.plugin.step import PAGE_SIZE, Launcher, Step
+from zoo_core.plugin.step import PAGE_SIZE
+
+__all__ = [
+    "MASKED",
+    "OnlineSoftmax",
+    "Softmax",
+    "causal_mask",
+    "decode_attention",
+    "is_first",
+    "is_last",
+    "naive_attention",
+    "prefill_attention",
+    "scores_of",
+]
 
 KEYS_PER_TILE = 512
 PREFILL_TOKENS = 128  # the cube's tallest tile
-PAGES_PER_TASK = 13  # as many as keep the scores of five heads within one vector tile
+PAGES_PER_TASK = 13  # by default; `PagedAttention` takes a family's own
 _SCORE_TILE = 9216
-MASKED = -1e30  # finite, so that no infinities are subtracted
+MASKED = -1e30
+"""The score of a hidden key. It is finite, so that no infinities are subtracted."""
 
 
-def decode_tile_keys(context: int) -> int:
-    """Each tile adds dependency edges, but a ragged one costs as much as a full one."""
-    return KEYS_PER_TILE if context <= KEYS_PER_TILE else PAGES_PER_TASK * PAGE_SIZE
+@dataclass(frozen=True)
+class Softmax:
+    """How attention weighs its keys."""
+
+    scale: float
+    """What the scores are multiplied by."""
+    window: int | None = None
+    """How many of the latest keys a token sees, its own included."""
+    softcap: float | None = None
+    """With this, a score s becomes softcap * tanh(s / softcap)."""
+    sinks: bool = False
+    """Whether each head has a learned score that takes a share of the softmax, with no value."""
 
 
 @lru_cache(maxsize=4)
@@ -45,12 +71,24 @@ def _mask_window(mask: Tile, lead: Index, valid: list[Index]) -> Tile:
     return pypto.view(mask, [PREFILL_TOKENS, KEYS_PER_TILE], [0, column], valid_shape=valid)
 
 
+def _too_old(mask: Tile, lead: Index, window: int, rows: int, valid: list[Index]) -> Tile:
+    """Hides the keys that a query `window` positions earlier would have seen."""
+    column = (KEYS_PER_TILE + window - lead).max(0).min(KEYS_PER_TILE + PREFILL_TOKENS)
+    return pypto.view(mask, [rows, KEYS_PER_TILE], [0, column], valid_shape=valid) * -1.0 + MASKED
+
+
+def _first_key(position: Index, window: int | None) -> Index:
+    """The start of the page that holds the earliest key that a query sees."""
+    return (position + 1 - window).max(0) // PAGE_SIZE * PAGE_SIZE if window else 0
+
+
 def query_tile(tiles: Tile, index: Index) -> list[Index]:
     """A row of `Step.decode_tiles` or `Step.prefill_tiles`, as scalars."""
     return [tiles[index, field] for field in range(4)]
 
 
 def scores_of(queries: Tile, keys: Tile, scale: float) -> Tile:
+    """queries @ keys.T * scale, in FP32."""
     # A page at a time, so that the cube loads pages straight from the cache, with no copy first.
     set_cube_tile(queries.shape[0], queries.shape[1], min(keys.shape[0], PAGE_SIZE), keys.dtype)
     product = pypto.matmul(queries, keys, DT_FP32, b_trans=True)
@@ -61,8 +99,13 @@ def scores_of(queries: Tile, keys: Tile, scale: float) -> Tile:
 
 
 def is_first(iteration: Index) -> bool:
-    """PyPTO records the loop's body once for each answer."""
+    """Whether this is a loop's first iteration. PyPTO records the body once for each answer."""
     return bool(pypto.cond(pypto.is_loop_begin(iteration)))
+
+
+def is_last(iteration: Index) -> bool:
+    """Whether this is a loop's last iteration."""
+    return bool(pypto.cond(pypto.is_loop_end(iteration)))
 
 
 class OnlineSoftmax:
@@ -75,7 +118,7 @@ class OnlineSoftmax:
         self._mix = pypto.tensor([rows, width], DT_FP32, "mix")
 
     def add(self, scores: Tile, values: Tile, first: bool) -> tuple[Tile, Tile]:
-        """Returns the weighted values and the sum of the weights so far: divide at the end."""
+        """Take in a tile. Returns the weighted values and the sum of weights so far."""
         set_vector_tile(scores.shape, _SCORE_TILE)
         peak = pypto.amax(scores, -1, keepdim=True)
         if not first:
@@ -96,115 +139,152 @@ class OnlineSoftmax:
         return self._carried(self._mix), self._carried(self._total)
 
     def weight_of(self, score: Tile) -> Tile:
-        """Of one more score a row, on the scale of the sum that `add` returned."""
+        """The weight of one more score a row, on the scale of the sum that `add` returned."""
         return pypto.exp(score - self._carried(self._peak))
 
     def _carried(self, state: Tile) -> Tile:
         return with_rows(state, self._valid_rows)
 
 
-def decode_attention(
-    heads: int, kv_heads: int, head_dim: int, scale: float, dtype: torch.dtype
-) -> Kernel:
-    """(queries, key cache, value cache, block table, `Step.decode_tiles`, out).
+def naive_attention(
+    scores: Tensor, values: Tensor, sinks: Tensor | None = None, softcap: float | None = None
+) -> Tensor:
+    """For naive versions: softmax(scores [heads, keys]) @ values, with any sinks [heads, 1]."""
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    if sinks is None:
+        return scores.softmax(-1) @ values
+    return torch.cat([scores, sinks], -1).softmax(-1)[:, :-1] @ values
 
-    Queries and output have a row a head. The heads of a group share one load of their keys.
+
+def _naive(a: Arguments, heads: int, kv_heads: int, dim: int, how: Softmax) -> None:
+    queries, out = (t.view(-1, kv_heads, heads // kv_heads, dim) for t in (a.queries, a.out))
+    for row, tokens, sequence, start in a.tiles.tolist():
+        for token, end in enumerate(range(start + 1, start + tokens + 1), row):
+            seen = a.block_table[sequence], torch.arange(max(0, end - (how.window or end)), end)
+            keys, values = (
+                naive_gather(cache, *seen).view(-1, kv_heads, dim)
+                for cache in (a.key_cache, a.value_cache)
+            )
+            for head in range(kv_heads):
+                scores = queries[token, head].float() @ keys[:, head].T * how.scale
+                sinks = a.sinks.view(kv_heads, -1, 1)[head] if how.sinks else None
+                out[token, head] = naive_attention(scores, values[:, head], sinks, how.softcap)
+
+
+@op
+def decode_attention(
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    how: Softmax,
+    dtype: torch.dtype,
+    pages_per_task: int = PAGES_PER_TASK,
+) -> Op:
+    """Attention for the chunks of one token. The heads of a group share one load of their keys.
+
+    Queries [tokens * heads, head_dim], key and value caches [rows, kv_heads * head_dim], block
+    table, `Step.decode_tiles`, `causal_mask` if there is a window, any sinks [heads, 1], and out,
+    which is shaped as the queries. With a window, `tile_keys` must be `KEYS_PER_TILE`.
     """
     element, group = pypto_dtype(dtype), heads // kv_heads
 
-    @pypto.frontend.jit(**tuned(cube_merge=PAGES_PER_TASK))
-    def decode_attention(
+    def emit(
         queries: pypto.Tensor([DYNAMIC, head_dim], element),
         key_cache: pypto.Tensor([DYNAMIC, kv_heads * head_dim], element),
         value_cache: pypto.Tensor([DYNAMIC, kv_heads * head_dim], element),
         block_table: pypto.Tensor([DYNAMIC, DYNAMIC], DT_INT32),
         tiles: pypto.Tensor([DYNAMIC, 4], DT_INT32),
+        mask: pypto.Tensor([STATIC, STATIC], DT_FP32) if how.window else None,
+        sinks: pypto.Tensor([heads, 1], DT_FP32) if how.sinks else None,
         out: pypto.Tensor([DYNAMIC, head_dim], element),
         tile_keys: int,
     ):
+        kv_tile = [tile_keys, head_dim]
         for tile in pypto.loop(tiles.shape[0]):
             token, _, sequence, position = query_tile(tiles, tile)
+            first = _first_key(position, how.window)
             for kv_head in pypto.loop(kv_heads):
                 row = token * heads + kv_head * group
                 softmax = OnlineSoftmax(group, head_dim, group)
-                for block in pypto.loop(position // tile_keys + 1):
-                    start = block * tile_keys
+                for block in pypto.loop((position - first) // tile_keys + 1):
+                    start = first + block * tile_keys
                     length = (position + 1 - start).min(tile_keys)
-                    pages = (
-                        block_table,
-                        sequence,
-                        start,
-                        length,
-                        [tile_keys, head_dim],
-                        kv_head * head_dim,
-                    )
+                    pages = (block_table, sequence, start, length, kv_tile, kv_head * head_dim)
                     q = whole_rows(queries, row, group)
-                    scores = scores_of(q, read_pages(key_cache, *pages), scale)
-                    mix, total = softmax.add(
-                        scores, read_pages(value_cache, *pages), is_first(block)
-                    )
-                    if pypto.is_loop_end(block):
+                    scores = scores_of(q, read_pages(key_cache, *pages), how.scale)
+                    if how.softcap:
+                        scores = soft_cap(scores, how.softcap)
+                    if how.window:
+                        lead = position - start
+                        scores = scores + _too_old(mask, lead, how.window, 1, [1, length])
+                    values = read_pages(value_cache, *pages)
+                    mix, total = softmax.add(scores, values, is_first(block))
+                    if is_last(block):
+                        if how.sinks:
+                            own = whole_rows(sinks, kv_head * group, group)
+                            total = total + softmax.weight_of(own)
                         out[row:, 0:] = pypto.cast(mix / total, element)
 
-    return decode_attention
+    def naive(a: Arguments) -> None:
+        _naive(a, heads, kv_heads, head_dim, how)
+
+    return Op(emit, naive, tuned(cube_merge=pages_per_task))
 
 
+@op
 def prefill_attention(
-    heads: int, kv_heads: int, head_dim: int, scale: float, dtype: torch.dtype
-) -> Kernel:
-    """(queries, key cache, value cache, block table, `Step.prefill_tiles`, causal mask, out)."""
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    how: Softmax,
+    dtype: torch.dtype,
+    pages_per_task: int = PAGES_PER_TASK,
+) -> Op:
+    """Attention for the longer chunks, a tile of one head's queries at a time.
+
+    Queries [tokens, heads * head_dim], key and value caches [rows, kv_heads * head_dim], block
+    table, `Step.prefill_tiles`, `causal_mask`, any sinks [heads, 1], and out, which is shaped as
+    the queries.
+    """
     element, group = pypto_dtype(dtype), heads // kv_heads
     q_tile, kv_tile = [PREFILL_TOKENS, head_dim], [KEYS_PER_TILE, head_dim]
 
-    @pypto.frontend.jit(**tuned(cube_merge=PAGES_PER_TASK))
-    def prefill_attention(
+    def emit(
         queries: pypto.Tensor([DYNAMIC, heads * head_dim], element),
         key_cache: pypto.Tensor([DYNAMIC, kv_heads * head_dim], element),
         value_cache: pypto.Tensor([DYNAMIC, kv_heads * head_dim], element),
         block_table: pypto.Tensor([DYNAMIC, DYNAMIC], DT_INT32),
         tiles: pypto.Tensor([DYNAMIC, 4], DT_INT32),
         mask: pypto.Tensor([STATIC, STATIC], DT_FP32),
+        sinks: pypto.Tensor([heads, 1], DT_FP32) if how.sinks else None,
         out: pypto.Tensor([DYNAMIC, heads * head_dim], element),
     ):
         for tile in pypto.loop(tiles.shape[0]):
             row, tokens, sequence, position = query_tile(tiles, tile)
+            first = _first_key(position, how.window)
             for head in pypto.loop(heads):
                 column, kv_column = head * head_dim, head // group * head_dim
                 softmax = OnlineSoftmax(PREFILL_TOKENS, head_dim, tokens)
-                for block in pypto.loop(pypto.ceildiv(position + tokens, KEYS_PER_TILE)):
-                    start = block * KEYS_PER_TILE
+                for block in pypto.loop(pypto.ceildiv(position + tokens - first, KEYS_PER_TILE)):
+                    start = first + block * KEYS_PER_TILE
                     length = (position + tokens - start).min(KEYS_PER_TILE)
                     pages = (block_table, sequence, start, length, kv_tile, kv_column)
                     q = pypto.view(queries, q_tile, [row, column], valid_shape=[tokens, head_dim])
-                    scores = scores_of(q, read_pages(key_cache, *pages), scale)
-                    scores = scores + _mask_window(mask, position - start, [tokens, length])
-                    mix, total = softmax.add(
-                        scores, read_pages(value_cache, *pages), is_first(block)
-                    )
-                    if pypto.is_loop_end(block):
+                    scores = scores_of(q, read_pages(key_cache, *pages), how.scale)
+                    if how.softcap:
+                        scores = soft_cap(scores, how.softcap)
+                    lead, valid = position - start, [tokens, length]
+                    scores = scores + _mask_window(mask, lead, valid)
+                    if how.window:
+                        scores = scores + _too_old(mask, lead, how.window, PREFILL_TOKENS, valid)
+                    values = read_pages(value_cache, *pages)
+                    mix, total = softmax.add(scores, values, is_first(block))
+                    if is_last(block):
+                        if how.sinks:
+                            total = total + softmax.weight_of(whole_rows(sinks, head, 1))
                         out[row:, column:] = pypto.cast(mix / total, element)
 
-    return prefill_attention
+    def naive(a: Arguments) -> None:
+        _naive(a, heads, kv_heads, head_dim, how)
 
-
-def attention_kernels(
-    heads: int, kv_heads: int, head_dim: int, scale: float, dtype: torch.dtype
-) -> dict[str, Kernel]:
-    return {
-        "prefill_attention": prefill_attention(heads, kv_heads, head_dim, scale, dtype),
-        "decode_attention": decode_attention(heads, kv_heads, head_dim, scale, dtype),
-    }
-
-
-def attend(
-    launch: Launcher, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, step: Step
-) -> torch.Tensor:
-    """Launch `attention_kernels` on queries [tokens, heads, dim] and the two caches."""
-    heads, paged = launch.blank(queries.shape, queries.dtype), (keys, values, step.block_table)
-    if (tiles := step.prefill_tiles(PREFILL_TOKENS)).numel():
-        mask = causal_mask(step.device)
-        launch("prefill_attention", queries.flatten(1), *paged, tiles, mask, heads.flatten(1))
-    if (tiles := step.decode_tiles).numel():
-        by_head, tile_keys = (queries.flatten(0, 1), *paged), decode_tile_keys(step.context)
-        launch("decode_attention", *by_head, tiles, heads.flatten(0, 1), tile_keys=tile_keys)
-    return heads
+    return Op(emit, naive, tuned(cube_merge=pages_per_task))

@@ -1,128 +1,128 @@
-"""The experts' matmuls, on rows sorted by expert. An expert with no rows is never read."""
+"""The experts' matmuls, on rows sorted by expert. An expert with no rows is never read.
+
+`extents` [2, experts] holds each expert's first row and its number of rows. A stack holds the
+experts' matrices one below another. With `int8`, the rows and each stack are codes, and each is
+followed by its scales, as in `linear`.
+"""
+
+from collections.abc import Iterator
 
 import pypto
 import torch
 from pypto import DT_FP32, DT_INT8, DT_INT32, DYNAMIC, STATIC
+from torch import Tensor
 
-from zoo_core.ascend.graph.call import Kernel
-from zoo_core.ops.int8 import rescaled
-from zoo_core.ops.linear import Columns, gated, multiply, weight_block
-from zoo_core.ops.tiles import Index, Tile, pypto_dtype, tuned
+from zoo_core.ops.definition import Arguments, Op, op
+from zoo_core.ops.linear import (
+    Columns,
+    gated,
+    multiply,
+    naive_gated,
+    naive_product,
+    rescaled,
+    weight_block,
+)
+from zoo_core.ops.tiles import Index, Tile, pypto_dtype
+
+__all__ = ["expert_down", "expert_swiglu"]
 
 
-def _expert_rows(x: Tile, extents: Tile, expert: Index, offset: Index, count: int) -> Tile:
-    valid = [(extents[1, expert] - offset).min(count), x.shape[1]]
-    return pypto.view(x, [count, x.shape[1]], [extents[0, expert] + offset, 0], valid_shape=valid)
-
-
-def expert_swiglu(width: int, inner: int, dtype: torch.dtype, limit: float | None) -> Kernel:
-    """(sorted rows, stacked gates, stacked ups, extents) -> each row's expert's activation."""
-    element, columns = pypto_dtype(dtype), Columns.widest(inner)
-
-    @pypto.frontend.jit(**tuned())
-    def expert_swiglu(
-        x: pypto.Tensor([DYNAMIC, width], element),
-        gates: pypto.Tensor([STATIC, width], element),
-        ups: pypto.Tensor([STATIC, width], element),
-        extents: pypto.Tensor([2, DYNAMIC], DT_INT32),
-        out: pypto.Tensor([DYNAMIC, inner], element),
-        tile_rows: int,
-    ):
-        for expert in pypto.loop(extents.shape[1]):
-            for column in pypto.loop(0, inner, columns.block):
-                for offset in pypto.loop(0, extents[1, expert], tile_rows):
-                    rows = _expert_rows(x, extents, expert, offset, tile_rows)
-                    block = (expert, inner, column, columns)
-                    gate = multiply(rows, weight_block(gates, *block), columns)
-                    up = multiply(rows, weight_block(ups, *block), columns)
-                    out[extents[0, expert] + offset :, column:] = pypto.cast(
-                        gated(gate, up, limit), element
+def _blocks(
+    x: Tile, x_scales: Tile, extents: Tile, outputs: int, tile_rows: int
+) -> Iterator[tuple[list[Tile], Index, Index, Index]]:
+    """The loops: a tile of an expert's rows and their scales, the expert, a row and a column."""
+    for expert in pypto.loop(extents.shape[1]):
+        for column in pypto.loop(0, outputs, Columns.widest(outputs).block):
+            for offset in pypto.loop(0, extents[1, expert], tile_rows):
+                row, count = extents[0, expert] + offset, extents[1, expert] - offset
+                rows = [
+                    pypto.view(
+                        t,
+                        [tile_rows, t.shape[1]],
+                        [row, 0],
+                        valid_shape=[count.min(tile_rows), t.shape[1]],
                     )
-
-    return expert_swiglu
-
-
-def expert_down(width: int, inner: int, dtype: torch.dtype) -> Kernel:
-    """(activations, stacked down projections, extents) -> each row's expert's output, in FP32."""
-    element, columns = pypto_dtype(dtype), Columns.widest(width)
-
-    @pypto.frontend.jit(**tuned())
-    def expert_down(
-        x: pypto.Tensor([DYNAMIC, inner], element),
-        downs: pypto.Tensor([STATIC, inner], element),
-        extents: pypto.Tensor([2, DYNAMIC], DT_INT32),
-        out: pypto.Tensor([DYNAMIC, width], DT_FP32),
-        tile_rows: int,
-    ):
-        for expert in pypto.loop(extents.shape[1]):
-            for column in pypto.loop(0, width, columns.block):
-                for offset in pypto.loop(0, extents[1, expert], tile_rows):
-                    rows = _expert_rows(x, extents, expert, offset, tile_rows)
-                    weights = weight_block(downs, expert, width, column, columns)
-                    out[extents[0, expert] + offset :, column:] = multiply(rows, weights, columns)
-
-    return expert_down
+                    for t in (x, x_scales)
+                    if t is not None
+                ]
+                yield rows, expert, row, column
 
 
-def _int8_product(
-    x: list[Tile], stack: tuple[Tile, Tile], expert: Index, outputs: int, first: Index, by: Columns
+def _product(
+    rows: list[Tile], stack: Tile, scales: Tile, expert: Index, outputs: int, first: Index
 ) -> Tile:
-    product = multiply(x[0], weight_block(stack[0], expert, outputs, first, by), by)
-    return rescaled(product, x[1], stack[1], expert * outputs + first)
+    columns = Columns.widest(outputs)
+    product = multiply(rows[0], weight_block(stack, expert, outputs, first, columns), columns)
+    if scales is None:
+        return product
+    return rescaled(product, rows[1], scales, expert * outputs + first)
 
 
-def int8_expert_swiglu(width: int, inner: int, dtype: torch.dtype, limit: float | None) -> Kernel:
-    """`expert_swiglu`, with codes and scales in place of the rows and of each stack."""
-    element, columns = pypto_dtype(dtype), Columns.widest(inner)
+def _naive_products(
+    a: Arguments, stack: Tensor, scales: Tensor | None
+) -> Iterator[tuple[slice, Tensor]]:
+    outputs = a.out.shape[1]
+    for expert, (first, count) in enumerate(a.extents.T.tolist()):
+        rows, own = slice(first, first + count), slice(expert * outputs, (expert + 1) * outputs)
+        both = (None, None) if scales is None else (a.x_scales[rows], scales[:, own])
+        if count:
+            yield rows, naive_product(a.x[rows], stack[own], *both)
 
-    @pypto.frontend.jit(**tuned())
-    def int8_expert_swiglu(
-        x: pypto.Tensor([DYNAMIC, width], DT_INT8),
-        x_scales: pypto.Tensor([DYNAMIC, 1], DT_FP32),
-        gates: pypto.Tensor([STATIC, width], DT_INT8),
-        gate_scales: pypto.Tensor([1, STATIC], DT_FP32),
-        ups: pypto.Tensor([STATIC, width], DT_INT8),
-        up_scales: pypto.Tensor([1, STATIC], DT_FP32),
+
+@op
+def expert_swiglu(
+    width: int, inner: int, dtype: torch.dtype, limit: float | None, int8: bool = False
+) -> Op:
+    """x [rows, width], gates and ups [experts * inner, width], extents -> out [rows, inner].
+
+    Each row gets its own expert's `swiglu`, in `dtype`.
+    """
+    element = pypto_dtype(dtype)
+    operand = DT_INT8 if int8 else element
+
+    def emit(
+        x: pypto.Tensor([DYNAMIC, width], operand),
+        x_scales: pypto.Tensor([DYNAMIC, 1], DT_FP32) if int8 else None,
+        gates: pypto.Tensor([STATIC, width], operand),
+        gate_scales: pypto.Tensor([1, STATIC], DT_FP32) if int8 else None,
+        ups: pypto.Tensor([STATIC, width], operand),
+        up_scales: pypto.Tensor([1, STATIC], DT_FP32) if int8 else None,
         extents: pypto.Tensor([2, DYNAMIC], DT_INT32),
         out: pypto.Tensor([DYNAMIC, inner], element),
         tile_rows: int,
     ):
-        for expert in pypto.loop(extents.shape[1]):
-            for column in pypto.loop(0, inner, columns.block):
-                for offset in pypto.loop(0, extents[1, expert], tile_rows):
-                    place = (extents, expert, offset, tile_rows)
-                    rows = [_expert_rows(x, *place), _expert_rows(x_scales, *place)]
-                    block = (expert, inner, column, columns)
-                    gate = _int8_product(rows, (gates, gate_scales), *block)
-                    up = _int8_product(rows, (ups, up_scales), *block)
-                    out[extents[0, expert] + offset :, column:] = pypto.cast(
-                        gated(gate, up, limit), element
-                    )
+        for rows, expert, row, column in _blocks(x, x_scales, extents, inner, tile_rows):
+            gate = _product(rows, gates, gate_scales, expert, inner, column)
+            up = _product(rows, ups, up_scales, expert, inner, column)
+            out[row:, column:] = pypto.cast(gated(gate, up, limit), element)
 
-    return int8_expert_swiglu
+    def naive(a: Arguments) -> None:
+        ups = _naive_products(a, a.ups, a.up_scales)
+        for rows, gate in _naive_products(a, a.gates, a.gate_scales):
+            a.out[rows] = naive_gated(gate, next(ups)[1], limit)
+
+    return Op(emit, naive)
 
 
-def int8_expert_down(width: int, inner: int) -> Kernel:
-    """`expert_down`, with codes and scales in place of the activations and of the stack."""
-    columns = Columns.widest(width)
+@op
+def expert_down(width: int, inner: int, dtype: torch.dtype, int8: bool = False) -> Op:
+    """x [rows, inner], downs [experts * width, inner], extents -> out [rows, width], in FP32."""
+    operand = DT_INT8 if int8 else pypto_dtype(dtype)
 
-    @pypto.frontend.jit(**tuned())
-    def int8_expert_down(
-        x: pypto.Tensor([DYNAMIC, inner], DT_INT8),
-        x_scales: pypto.Tensor([DYNAMIC, 1], DT_FP32),
-        downs: pypto.Tensor([STATIC, inner], DT_INT8),
-        scales: pypto.Tensor([1, STATIC], DT_FP32),
+    def emit(
+        x: pypto.Tensor([DYNAMIC, inner], operand),
+        x_scales: pypto.Tensor([DYNAMIC, 1], DT_FP32) if int8 else None,
+        downs: pypto.Tensor([STATIC, inner], operand),
+        scales: pypto.Tensor([1, STATIC], DT_FP32) if int8 else None,
         extents: pypto.Tensor([2, DYNAMIC], DT_INT32),
         out: pypto.Tensor([DYNAMIC, width], DT_FP32),
         tile_rows: int,
     ):
-        for expert in pypto.loop(extents.shape[1]):
-            for column in pypto.loop(0, width, columns.block):
-                for offset in pypto.loop(0, extents[1, expert], tile_rows):
-                    place = (extents, expert, offset, tile_rows)
-                    rows = [_expert_rows(x, *place), _expert_rows(x_scales, *place)]
-                    out[extents[0, expert] + offset :, column:] = _int8_product(
-                        rows, (downs, scales), expert, width, column, columns
-                    )
+        for rows, expert, row, column in _blocks(x, x_scales, extents, width, tile_rows):
+            out[row:, column:] = _product(rows, downs, scales, expert, width, column)
 
-    return int8_expert_down
+    def naive(a: Arguments) -> None:
+        for rows, product in _naive_products(a, a.downs, a.scales):
+            a.out[rows] = product
+
+    return Op(emit, naive)

@@ -4,7 +4,7 @@ import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
-from zoo_core.ascend.graph.call import Kernel
+from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.tiles import (
     Index,
     Tile,
@@ -14,10 +14,11 @@ from zoo_core.ops.tiles import (
     set_cube_tile,
     set_vector_tile,
     to_fp32,
-    tuned,
     whole_rows,
     with_rows,
 )
+
+__all__ = ["combine", "dispatch", "sort_by_expert", "sorting_tables"]
 
 _PAIRS = 32
 
@@ -52,14 +53,15 @@ def _to_int32(x: Tile) -> Tile:
     return pypto.cast(x, DT_INT32, pypto.CastMode.CAST_RINT)
 
 
-def sort_by_expert(experts: int) -> Kernel:
-    """(each pair's expert, `sorting_tables`) -> (each pair's sorted row, extents).
+@op
+def sort_by_expert(experts: int) -> Op:
+    """Each pair's expert [pairs, 1], `sorting_tables` -> rows [pairs, 1], extents [2, experts].
 
-    The extents are each expert's first row and its number of rows.
+    A pair's row is its place in a stable sort by expert. The extents are each expert's first row
+    and its number of rows.
     """
 
-    @pypto.frontend.jit(**tuned())
-    def sort_by_expert(
+    def emit(
         pairs: pypto.Tensor([DYNAMIC, 1], DT_INT32),
         expert_ids: pypto.Tensor([1, experts], DT_FP32),
         earlier: pypto.Tensor([_PAIRS, _PAIRS], DT_FP32),
@@ -69,7 +71,7 @@ def sort_by_expert(experts: int) -> Kernel:
         counts = pypto.tensor([1, experts], DT_FP32, "counts")
         next_row = pypto.tensor([1, experts], DT_FP32, "next_row")
         for first in pypto.loop(0, pairs.shape[0], _PAIRS):
-            if pypto.is_loop_begin(first):
+            if pypto.cond(pypto.is_loop_begin(first)):
                 counts[:] = pypto.sum(_one_hot(pairs, first, expert_ids), 0, keepdim=True)
             else:
                 counts[:] = counts + pypto.sum(_one_hot(pairs, first, expert_ids), 0, keepdim=True)
@@ -84,15 +86,23 @@ def sort_by_expert(experts: int) -> Kernel:
             rows[first:, 0:] = _to_int32(pypto.sum(places, -1, keepdim=True))
             next_row[:] = next_row + pypto.sum(hits, 0, keepdim=True)
 
-    return sort_by_expert
+    def naive(a: Arguments) -> None:
+        counts = a.pairs[:, 0].bincount(minlength=experts)
+        a.rows[:, 0] = a.pairs[:, 0].argsort(stable=True).argsort()
+        a.extents[:] = torch.stack([counts.cumsum(0) - counts, counts])
+
+    return Op(emit, naive)
 
 
-def dispatch(width: int, chosen: int, dtype: torch.dtype) -> Kernel:
-    """(x, each pair's sorted row, out): copy each token to its experts' rows."""
+@op
+def dispatch(width: int, chosen: int, dtype: torch.dtype) -> Op:
+    """x [tokens, width], rows [tokens, chosen], out [tokens * chosen, width].
+
+    It copies each token to the sorted rows of its experts.
+    """
     element = pypto_dtype(dtype)
 
-    @pypto.frontend.jit(**tuned())
-    def dispatch(
+    def emit(
         x: pypto.Tensor([DYNAMIC, width], element),
         rows: pypto.Tensor([DYNAMIC, chosen], DT_INT32),
         out: pypto.Tensor([DYNAMIC, width], element),
@@ -102,11 +112,19 @@ def dispatch(width: int, chosen: int, dtype: torch.dtype) -> Kernel:
             for pick in range(chosen):
                 out[rows[token, pick] :, 0:] = whole_rows(x, token, 1)
 
-    return dispatch
+    def naive(a: Arguments) -> None:
+        a.out[a.rows] = a.x[:, None]
+
+    return Op(emit, naive)
 
 
-def combine(width: int, chosen: int) -> Kernel:
-    """(base, the experts' outputs, sorted rows, weights) -> base + each token's weighted sum."""
+@op
+def combine(width: int, chosen: int) -> Op:
+    """Add each token's weighted sum of its experts' outputs to a base, in FP32.
+
+    base [tokens, width], outputs [tokens * chosen, width], rows and weights [tokens, chosen] ->
+    out [tokens, width].
+    """
 
     def mixed(total: Tile, outputs: Tile, rows: Tile, weights: Tile, token: Index) -> Tile:
         for pick in range(chosen):
@@ -114,8 +132,7 @@ def combine(width: int, chosen: int) -> Kernel:
             total = total + whole_rows(outputs, rows[token, pick], 1) * weight
         return total
 
-    @pypto.frontend.jit(**tuned())
-    def combine(
+    def emit(
         base: pypto.Tensor([DYNAMIC, width], DT_FP32),
         outputs: pypto.Tensor([DYNAMIC, width], DT_FP32),
         rows: pypto.Tensor([DYNAMIC, chosen], DT_INT32),
@@ -126,4 +143,7 @@ def combine(width: int, chosen: int) -> Kernel:
             set_vector_tile([1, width], 4096)
             out[token:, 0:] = mixed(whole_rows(base, token, 1), outputs, rows, weights, token)
 
-    return combine
+    def naive(a: Arguments) -> None:
+        a.out[:] = a.base + (a.outputs[a.rows] * a.weights[..., None]).sum(1)
+
+    return Op(emit, naive)

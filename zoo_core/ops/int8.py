@@ -8,18 +8,17 @@ import torch
 from pypto import DT_FP16, DT_FP32, DT_INT8, DT_INT32, DYNAMIC
 from torch import Tensor
 
-from zoo_core.ascend.graph.call import Kernel
-from zoo_core.ops.linear import Columns, gated, project
+from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.tiles import (
-    Index,
     Tile,
     pypto_dtype,
     row_tile_height,
     rows_of,
     set_vector_tile,
     to_fp32,
-    tuned,
 )
+
+__all__ = ["quantized_weights", "row_codes", "row_scales"]
 
 _LARGEST_CODE = 127.0
 _SMALLEST_SCALE = 1e-30  # a row of zeros then gets codes of zero
@@ -27,7 +26,7 @@ _BAND_ROWS = 256
 
 
 def quantized_weights(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """[out, in] in FP32 -> (codes, scales [1, out])."""
+    """A matrix [out, in] in FP32 -> its codes, and its scales [1, out]."""
     codes, scales = torch.empty_like(matrix, dtype=torch.int8), matrix.new_empty(len(matrix), 1)
     if not matrix.is_meta:
         bands = (torch.split(tensor, _BAND_ROWS) for tensor in (matrix, codes, scales))
@@ -37,20 +36,24 @@ def quantized_weights(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return codes, scales.view(1, -1)
 
 
-def row_scales(width: int, dtype: torch.dtype) -> Kernel:
-    """x -> each row's scale. A kernel of its own, so that ranks that split a row can agree."""
+@op
+def row_scales(width: int, dtype: torch.dtype) -> Op:
+    """x [tokens, width] -> each row's scale [tokens, 1].
+
+    It is apart from `row_codes` so that ranks that split a row can agree on its scale.
+    """
     element, rows = pypto_dtype(dtype), row_tile_height(width)
 
-    @pypto.frontend.jit(**tuned())
-    def row_scales(
-        x: pypto.Tensor([DYNAMIC, width], element), out: pypto.Tensor([DYNAMIC, 1], DT_FP32)
-    ):
+    def emit(x: pypto.Tensor([DYNAMIC, width], element), out: pypto.Tensor([DYNAMIC, 1], DT_FP32)):
         for row in pypto.loop(0, x.shape[0], rows):
             set_vector_tile([rows, width])
             peak = pypto.amax(pypto.abs(to_fp32(rows_of(x, row, rows))), -1, keepdim=True)
             out[row:, 0:] = pypto.maximum(peak / _LARGEST_CODE, _SMALLEST_SCALE)
 
-    return row_scales
+    def naive(a: Arguments) -> None:
+        a.out[:] = (a.x.float().abs().amax(1, True) / _LARGEST_CODE).clamp(min=_SMALLEST_SCALE)
+
+    return Op(emit, naive)
 
 
 def _to_int8(x: Tile) -> Tile:
@@ -60,12 +63,12 @@ def _to_int8(x: Tile) -> Tile:
     return pypto.cast(half, DT_INT8, pypto.CastMode.CAST_RINT)
 
 
-def row_codes(width: int, dtype: torch.dtype) -> Kernel:
-    """(x, its scales) -> its codes."""
+@op
+def row_codes(width: int, dtype: torch.dtype) -> Op:
+    """x [tokens, width], its scales [tokens, 1] -> its INT8 codes [tokens, width]."""
     element, rows = pypto_dtype(dtype), row_tile_height(width)
 
-    @pypto.frontend.jit(**tuned())
-    def row_codes(
+    def emit(
         x: pypto.Tensor([DYNAMIC, width], element),
         scales: pypto.Tensor([DYNAMIC, 1], DT_FP32),
         out: pypto.Tensor([DYNAMIC, width], DT_INT8),
@@ -74,91 +77,7 @@ def row_codes(width: int, dtype: torch.dtype) -> Kernel:
             set_vector_tile([rows, width], multiple=32)
             out[row:, 0:] = _to_int8(to_fp32(rows_of(x, row, rows)) / rows_of(scales, row, rows))
 
-    return row_codes
+    def naive(a: Arguments) -> None:
+        a.out[:] = (a.x.float() / a.scales).round()
 
-
-def rescaled(product: Tile, token_scales: Tile, weight_scales: Tile, first: Index) -> Tile:
-    """A block of a product of codes, whose weights' scales start at `first`."""
-    shape, valid = [1, product.shape[1]], [1, product.valid_shape[1]]
-    return product * token_scales * pypto.view(weight_scales, shape, [0, first], valid_shape=valid)
-
-
-def _project(
-    x: tuple[Tile, Tile],
-    weight: tuple[Tile, Tile],
-    row: Index,
-    rows: int,
-    first: Index,
-    by: Columns,
-) -> Tile:
-    product = project(rows_of(x[0], row, rows), weight[0], first, by)
-    return rescaled(product, rows_of(x[1], row, rows), weight[1], first)
-
-
-def int8_linear(inputs: int, outputs: int) -> Kernel:
-    """`linear`, with codes and scales in place of x and of the weight."""
-    columns = Columns.of(inputs, outputs)
-
-    @pypto.frontend.jit(**tuned())
-    def int8_linear(
-        x: pypto.Tensor([DYNAMIC, inputs], DT_INT8),
-        x_scales: pypto.Tensor([DYNAMIC, 1], DT_FP32),
-        weight: pypto.Tensor([outputs, inputs], DT_INT8),
-        scales: pypto.Tensor([1, outputs], DT_FP32),
-        out: pypto.Tensor([DYNAMIC, outputs], DT_FP32),
-        tile_rows: int,
-    ):
-        for column in pypto.loop(0, outputs, columns.block):
-            for row in pypto.loop(0, x.shape[0], tile_rows):
-                block = (row, tile_rows, column, columns)
-                out[row:, column:] = _project((x, x_scales), (weight, scales), *block)
-
-    return int8_linear
-
-
-def int8_linear_residual(inputs: int, outputs: int) -> Kernel:
-    """`linear_residual`, with codes and scales in place of x and of the weight."""
-    columns = Columns.of(inputs, outputs)
-
-    @pypto.frontend.jit(**tuned())
-    def int8_linear_residual(
-        x: pypto.Tensor([DYNAMIC, inputs], DT_INT8),
-        x_scales: pypto.Tensor([DYNAMIC, 1], DT_FP32),
-        weight: pypto.Tensor([outputs, inputs], DT_INT8),
-        scales: pypto.Tensor([1, outputs], DT_FP32),
-        residual: pypto.Tensor([DYNAMIC, outputs], DT_FP32),
-        out: pypto.Tensor([DYNAMIC, outputs], DT_FP32),
-        tile_rows: int,
-    ):
-        for column in pypto.loop(0, outputs, columns.block):
-            for row in pypto.loop(0, x.shape[0], tile_rows):
-                product = _project((x, x_scales), (weight, scales), row, tile_rows, column, columns)
-                stream = pypto.view(residual, [tile_rows, columns.block], [row, column])
-                out[row:, column:] = product + stream
-
-    return int8_linear_residual
-
-
-def int8_swiglu(inputs: int, outputs: int, dtype: torch.dtype, limit: float | None) -> Kernel:
-    """`swiglu`, with codes and scales in place of x and of each weight."""
-    element, columns = pypto_dtype(dtype), Columns.of(inputs, outputs)
-
-    @pypto.frontend.jit(**tuned())
-    def int8_swiglu(
-        x: pypto.Tensor([DYNAMIC, inputs], DT_INT8),
-        x_scales: pypto.Tensor([DYNAMIC, 1], DT_FP32),
-        gate: pypto.Tensor([outputs, inputs], DT_INT8),
-        gate_scales: pypto.Tensor([1, outputs], DT_FP32),
-        up: pypto.Tensor([outputs, inputs], DT_INT8),
-        up_scales: pypto.Tensor([1, outputs], DT_FP32),
-        out: pypto.Tensor([DYNAMIC, outputs], element),
-        tile_rows: int,
-    ):
-        for column in pypto.loop(0, outputs, columns.block):
-            for row in pypto.loop(0, x.shape[0], tile_rows):
-                block = (row, tile_rows, column, columns)
-                gates = _project((x, x_scales), (gate, gate_scales), *block)
-                ups = _project((x, x_scales), (up, up_scales), *block)
-                out[row:, column:] = pypto.cast(gated(gates, ups, limit), element)
-
-    return int8_swiglu
+    return Op(emit, naive)

@@ -3,8 +3,9 @@
 import pypto
 import torch
 from pypto import DT_INT32, DYNAMIC
+from torch import Tensor
 
-from zoo_core.ascend.graph.call import Kernel
+from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.tiles import (
     VECTOR_ROWS,
     Index,
@@ -12,10 +13,11 @@ from zoo_core.ops.tiles import (
     pypto_dtype,
     round_up,
     set_vector_tile,
-    tuned,
     whole_rows,
 )
 from zoo_core.plugin.step import PAGE_SIZE, pages_for
+
+__all__ = ["gather_rows", "naive_gather", "read_pages", "store_rows", "write_rows"]
 
 _COPY_TILE_BYTES = 72 * 1024
 _TALL_SCATTER_WIDTH = 1024  # 16 rows of it in FP32 are a third of the vector buffer
@@ -76,12 +78,22 @@ def gather_rows(
     return pypto.experimental.gather_in_ub(cache, positions, pages, page_rows, -2)
 
 
-def store_rows(width: int, dtype: torch.dtype) -> Kernel:
-    """(rows, moves, ring): each move is a row, and the ring's row to copy it to."""
+def naive_gather(
+    cache: Tensor, pages: Tensor, positions: Tensor, page_rows: int = PAGE_SIZE
+) -> Tensor:
+    """For naive versions: the rows at a sequence's positions in FP32, given its pages."""
+    return cache[pages[positions // page_rows] * page_rows + positions % page_rows].float()
+
+
+@op
+def store_rows(width: int, dtype: torch.dtype) -> Op:
+    """rows [tokens, width], moves [moves, 2], ring [any, width].
+
+    Each move is a row, and the row of the ring to copy it to.
+    """
     element = pypto_dtype(dtype)
 
-    @pypto.frontend.jit(**tuned())
-    def store_rows(
+    def emit(
         rows: pypto.Tensor([DYNAMIC, width], element),
         moves: pypto.Tensor([DYNAMIC, 2], DT_INT32),
         ring: pypto.Tensor([DYNAMIC, width], element),
@@ -90,4 +102,7 @@ def store_rows(width: int, dtype: torch.dtype) -> Kernel:
             set_vector_tile([1, width])
             ring[moves[move, 1] :, 0:] = whole_rows(rows, moves[move, 0], 1)
 
-    return store_rows
+    def naive(a: Arguments) -> None:
+        a.ring[a.moves[:, 1]] = a.rows[a.moves[:, 0]]
+
+    return Op(emit, naive)

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import pypto
 import torch
-from pypto import DT_FP32, DYNAMIC
+from pypto import DT_FP32, DT_INT8, DYNAMIC
+from torch import Tensor
 
-from zoo_core.ascend.graph.call import Kernel
-from zoo_core.ops.activations import silu
+from zoo_core.ascend.chip import CUBE_CORES
+from zoo_core.ops.activations import ACTIVATIONS, Activation, soft_cap
+from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.tiles import (
-    CUBE_CORES,
     Index,
     Tile,
     ceil_div,
@@ -20,8 +21,9 @@ from zoo_core.ops.tiles import (
     set_cube_tile,
     set_vector_tile,
     to_fp32,
-    tuned,
 )
+
+__all__ = ["grouped_linear", "linear", "swiglu"]
 
 _WIDEST_TASK = 256  # with 128 rows, all of the 128 KB accumulator
 _NARROWEST_TASK = 64  # below this a task reloads more activations than it loads weights
@@ -59,7 +61,7 @@ def multiply(x: Tile, weights: Tile, columns: Columns) -> Tile:
     rows, depth = x.shape
     set_cube_tile(rows, depth, columns.task, x.dtype)
     set_vector_tile([rows, columns.task])
-    if x.dtype == pypto.DT_INT8:
+    if x.dtype == DT_INT8:
         return to_fp32(pypto.matmul(x, weights, pypto.DT_INT32, b_trans=True))
     return pypto.matmul(x, weights, DT_FP32, b_trans=True)
 
@@ -77,83 +79,156 @@ def weight_block(stack: Tile, matrix: Index, outputs: int, first: Index, columns
     return pypto.view(stack, [columns.block, stack.shape[1]], offsets, valid_shape=valid)
 
 
-def gated(gate: Tile, up: Tile, limit: float | None) -> Tile:
-    """silu(gate) * up, clamped first if there is a limit."""
+def rescaled(product: Tile, token_scales: Tile, weight_scales: Tile, first: Index) -> Tile:
+    """A block of a product of INT8 codes, whose weights' scales start at `first`."""
+    return product * token_scales * _for_block(weight_scales, product, first)
+
+
+def _for_block(vector: Tile, block: Tile, first: Index) -> Tile:
+    """The entries of a row vector that go with a block's columns."""
+    shape, valid = [1, block.shape[1]], [1, block.valid_shape[1]]
+    return pypto.view(vector, shape, [0, first], valid_shape=valid)
+
+
+def _dequantized(product: Tile, x_scales: Tile, scales: Tile, row: Index, column: Index) -> Tile:
+    if scales is None:
+        return product
+    return rescaled(product, rows_of(x_scales, row, product.shape[0]), scales, column)
+
+
+def gated(gate: Tile, up: Tile, limit: float | None, activation: Activation = "silu") -> Tile:
+    """activation(gate) * up, clamped first if there is a limit."""
     if limit is not None:
         gate = pypto.minimum(gate, limit)
         up = pypto.maximum(pypto.minimum(up, limit), -limit)
-    return silu(gate) * up
+    return ACTIVATIONS[activation][0](gate) * up
 
 
-def linear(inputs: int, outputs: int, dtype: torch.dtype) -> Kernel:
-    """(x, weight) -> x @ weight.T, in FP32."""
+def naive_product(
+    x: Tensor, weight: Tensor, x_scales: Tensor | None = None, scales: Tensor | None = None
+) -> Tensor:
+    product = x.float() @ weight.float().T
+    return product if x_scales is None or scales is None else product * x_scales * scales
+
+
+def naive_gated(
+    gate: Tensor, up: Tensor, limit: float | None, activation: Activation = "silu"
+) -> Tensor:
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return ACTIVATIONS[activation][1](gate) * up
+
+
+@op
+def linear(
+    inputs: int,
+    outputs: int,
+    dtype: torch.dtype,
+    *,
+    int8: bool = False,
+    bias: bool = False,
+    residual: bool = False,
+    activation: Activation | None = None,
+    softcap: float | None = None,
+) -> Op:
+    """x [tokens, inputs], weight [outputs, inputs] -> x @ weight.T [tokens, outputs], in FP32.
+
+    With `int8`, x and the weight are codes, and each is followed by its scales, [tokens, 1] and
+    [1, outputs]. Then come the `bias` [1, outputs] and the `residual` [tokens, outputs] to add.
+    With an `activation`, the result is in `dtype`, ready for the next projection.
+    """
     element, columns = pypto_dtype(dtype), Columns.of(inputs, outputs)
+    operand = DT_INT8 if int8 else element
 
-    @pypto.frontend.jit(**tuned())
-    def linear(
-        x: pypto.Tensor([DYNAMIC, inputs], element),
-        weight: pypto.Tensor([outputs, inputs], element),
-        out: pypto.Tensor([DYNAMIC, outputs], DT_FP32),
+    def emit(
+        x: pypto.Tensor([DYNAMIC, inputs], operand),
+        x_scales: pypto.Tensor([DYNAMIC, 1], DT_FP32) if int8 else None,
+        weight: pypto.Tensor([outputs, inputs], operand),
+        scales: pypto.Tensor([1, outputs], DT_FP32) if int8 else None,
+        biases: pypto.Tensor([1, outputs], DT_FP32) if bias else None,
+        stream: pypto.Tensor([DYNAMIC, outputs], DT_FP32) if residual else None,
+        out: pypto.Tensor([DYNAMIC, outputs], element if activation else DT_FP32),
         tile_rows: int,
     ):
         for column in pypto.loop(0, outputs, columns.block):
             for row in pypto.loop(0, x.shape[0], tile_rows):
-                out[row:, column:] = project(rows_of(x, row, tile_rows), weight, column, columns)
+                y = project(rows_of(x, row, tile_rows), weight, column, columns)
+                y = _dequantized(y, x_scales, scales, row, column)
+                if bias:
+                    y = y + _for_block(biases, y, column)
+                if softcap:
+                    y = soft_cap(y, softcap)
+                if residual:
+                    y = y + pypto.view(stream, [tile_rows, columns.block], [row, column])
+                if activation:
+                    y = pypto.cast(ACTIVATIONS[activation][0](y), element)
+                out[row:, column:] = y
 
-    return linear
+    def naive(a: Arguments) -> None:
+        y = naive_product(a.x, a.weight, a.x_scales, a.scales)
+        y = y + a.biases if bias else y
+        y = softcap * (y / softcap).tanh() if softcap else y
+        y = y + a.stream if residual else y
+        a.out[:] = ACTIVATIONS[activation][1](y) if activation else y
+
+    return Op(emit, naive)
 
 
-def linear_residual(inputs: int, outputs: int, dtype: torch.dtype) -> Kernel:
-    """(x, weight, residual FP32) -> residual + x @ weight.T, in FP32."""
+@op
+def swiglu(
+    inputs: int,
+    outputs: int,
+    dtype: torch.dtype,
+    limit: float | None = None,
+    *,
+    int8: bool = False,
+    activation: Activation = "silu",
+) -> Op:
+    """x [tokens, inputs], gate and up [outputs, inputs] -> out [tokens, outputs], in `dtype`.
+
+    out = activation(x @ gate.T) * (x @ up.T). `limit` clamps the gate from above, and the other
+    product on both sides. With `int8`, each input is followed by its scales, as in `linear`.
+    """
     element, columns = pypto_dtype(dtype), Columns.of(inputs, outputs)
+    operand = DT_INT8 if int8 else element
 
-    @pypto.frontend.jit(**tuned())
-    def linear_residual(
-        x: pypto.Tensor([DYNAMIC, inputs], element),
-        weight: pypto.Tensor([outputs, inputs], element),
-        residual: pypto.Tensor([DYNAMIC, outputs], DT_FP32),
-        out: pypto.Tensor([DYNAMIC, outputs], DT_FP32),
-        tile_rows: int,
-    ):
-        for column in pypto.loop(0, outputs, columns.block):
-            for row in pypto.loop(0, x.shape[0], tile_rows):
-                product = project(rows_of(x, row, tile_rows), weight, column, columns)
-                stream = pypto.view(residual, [tile_rows, columns.block], [row, column])
-                out[row:, column:] = product + stream
-
-    return linear_residual
-
-
-def swiglu(inputs: int, outputs: int, dtype: torch.dtype, limit: float | None = None) -> Kernel:
-    """(x, gate, up) -> silu(x @ gate.T) * (x @ up.T), in `dtype`."""
-    element, columns = pypto_dtype(dtype), Columns.of(inputs, outputs)
-
-    @pypto.frontend.jit(**tuned())
-    def swiglu(
-        x: pypto.Tensor([DYNAMIC, inputs], element),
-        gate: pypto.Tensor([outputs, inputs], element),
-        up: pypto.Tensor([outputs, inputs], element),
+    def emit(
+        x: pypto.Tensor([DYNAMIC, inputs], operand),
+        x_scales: pypto.Tensor([DYNAMIC, 1], DT_FP32) if int8 else None,
+        gate: pypto.Tensor([outputs, inputs], operand),
+        gate_scales: pypto.Tensor([1, outputs], DT_FP32) if int8 else None,
+        up: pypto.Tensor([outputs, inputs], operand),
+        up_scales: pypto.Tensor([1, outputs], DT_FP32) if int8 else None,
         out: pypto.Tensor([DYNAMIC, outputs], element),
         tile_rows: int,
     ):
         for column in pypto.loop(0, outputs, columns.block):
             for row in pypto.loop(0, x.shape[0], tile_rows):
                 rows = rows_of(x, row, tile_rows)
-                product = gated(
-                    project(rows, gate, column, columns), project(rows, up, column, columns), limit
-                )
-                out[row:, column:] = pypto.cast(product, element)
+                gates = project(rows, gate, column, columns)
+                gates = _dequantized(gates, x_scales, gate_scales, row, column)
+                ups = project(rows, up, column, columns)
+                ups = _dequantized(ups, x_scales, up_scales, row, column)
+                out[row:, column:] = pypto.cast(gated(gates, ups, limit, activation), element)
 
-    return swiglu
+    def naive(a: Arguments) -> None:
+        gates = naive_product(a.x, a.gate, a.x_scales, a.gate_scales)
+        ups = naive_product(a.x, a.up, a.x_scales, a.up_scales)
+        a.out[:] = naive_gated(gates, ups, limit, activation)
+
+    return Op(emit, naive)
 
 
-def grouped_linear(groups: int, inputs: int, outputs: int, dtype: torch.dtype) -> Kernel:
-    """(x, stacked weights) -> each group of x's columns times its own matrix, in `dtype`."""
+@op
+def grouped_linear(groups: int, inputs: int, outputs: int, dtype: torch.dtype) -> Op:
+    """Multiply each group of x's columns by its own matrix. The result is in `dtype`.
+
+    x [tokens, groups * inputs], weights [groups * outputs, inputs] -> [tokens, groups * outputs].
+    """
     element = pypto_dtype(dtype)
     columns = Columns.widest(outputs) if groups > 1 else Columns.of(inputs, outputs)
 
-    @pypto.frontend.jit(**tuned())
-    def grouped_linear(
+    def emit(
         x: pypto.Tensor([DYNAMIC, groups * inputs], element),
         weights: pypto.Tensor([groups * outputs, inputs], element),
         out: pypto.Tensor([DYNAMIC, groups * outputs], element),
@@ -167,4 +242,8 @@ def grouped_linear(groups: int, inputs: int, outputs: int, dtype: torch.dtype) -
                     product = pypto.cast(multiply(rows, block, columns), element)
                     out[row:, group * outputs + column :] = product
 
-    return grouped_linear
+    def naive(a: Arguments) -> None:
+        x, weights = a.x.view(-1, groups, inputs).float(), a.weights.view(groups, outputs, inputs)
+        a.out[:] = torch.einsum("tgi,goi->tgo", x, weights.float()).flatten(1)
+
+    return Op(emit, naive)

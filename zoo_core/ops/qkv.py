@@ -3,74 +3,74 @@
 import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC
+from torch.nn import functional
 
-from zoo_core.ascend.graph.call import Kernel
+from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.kv_cache import write_rows
 from zoo_core.ops.norm import rms_normalize
-from zoo_core.ops.rope import rotate
-from zoo_core.ops.tiles import (
-    Tile,
-    columns_of,
-    pypto_dtype,
-    rows_of,
-    set_vector_tile,
-    tuned,
-    whole_rows,
-)
+from zoo_core.ops.rope import ROPE_TILE_ELEMENTS, naive_rotate, rotate
+from zoo_core.ops.tiles import Tile, columns_of, pypto_dtype, rows_of, set_vector_tile, whole_rows
 
-_TILE_ELEMENTS = 4096  # the rotation keeps more tiles alive than most ops
+__all__ = ["qk_rope", "write_cache"]
 
 
-def _positioned(x: Tile, angles: Tile, weight: Tile, eps: float | None) -> Tile:
-    return rotate(x if eps is None else rms_normalize(x, eps) * weight, angles)
-
-
-def _turn(qkv: Tile, first: int, weights: Tile, angles: Tile, eps: float | None, out: Tile) -> None:
-    """A token at a time, since lowering misjudges a ragged tile that it has to split."""
-    shape = [1, *out.shape[1:]]
-    for row in pypto.loop(qkv.shape[0]):
-        set_vector_tile(shape, _TILE_ELEMENTS)
-        pypto.set_pass_options(sg_set_scope=1)  # one task, or the halves pass through memory
-        x = pypto.view(qkv, shape, [row, first, 0], valid_shape=shape)
-        weight = pypto.view(weights, shape, [0, first, 0])
-        turned = _positioned(x, whole_rows(angles, row, 1), weight, eps)
-        out[row:, 0:, 0:] = pypto.cast(turned, out.dtype)
-        pypto.set_pass_options(sg_set_scope=-1)
-
-
-def turn_heads(
+@op
+def qk_rope(
     heads: int, kv_heads: int, dim: int, rope_dim: int, norm_eps: float | None, dtype: torch.dtype
-) -> Kernel:
-    """(qkv, norm weights, `rope_angles`) -> (queries, keys).
+) -> Op:
+    """Split off the queries and keys, with an RMSNorm on each head and then RoPE.
 
-    The norm weights have a row for each query head and then each key head, because an op can
-    broadcast along only one axis. With no `norm_eps` there is no norm, and they are not used.
+    qkv [tokens, heads + 2 * kv_heads, dim], norm weights [1, heads + kv_heads, dim] and
+    `rope_angles` -> queries [tokens, heads, dim] and keys [tokens, kv_heads, dim], in `dtype`.
+
+    With no `norm_eps` it takes no norm weights, and with a `rope_dim` of 0 no angles. The weights
+    are repeated for each head, because an op can broadcast along only one axis.
     """
-    element = pypto_dtype(dtype)
+    element, normed = pypto_dtype(dtype), norm_eps is not None
 
-    @pypto.frontend.jit(**tuned())
-    def turn_heads(
+    def part(qkv: Tile, first: int, weights: Tile, angles: Tile, out: Tile) -> None:
+        shape = [1, *out.shape[1:]]
+        # A token at a time, since lowering misjudges a ragged tile that it has to split.
+        for row in pypto.loop(qkv.shape[0]):
+            set_vector_tile(shape, ROPE_TILE_ELEMENTS)
+            pypto.set_pass_options(sg_set_scope=1)  # one task, or the halves pass through memory
+            x = pypto.view(qkv, shape, [row, first, 0], valid_shape=shape)
+            if norm_eps is not None:
+                x = rms_normalize(x, norm_eps) * pypto.view(weights, shape, [0, first, 0])
+            if rope_dim:
+                x = rotate(x, whole_rows(angles, row, 1))
+            out[row:, 0:, 0:] = pypto.cast(x, element)
+            pypto.set_pass_options(sg_set_scope=-1)
+
+    def emit(
         qkv: pypto.Tensor([DYNAMIC, heads + 2 * kv_heads, dim], DT_FP32),
-        norm_weights: pypto.Tensor([1, heads + kv_heads, dim], DT_FP32),
-        angles: pypto.Tensor([DYNAMIC, 1, 2 * rope_dim], DT_FP32),
+        norm_weights: pypto.Tensor([1, heads + kv_heads, dim], DT_FP32) if normed else None,
+        angles: pypto.Tensor([DYNAMIC, 1, 2 * rope_dim], DT_FP32) if rope_dim else None,
         queries: pypto.Tensor([DYNAMIC, heads, dim], element),
         keys: pypto.Tensor([DYNAMIC, kv_heads, dim], element),
     ):
-        _turn(qkv, 0, norm_weights, angles, norm_eps, queries)
-        _turn(qkv, heads, norm_weights, angles, norm_eps, keys)
+        part(qkv, 0, norm_weights, angles, queries)
+        part(qkv, heads, norm_weights, angles, keys)
 
-    return turn_heads
+    def naive(a: Arguments) -> None:
+        x = a.qkv[:, : heads + kv_heads]
+        x = functional.rms_norm(x, [dim], eps=norm_eps) * a.norm_weights if normed else x
+        x = naive_rotate(x, a.angles) if rope_dim else x
+        a.queries[:], a.keys[:] = x[:, :heads], x[:, heads:]
+
+    return Op(emit, naive)
 
 
-def write_cache(qkv_width: int, width: int, dtype: torch.dtype) -> Kernel:
-    """(keys, qkv, slots, key cache, value cache). The values are the last columns of qkv.
+@op
+def write_cache(qkv_width: int, width: int, dtype: torch.dtype) -> Op:
+    """keys [tokens, width], qkv [tokens, qkv_width], slot mapping [1, tokens], the two caches.
 
-    A launch of its own, since flattening a ragged tile's heads does not survive lowering.
+    It stores the keys, and the values, which are the last `width` columns of qkv. It is an op of
+    its own because flattening a ragged tile's heads does not survive lowering.
     """
     element = pypto_dtype(dtype)
 
-    @pypto.frontend.jit(**tuned())
-    def write_cache(
+    def emit(
         keys: pypto.Tensor([DYNAMIC, width], element),
         qkv: pypto.Tensor([DYNAMIC, qkv_width], DT_FP32),
         slots: pypto.Tensor([1, DYNAMIC], DT_INT32),
@@ -83,4 +83,8 @@ def write_cache(qkv_width: int, width: int, dtype: torch.dtype) -> Kernel:
             values = columns_of(qkv, row, tile_rows, qkv_width - width, width)
             write_rows(value_cache, slots, row, values)
 
-    return write_cache
+    def naive(a: Arguments) -> None:
+        a.key_cache[a.slots[0]] = a.keys
+        a.value_cache[a.slots[0]] = a.qkv[:, -width:].to(dtype)
+
+    return Op(emit, naive)

@@ -8,6 +8,18 @@ from zoo_core.ops.tiles import Tile, join, last_axis
 from zoo_core.plugin.rope import Rope
 from zoo_core.plugin.step import Step
 
+__all__ = [
+    "ROPE_TILE_ELEMENTS",
+    "inverse_rope_angles",
+    "naive_rotate",
+    "pairs_to_halves",
+    "rope_angles",
+    "rope_table",
+    "rotate",
+]
+
+ROPE_TILE_ELEMENTS = 4096
+"""The vector tile for `rotate`, which keeps more tiles alive than most ops."""
 _SHORTEST_TABLE = 1024
 
 
@@ -17,12 +29,12 @@ def rope_table(rope: Rope, step: Step) -> torch.Tensor:
 
 
 def rope_angles(rope: Rope, step: Step) -> torch.Tensor:
-    """The table's row for each token, looked up once a step."""
+    """[tokens, 1, 2 * dim]: each token's row of `rope_table`, looked up once a step."""
     return step.derived(rope, lambda: rope_table(rope, step)[step.positions])
 
 
 def inverse_rope_angles(rope: Rope, step: Step) -> torch.Tensor:
-    """As `rope_angles`, to turn the other way: the sines' two halves trade places."""
+    """As `rope_angles`, to rotate the other way: the sines' two halves trade places."""
     half = rope.dim // 2
     order = [*range(2 * half), *range(3 * half, 4 * half), *range(2 * half, 3 * half)]
     return step.derived((rope, "inverse"), lambda: rope_angles(rope, step)[..., order].contiguous())
@@ -36,7 +48,7 @@ def _table(rope: Rope, positions: int, device: torch.device) -> torch.Tensor:
 
 
 def rotate(x: Tile, angles: Tile) -> Tile:
-    """Turn the pairs (i, i + dim/2) of x's first `dim` columns by rows of `rope_angles`."""
+    """Rotate the pairs (i, i + dim/2) of x's first `dim` columns by rows of `rope_angles`."""
     dim, width = angles.shape[-1] // 2, x.shape[-1]
     if dim < width:
         return join(rotate(last_axis(x, 0, dim), angles), last_axis(x, dim, width))
@@ -44,8 +56,15 @@ def rotate(x: Tile, angles: Tile) -> Tile:
     return x * last_axis(angles, 0, dim) + swapped * last_axis(angles, dim, 2 * dim)
 
 
+def naive_rotate(x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+    """`rotate` in torch, for naive versions."""
+    cos, sin = angles.chunk(2, -1)
+    first, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+    return torch.cat([first * cos + first.roll(cos.shape[-1] // 2, -1) * sin, rest], -1)
+
+
 def pairs_to_halves(weight: torch.Tensor, axis: int, dim: int) -> torch.Tensor:
-    """Reorder the last `dim` entries of an axis, evens first, so that `rotate` turns neighbours."""
+    """Put evens first in an axis's last `dim` entries, which makes interleaved RoPE half-split."""
     order = list(range(weight.shape[axis]))
     order[-dim:] = order[-dim::2] + order[-dim + 1 :: 2]
     return weight.index_select(axis, torch.tensor(order, device=weight.device))

@@ -4,22 +4,37 @@ from collections.abc import Callable
 
 import pypto
 from pypto import DT_FP32, DT_INT32, DYNAMIC
+from torch import Tensor
 
-from zoo_core.ascend.graph.call import Kernel
-from zoo_core.ops.tiles import VECTOR_ROWS, Tile, round_up, rows_of, tuned
+from zoo_core.ops.definition import Arguments, Op, op
+from zoo_core.ops.tiles import VECTOR_ROWS, Tile, round_up, rows_of
+
+__all__ = ["routing_weights", "set_routing_tile"]
 
 Score = Callable[[Tile], Tile]
+NaiveScore = Callable[[Tensor], Tensor]
 
 
 def set_routing_tile(width: int) -> None:
-    """topk and gather cannot split a row."""
+    """Tile the vector ops that follow in whole rows, which topk and gather cannot split."""
     pypto.set_vec_tile_shapes(4, round_up(width, 16))
 
 
+@op
 def routing_weights(
-    experts: int, chosen: int, score: Score, *, normalize: bool, gain: float
-) -> Kernel:
-    """(router logits, chosen experts) -> their weights: from the scores, never the bias."""
+    experts: int,
+    chosen: int,
+    score: Score,
+    *,
+    normalize: bool,
+    gain: float,
+    naive_score: NaiveScore | None = None,
+) -> Op:
+    """Router logits [tokens, experts], picks [tokens, chosen] -> their weights [tokens, chosen].
+
+    `score` maps a tile of logits to scores, and `naive_score` does so in torch. A router's bias
+    steers the choice alone, so it has no part here.
+    """
 
     def weigh(logits: Tile, picks: Tile) -> Tile:
         scores = pypto.gather(score(logits), -1, picks)
@@ -27,8 +42,7 @@ def routing_weights(
             scores = scores / (pypto.sum(scores, -1, keepdim=True) + 1e-20)
         return scores * gain
 
-    @pypto.frontend.jit(**tuned())
-    def routing_weights(
+    def emit(
         logits: pypto.Tensor([DYNAMIC, experts], DT_FP32),
         picks: pypto.Tensor([DYNAMIC, chosen], DT_INT32),
         out: pypto.Tensor([DYNAMIC, chosen], DT_FP32),
@@ -39,4 +53,9 @@ def routing_weights(
                 rows_of(logits, row, VECTOR_ROWS), rows_of(picks, row, VECTOR_ROWS)
             )
 
-    return routing_weights
+    def naive(a: Arguments) -> None:
+        assert naive_score
+        scores = naive_score(a.logits).gather(1, a.picks.long())
+        a.out[:] = gain * (scores / (scores.sum(1, True) + 1e-20) if normalize else scores)
+
+    return Op(emit, naive if naive_score else None)

@@ -1,15 +1,20 @@
 """A lightning indexer's kernels: score every cached key for each token, and keep the best."""
 
-from functools import lru_cache
-
 import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC
-from torch import Tensor
 
-from zoo_core.ascend.graph.call import Kernel
-from zoo_core.ops.attention import KEYS_PER_TILE, MASKED, PAGES_PER_TASK, scores_of
-from zoo_core.ops.kv_cache import read_pages
+from zoo_core.ascend.chip import TOP_K_TILE_BYTES
+from zoo_core.ops.attention import (
+    KEYS_PER_TILE,
+    MASKED,
+    PAGES_PER_TASK,
+    is_first,
+    is_last,
+    scores_of,
+)
+from zoo_core.ops.definition import Arguments, Op, op
+from zoo_core.ops.kv_cache import naive_gather, read_pages
 from zoo_core.ops.tiles import (
     VECTOR_ROWS,
     Index,
@@ -22,22 +27,31 @@ from zoo_core.ops.tiles import (
     whole_rows,
     with_rows,
 )
-from zoo_core.plugin.step import PAGE_SIZE, Launcher, Step
+from zoo_core.plugin.step import PAGE_SIZE
 
-_TOP_K_TILE = 4096  # a topk tile must stay under 22 KB
+__all__ = [
+    "attention_tile",
+    "gather_tile",
+    "index_scores",
+    "keys_per_round",
+    "padded_count",
+    "top_keys",
+]
+
+_TOP_K_TILE = 1 << (TOP_K_TILE_BYTES // 4).bit_length() - 1  # the power of two that fits, in FP32
 _WIDEST_GATHER = 2048
 
 
-def index_scores(heads: int, dim: int, dtype: torch.dtype, tokens_per_key: int) -> Kernel:
-    """(queries, head weights, key cache, block table, `Step.visible_keys`, out).
+@op
+def index_scores(heads: int, dim: int, dtype: torch.dtype, tokens_per_key: int) -> Op:
+    """Score each token's visible keys: a sum over heads of weight * relu(query . key / sqrt(dim)).
 
-    out[token, key] = sum over heads of weight * relu(query . key), up to a constant factor that
-    changes no ranking. Queries and weights have a row a head. Hidden keys are left unwritten.
+    Queries [tokens * heads, dim], head weights [tokens * heads, 1], key cache, block table,
+    `Step.visible_keys`, out [tokens, keys]. The scores of hidden keys are left unwritten.
     """
     element = pypto_dtype(dtype)
 
-    @pypto.frontend.jit(**tuned(cube_merge=PAGES_PER_TASK))
-    def index_scores(
+    def emit(
         queries: pypto.Tensor([DYNAMIC, dim], element),
         head_weights: pypto.Tensor([DYNAMIC, 1], DT_FP32),
         key_cache: pypto.Tensor([DYNAMIC, dim], element),
@@ -66,10 +80,18 @@ def index_scores(heads: int, dim: int, dtype: torch.dtype, tokens_per_key: int) 
                 )
                 out[token:, start:] = pypto.sum(weighted, 0, keepdim=True)
 
-    return index_scores
+    def naive(a: Arguments) -> None:
+        queries, weights = a.queries.view(-1, heads, dim).float(), a.head_weights.view(-1, heads)
+        for token, (sequence, count) in enumerate(a.visible.tolist()):
+            pages, page_rows = a.block_table[sequence], PAGE_SIZE // tokens_per_key
+            keys = naive_gather(a.key_cache, pages, torch.arange(count), page_rows)
+            a.out[token, :count] = weights[token] @ (queries[token] @ keys.T * dim**-0.5).relu()
+
+    return Op(emit, naive, tuned(cube_merge=PAGES_PER_TASK))
 
 
 def keys_per_round(count: int) -> int:
+    """How many keys each round of `top_keys` takes in."""
     return round_up(count, KEYS_PER_TILE)
 
 
@@ -79,12 +101,15 @@ def gather_tile(count: int) -> int:
 
 
 def padded_count(count: int) -> int:
+    """How many keys `top_keys` returns when it selects `count`."""
     return round_up(count, gather_tile(count))
 
 
 def attention_tile(count: int, visible: int) -> int:
-    """For attention over a selection. Carrying a softmax from tile to tile takes several times the
-    dependency edges of one large tile, but a ragged tile costs as much as a full one.
+    """How many selected keys attention should take at once, if at most `visible` can be seen.
+
+    Carrying a softmax from tile to tile takes several times the dependency edges of one large
+    tile, but a ragged tile costs as much as a full one.
     """
     small, padded = gather_tile(count), padded_count(count)
     sizes = range(small, _WIDEST_GATHER + 1, small)
@@ -119,16 +144,17 @@ def _joined(kept: Tile, new: Tile) -> Tile:
     return join(with_rows(kept, new.valid_shape[0]), new)
 
 
-def top_keys(count: int) -> Kernel:
-    """(scores, key ids FP32 [1, keys] holding 0.., lengths FP32) -> each row's best keys.
+@op
+def top_keys(count: int) -> Op:
+    """Scores [tokens, keys], key ids [1, keys], visible counts [tokens, 1] -> the best keys.
 
-    Best first: only the first `count` matter, or as many as are visible. PyPTO's topk has a fixed
-    width, so each round merges one more stretch of keys with the best so far.
+    The inputs are FP32, and the ids count from 0. The result is [tokens, padded_count(count)],
+    best first, and padded with the last visible key. PyPTO's topk has a fixed width, so each round
+    merges one more stretch of keys with the best so far.
     """
     width, kept = keys_per_round(count), padded_count(count)
 
-    @pypto.frontend.jit(**tuned())
-    def top_keys(
+    def emit(
         scores: pypto.Tensor([DYNAMIC, DYNAMIC], DT_FP32),
         key_ids: pypto.Tensor([1, DYNAMIC], DT_FP32),
         lengths: pypto.Tensor([DYNAMIC, 1], DT_FP32),
@@ -141,49 +167,19 @@ def top_keys(count: int) -> Kernel:
                 values, ids = _round_of_candidates(
                     scores, key_ids, lengths, row, stretch * width, width
                 )
-                if pypto.is_loop_begin(stretch):
+                if is_first(stretch):
                     kept_values[:], kept_ids[:] = _best(values, ids, kept)
                 else:
                     kept_values[:], kept_ids[:] = _best(
                         _joined(kept_values, values), _joined(kept_ids, ids), kept
                     )
-                if pypto.is_loop_end(stretch):
+                if is_last(stretch):
                     chosen = with_rows(kept_ids, (scores.shape[0] - row).min(VECTOR_ROWS))
                     out[row:, 0:] = pypto.cast(chosen, DT_INT32, pypto.CastMode.CAST_RINT)
 
-    return top_keys
+    def naive(a: Arguments) -> None:
+        for row, length in enumerate(a.lengths[:, 0].int().tolist()):
+            a.out[row] = max(length - 1, 0)
+            a.out[row, : min(length, kept)] = a.scores[row, :length].topk(min(length, kept)).indices
 
-
-def selection_kernels(
-    heads: int, dim: int, count: int, dtype: torch.dtype, tokens_per_key: int = 1
-) -> dict[str, Kernel]:
-    return {
-        "index_scores": index_scores(heads, dim, dtype, tokens_per_key),
-        "top_keys": top_keys(count),
-    }
-
-
-@lru_cache(maxsize=8)
-def _key_ids(width: int, device: torch.device) -> Tensor:
-    return torch.arange(width, dtype=torch.float32)[None].to(device)
-
-
-def select_keys(
-    launch: Launcher,
-    queries: Tensor,
-    head_weights: Tensor,
-    key_cache: Tensor,
-    step: Step,
-    count: int,
-    tokens_per_key: int = 1,
-) -> Tensor:
-    """Launch `selection_kernels` on queries [tokens, heads, dim]. Returns the keys, padded."""
-    visible = step.visible_keys(tokens_per_key)
-    width = round_up(max(step.context // tokens_per_key, 1), keys_per_round(count))
-    scores = launch.blank([len(queries), width], torch.float32)
-    by_head = (queries.flatten(0, 1), head_weights.view(-1, 1))
-    launch("index_scores", *by_head, key_cache, step.block_table, visible, scores)
-    lengths = step.derived(("key counts", tokens_per_key), lambda: visible[:, 1:].float())
-    chosen: Tensor = launch("top_keys", scores, _key_ids(width, step.device), lengths.contiguous())
-    launch.selected("keys", chosen)
-    return chosen
+    return Op(emit, naive)

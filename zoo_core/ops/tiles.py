@@ -1,4 +1,4 @@
-"""What kernels are written with: the 910B's sizes, tile shapes, and views of ragged tiles."""
+"""What kernels are written with: tile shapes for the 910B, and views of ragged tiles."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -6,17 +6,43 @@ from typing import Any, TypeAlias
 import pypto
 import torch
 
-Tile: TypeAlias = Any  # a pypto.Tensor inside a kernel
-Index: TypeAlias = Any  # an int, or a pypto.SymbolicScalar
+from zoo_core.ascend import chip
 
-CUBE_CORES = 24
-VECTOR_ROWS = 16  # a loop body of vector work gains nothing from more, and compiles slower
-# 32 KB of FP32: the 192 KB vector buffer then holds an op's operands, double-buffered.
-VECTOR_TILE_ELEMENTS = 8192
-# Half of the 64 KB L0 buffers, and a little over half of L1's 512 KB, so that loads overlap work.
-_L0_TILE_BYTES = 32 * 1024
-_L1_TILE_BYTES = 320 * 1024
-_ACCUMULATOR_ELEMENTS = 128 * 256
+__all__ = [
+    "VECTOR_ROWS",
+    "Index",
+    "Tile",
+    "ceil_div",
+    "columns_of",
+    "join",
+    "last_axis",
+    "pypto_dtype",
+    "round_up",
+    "row_tile_height",
+    "rows_of",
+    "set_cube_tile",
+    "set_vector_tile",
+    "tile_rows_for",
+    "to_fp32",
+    "tuned",
+    "whole_rows",
+    "widest_task",
+    "with_rows",
+]
+
+Tile: TypeAlias = Any
+"""A pypto.Tensor inside a kernel."""
+Index: TypeAlias = Any
+"""An int, or a pypto.SymbolicScalar."""
+
+VECTOR_ROWS = 16
+"""Rows for a loop body of vector work, which gains nothing from more, and compiles slower."""
+# In FP32. The vector buffer then holds an op's three operands, double-buffered.
+VECTOR_TILE_ELEMENTS = chip.VECTOR_BUFFER_BYTES // 6 // 4
+# Half of an L0 buffer, and a little over half of L1, so that loads overlap work.
+_L0_TILE_BYTES = chip.L0A_BYTES // 2
+_L1_TILE_BYTES = chip.L1_BYTES * 5 // 8
+_ACCUMULATOR_ELEMENTS = chip.L0C_BYTES // 4
 
 _PYPTO_DTYPES = {
     torch.bfloat16: pypto.DT_BF16,
@@ -27,6 +53,7 @@ _PYPTO_DTYPES = {
 
 
 def pypto_dtype(dtype: torch.dtype) -> Any:
+    """PyPTO's name for a torch dtype."""
     return _PYPTO_DTYPES[dtype]
 
 
@@ -45,16 +72,23 @@ def tuned(*, cube_merge: int | None = None, cube_batch: int = 1) -> dict[str, An
 
 
 def ceil_div(a: int, b: int) -> int:
+    """a / b, rounded up."""
     return -(-a // b)
 
 
 def round_up(size: int, multiple: int) -> int:
+    """The smallest multiple that is at least `size`."""
     return ceil_div(size, multiple) * multiple
 
 
 def row_tile_height(width: int) -> int:
     """Rows for two tasks a loop body: more get joined by a hub, at two dependency edges a task."""
     return 2 * max(1, min(VECTOR_ROWS, VECTOR_TILE_ELEMENTS // round_up(width, 16)))
+
+
+def tile_rows_for(rows: int) -> int:
+    """A ragged tile costs the card as much as a full one, so few rows get the cube's smallest."""
+    return 16 if rows <= 16 else 128
 
 
 def set_vector_tile(
@@ -76,7 +110,7 @@ def set_cube_tile(
 ) -> None:
     """Tile the matmuls that follow: each task makes at most [rows, columns] of the product."""
     item = pypto.bytes_of(dtype)
-    unit = max(16, 32 // item)  # the cube reads 32 bytes at a time
+    unit = max(chip.CUBE_EDGE, chip.BLOCK_BYTES // item)
     m, n = min(round_up(rows, 16), 128), round_up(columns, unit)
     n0 = max(size for size in range(unit, 257, unit) if n % size == 0)
     depth = min(depth, deepest or depth)
@@ -122,6 +156,7 @@ def with_rows(tile: Tile, rows: Index) -> Tile:
 
 
 def last_axis(tile: Tile, first: int, end: int) -> Tile:
+    """tile[..., first:end]."""
     *outer, _ = tile.shape
     return pypto.view(tile, [*outer, end - first], [0] * len(outer) + [first])
 
@@ -132,4 +167,5 @@ def join(*tiles: Tile) -> Tile:
 
 
 def to_fp32(tile: Tile) -> Tile:
+    """The tile, cast to FP32."""
     return pypto.cast(tile, pypto.DT_FP32)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import pydantic
 import torch
@@ -13,7 +13,9 @@ from zoo_core.plugin.rope import Rope, RopeSettings
 
 # The bounds are far past any real model, and stop a slip from taking the machine down.
 Size = Annotated[int, pydantic.Field(gt=0, le=2**22, strict=True)]
+"""The type of a config's width, or of another size: a whole number from 1 to 2**22."""
 Count = Annotated[int, pydantic.Field(gt=0, le=1024, strict=True)]
+"""The type of a config's number of layers, heads or experts: from 1 to 1024."""
 Config = TypeVar("Config", bound=pydantic.BaseModel)
 
 
@@ -68,6 +70,11 @@ class Quantization(pydantic.BaseModel, frozen=True):
 
 
 class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
+    """The keys of config.json that every decoder has. A family's subclass adds or narrows keys.
+
+    It reads `text_config` too, and both of transformers' spellings of the RoPE settings.
+    """
+
     vocab_size: Size
     hidden_size: Size
     num_hidden_layers: Count
@@ -76,6 +83,8 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
     tie_word_embeddings: bool = False
     hidden_act: Literal["silu"] = "silu"
     rope_parameters: RopeSettings
+    rope_by_layer_type: dict[str, RopeSettings] | None = None
+    """Set if `rope_parameters` holds settings for each of the `layer_types`."""
     quantization_config: Quantization | None = None
 
     @pydantic.model_validator(mode="before")
@@ -84,18 +93,30 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
         merged = flattened(config)
         rope = merged.get("rope_scaling") or merged.get("rope_parameters") or {}
         if isinstance(rope, Mapping):
+            if by_type := {key: v for key, v in rope.items() if isinstance(v, Mapping)}:
+                merged["rope_by_layer_type"] = by_type
             inherited = {
                 "rope_theta": merged.get("rope_theta"),
                 "rope_type": rope.get("type"),
                 "original_max_position_embeddings": merged.get("max_position_embeddings"),
             }
             rope = {key: v for key, v in {**inherited, **rope}.items() if v is not None}
-        return cls.respelt({**merged, "rope_parameters": rope})
+        return cls.normalize({**merged, "rope_parameters": rope})
+
+    @classmethod
+    def normalize(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """Override it to rename or derive a family's keys, before any value is checked."""
+        return cls.respelt(config)
 
     @classmethod
     def respelt(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """For a family to unify spellings of its own, before any value is checked."""
-        return config
+        return config  # the first release's name for `normalize`
+
+    def rope_settings(self, layer_type: str) -> RopeSettings:
+        """The RoPE settings for layers of a type, such as "sliding_attention"."""
+        if self.rope_by_layer_type and layer_type not in self.rope_by_layer_type:
+            raise ZooError(f"config.json: rope_parameters has no entry for {layer_type}")
+        return (self.rope_by_layer_type or {}).get(layer_type, self.rope_parameters)
 
     @property
     def fp8_block(self) -> tuple[int, int] | None:
@@ -108,11 +129,15 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
 
     @property
     def context_limit(self) -> int:
+        """The most tokens that a sequence can have."""
         return max(self.max_position_embeddings, self.rope_parameters.stretched_context)
 
 
 class GroupedQueryConfig(DecoderConfig, frozen=True):
-    """A decoder with grouped-query attention and a gated MLP, neither with biases."""
+    """The keys of a decoder with grouped-query attention and an MLP."""
+
+    reads_attention_bias: ClassVar[bool] = False
+    """Set it if the model has biases when `attention_bias` says so. If not, that is refused."""
 
     intermediate_size: Size
     num_attention_heads: Count
@@ -127,7 +152,7 @@ class GroupedQueryConfig(DecoderConfig, frozen=True):
                 f"num_attention_heads ({self.num_attention_heads}) is not divisible by "
                 f"num_key_value_heads ({self.kv_heads})"
             )
-        if self.attention_bias:
+        if self.attention_bias and not self.reads_attention_bias:
             raise ValueError(
                 "attention_bias is true, but tensors such as "
                 "model.layers.0.self_attn.q_proj.bias are not supported"
@@ -138,12 +163,15 @@ class GroupedQueryConfig(DecoderConfig, frozen=True):
 
     @property
     def kv_heads(self) -> int:
+        """The number of key-value heads."""
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
     def head_size(self) -> int:
+        """`head_dim`, or what transformers takes in its absence."""
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
     def rope(self) -> Rope:
+        """RoPE over the whole of each head."""
         return Rope(self.head_size, self.rope_parameters)

@@ -1,24 +1,22 @@
-"""What a checkpoint should hold, and the parts that are the same in most."""
+"""What a checkpoint should hold."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
-from zoo_core.plugin.config import DecoderConfig
-
 Part: TypeAlias = int | Literal["embedding", "head", "draft", "draft_head"]
+"""What is loaded at one time: a layer by its number, or one of the model's ends."""
 Storage: TypeAlias = Literal["float", "fp8", "fp8_e8m0", "fp4"]
-
-_EMBEDDING, _NORM, _HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+"""How a matrix is stored under a quantised config."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stored:
-    """One tensor. Synthetic weights draw it from a normal distribution."""
+    """One tensor in a checkpoint. Synthetic weights draw it from a normal distribution."""
 
     shape: tuple[int, ...]
     mean: float = 0.0
@@ -33,9 +31,12 @@ class Stored:
 
 
 Layout: TypeAlias = Mapping[str, Stored]
+"""Every tensor that a checkpoint stores, by name."""
 
 
 class Checkpoint(Protocol):
+    """A checkpoint's tensors, under the layout's names."""
+
     streaming: bool
     """Whether memory matters more than speed, so that weights may be read again at each use."""
 
@@ -58,32 +59,10 @@ def stored_elements(layout: Layout) -> int:
 
 
 def matrix(outputs: int, inputs: int, storage: Storage = "float") -> Stored:
-    """Drawn so that its outputs are as large as its inputs."""
+    """A matrix [outputs, inputs], drawn so that its outputs are as large as its inputs."""
     return Stored(shape=(outputs, inputs), std=inputs**-0.5, storage=storage)
 
 
 def scale(width: int) -> Stored:
     """A norm's weight. Drawn well away from 1, where dropping it would go unseen."""
     return Stored(shape=(width,), mean=1.0, std=0.3)
-
-
-def end_layout(config: DecoderConfig) -> dict[str, Stored]:
-    """The embedding, the final norm and the LM head, under transformers' usual names."""
-    sizes = (config.vocab_size, config.hidden_size)
-    return {
-        _EMBEDDING: matrix(*sizes),
-        _NORM: scale(config.hidden_size),
-        _HEAD: replace(matrix(*sizes), optional=config.tie_word_embeddings),
-    }
-
-
-def end_weights(checkpoint: Checkpoint, part: Part, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """The tensors of `end_layout`, as `Runner` wants them."""
-    if part == "embedding":
-        return {"table": checkpoint.read(_EMBEDDING, dtype)}
-    # As in transformers, a stored head is used even if the config says that it is tied.
-    head = _HEAD if _HEAD in checkpoint else _EMBEDDING
-    return {
-        "norm": checkpoint.read(_NORM, torch.float32)[None],
-        "lm_head": checkpoint.read(head, dtype),
-    }

@@ -14,7 +14,7 @@ Reduce = Callable[[Tensor, Literal["sum", "max"]], None]
 
 @dataclass(frozen=True)
 class Ranks:
-    """With one rank, every method returns what it is given."""
+    """This device's `index` among the `count` that share each layer in tensor parallelism."""
 
     index: int = 0
     count: int = 1
@@ -30,7 +30,7 @@ class Ranks:
         """As `part`; but with more ranks than things, neighbours each keep a copy of one."""
         return 1 if self.count % size == 0 else self.part(size, what)
 
-    def share(self, tensor: Tensor, axis: int = 0, parts: int | None = None) -> Tensor:
+    def shard(self, tensor: Tensor, axis: int = 0, parts: int | None = None) -> Tensor:
         """This rank's run of an axis. With fewer `parts` than ranks, neighbours share one."""
         parts = min(parts or self.count, self.count)
         if parts == 1:
@@ -38,16 +38,18 @@ class Ranks:
         own = tensor.chunk(parts, axis)[self.index * parts // self.count]
         return own.clone(memory_format=torch.contiguous_format)  # a view would keep the whole
 
-    def once(self, tensor: Tensor) -> Tensor:
-        """Zeros on all ranks but one, so that a `sum` counts the tensor once."""
+    def on_first(self, tensor: Tensor) -> Tensor:
+        """Zeros on all ranks but the first, so that a `sum` counts the tensor once."""
         return torch.zeros_like(tensor) if self.index else tensor
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Over all ranks, in place. Every rank must call it."""
+        """All-reduce to the sum, in place. Every rank must call it."""
         self._reduce(tensor, "sum")
         return tensor
 
     def max(self, tensor: Tensor) -> Tensor:
-        """Over all ranks, in place. Every rank must call it."""
+        """All-reduce to the maximum, in place. Every rank must call it."""
         self._reduce(tensor, "max")
         return tensor
+
+    share, once = shard, on_first  # their names in the first release

@@ -18,6 +18,8 @@ _REQUIRED = {
 
 
 class RopeSettings(pydantic.BaseModel, frozen=True):
+    """A config's `rope_parameters`, under transformers' names."""
+
     rope_type: Literal["default", "linear", "yarn", "llama3"] = "default"
     rope_theta: Annotated[float, pydantic.Field(gt=1, allow_inf_nan=False)] = 10000.0
     original_max_position_embeddings: pydantic.PositiveInt = 1
@@ -40,16 +42,19 @@ class RopeSettings(pydantic.BaseModel, frozen=True):
 
     @property
     def stretched_context(self) -> int:
-        """YaRN is often switched on without raising max_position_embeddings."""
+        """The context that YaRN gives, which max_position_embeddings often leaves out."""
         yarn = self.rope_type == "yarn"
         return int(self.factor * self.original_max_position_embeddings) if yarn else 0
 
     def yarn_gain(self, weight: float = 1.0) -> float:
+        """YaRN's correction to the size of queries and keys."""
         return 1.0 + 0.1 * weight * math.log(max(self.factor, 1.0))
 
 
 @dataclass(frozen=True)
 class Rope:
+    """Rotary position embeddings for the first `dim` entries of a head."""
+
     dim: int
     settings: RopeSettings
 

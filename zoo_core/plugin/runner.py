@@ -7,8 +7,10 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from zoo_core.plugin.cache import Cache
 from zoo_core.plugin.config import DecoderConfig
-from zoo_core.plugin.step import Cache, Launcher, Step, Tensors
+from zoo_core.plugin.launcher import Launcher
+from zoo_core.plugin.step import Step, Tensors
 
 Stage: TypeAlias = Callable[[Tensor, Tensors, Tensors, Step], Tensor]
 """(residual stream in FP32, the layer's weights, its caches, the step) -> the stream after it."""
@@ -19,6 +21,9 @@ class Runner(ABC):
 
     It holds neither weights nor caches, so the core can run a model a step at a time, to
     generate, or a layer at a time, to validate in little memory.
+
+    A `zoo_core.layers.Decoder` makes its own runner. One that is written by hand must override
+    `embed`, `logits` and `pick`, or have the kernels and weights that their docstrings name.
     """
 
     can_draft = False
@@ -41,10 +46,12 @@ class Runner(ABC):
         return "decoder"
 
     def embed(self, weights: Tensors, step: Step) -> Tensor:
+        """The first layer's input. It launches "embedding" on the weight "table"."""
         hidden: Tensor = self.launch("embedding", step.token_ids, weights["table"])
         return hidden
 
     def logits(self, hidden: Tensor, weights: Tensors) -> Tensor:
+        """FP32 logits. It launches "norm" and "lm_head", each on the weight of its name."""
         normed = self.launch("norm", hidden, weights["norm"])
         logits: Tensor = self.launch("lm_head", normed, weights["lm_head"])
         return logits
@@ -54,7 +61,7 @@ class Runner(ABC):
         raise NotImplementedError
 
     def pick(self, logits: Tensor, candidates: int) -> Tensor:
-        """[rows, 1]: the best id below `candidates` in each row."""
+        """[rows, 1]: the best id below `candidates` in each row. It launches "greedy_pick"."""
         ids = self.launch.place(torch.arange(candidates, dtype=torch.float32)[None])
         picked: Tensor = self.launch("greedy_pick", logits, ids)
         return picked

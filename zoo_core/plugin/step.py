@@ -5,12 +5,13 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 PAGE_SIZE = 128
+"""Tokens in a page of the cache."""
 
 Tensors: TypeAlias = dict[str, Any]
 """Tensors by name. Among weights, anything else is passed to the runner as it is."""
@@ -26,58 +27,6 @@ def random_tokens(lengths: Sequence[int], vocabulary: int, seed: int) -> list[li
     return [[generator.randrange(vocabulary) for _ in range(length)] for length in lengths]
 
 
-def tile_rows_for(rows: int) -> int:
-    """A ragged tile costs the card as much as a full one, so few rows get the cube's smallest."""
-    return 16 if rows <= 16 else 128
-
-
-class Launcher(Protocol):
-    """A model's kernels, bound to a platform."""
-
-    def __call__(self, name: str, *tensors: Tensor, **options: object) -> Any:
-        """Launch a kernel. Tensor parameters left out at the end are outputs, and are returned.
-
-        An output's dynamic axis gets as many rows as the first tensor has. A `tile_rows`
-        parameter is filled in to suit that number.
-        """
-
-    def selected(self, name: str, indices: Tensor) -> None:
-        """Report a discrete choice, [rows, count], before any kernel uses it.
-
-        A validation judges it against the reference's selection of that name, and may overwrite it.
-        """
-
-    def added(self, branch: Tensor) -> None:
-        """Report what a stage adds, if that is not just its output less its input."""
-
-    def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Memory on the device, for a kernel to write."""
-
-    def place(self, tensor: Tensor) -> Tensor:
-        """The tensor on the device."""
-
-
-@dataclass(frozen=True)
-class Cache:
-    """A matrix that a layer keeps between steps.
-
-    It is paged, with a row for every `tokens_per_row` tokens; or, with `rows_per_sequence`, each
-    running sequence has that many rows, from its `Chunk.slot` times as many, however long it is.
-    A new sequence finds old values there, unless `Step.clear_new_sequences` is called. With an MTP
-    layer, address rows by position: running a position again is how a draft is rolled back.
-    """
-
-    width: int
-    dtype: torch.dtype
-    tokens_per_row: int = 1
-    rows_per_sequence: int | None = None
-
-    def shape(self, pages: int, sequences: int) -> tuple[int, int]:
-        if self.rows_per_sequence is not None:
-            return sequences * self.rows_per_sequence, self.width
-        return pages * PAGE_SIZE // self.tokens_per_row, self.width
-
-
 @dataclass(frozen=True)
 class Chunk:
     """The tokens that one sequence adds in a step. The first `start` are already cached."""
@@ -86,6 +35,7 @@ class Chunk:
     start: int
     pages: Sequence[int]
     slot: int = 0
+    """The sequence's place among those that are running, which gives it its rows of any state."""
 
     @property
     def end(self) -> int:
@@ -93,7 +43,11 @@ class Chunk:
 
 
 class Step:
-    """The chunks' tokens, packed row after row. Every table is INT32, on the device."""
+    """One forward pass over several sequences' new tokens, packed row after row.
+
+    `chunks` holds each sequence's tokens, `first_rows` the row at which each chunk starts, and
+    `context` the length of the longest sequence. Every table is INT32, on the device.
+    """
 
     def __init__(self, chunks: Sequence[Chunk], device: torch.device) -> None:
         self.chunks = tuple(chunks)
@@ -103,6 +57,7 @@ class Step:
         self._derived: dict[Hashable, Any] = {}
 
     def table(self, values: Sequence[Any]) -> Tensor:
+        """The values as an INT32 tensor on the device."""
         return torch.tensor(values, dtype=torch.int32).to(self.device)
 
     def derived(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
@@ -118,17 +73,42 @@ class Step:
             if chunk.start == 0:
                 state.narrow(0, chunk.slot * rows_per_sequence, rows_per_sequence).zero_()
 
+    def in_rings(self, ring_pages: int, most_tokens: int) -> list[tuple[slice, "Step"]]:
+        """This step for a cache in which each sequence goes round a ring of pages.
+
+        A long chunk would lap its ring, so the step is cut into steps of at most `most_tokens`.
+        Each comes with its rows in this one.
+        """
+
+        def wave(first: int) -> Step:
+            chunks = []
+            for chunk, row in zip(self.chunks, self.first_rows, strict=True):
+                skip, stop = max(first - row, 0), max(first + most_tokens - row, 0)
+                if tokens := chunk.token_ids[skip:stop]:
+                    base = chunk.slot * ring_pages
+                    pages = [base + page % ring_pages for page in range(pages_for(chunk.end))]
+                    chunks.append(Chunk(tokens, chunk.start + skip, pages, chunk.slot))
+            return Step(chunks, self.device)
+
+        firsts = range(0, self.first_rows[-1] + len(self.chunks[-1].token_ids), most_tokens)
+        return self.derived(
+            ("in_rings", ring_pages, most_tokens),
+            lambda: [(slice(first, first + most_tokens), wave(first)) for first in firsts],
+        )
+
     @cached_property
     def token_ids(self) -> Tensor:
+        """[tokens]."""
         return self.table([token for chunk in self.chunks for token in chunk.token_ids])
 
     @cached_property
     def positions(self) -> Tensor:
+        """[tokens]: each token's place in its sequence."""
         return self.table([p for chunk in self.chunks for p in range(chunk.start, chunk.end)])
 
     @cached_property
     def slots(self) -> Tensor:
-        """[1, tokens]: the cache row that each token is written to."""
+        """[1, tokens]: the slot mapping, which is the cache row that each token is written to."""
         slots = [
             chunk.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
             for chunk in self.chunks

@@ -12,7 +12,7 @@ from zoo_core.ascend.graph.call import Call, Kernel, Parameter, Signature, signa
 from zoo_core.ascend.platform import poison
 from zoo_core.ascend.platforms import Platform
 from zoo_core.errors import KernelError, ZooError
-from zoo_core.plugin.step import tile_rows_for
+from zoo_core.ops.tiles import tile_rows_for
 
 _Output = tuple[list[int], torch.dtype]
 _CALLS_REMEMBERED = 4096

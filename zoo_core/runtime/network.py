@@ -24,6 +24,12 @@ Held = Mapping[int, tuple[Tensors, Tensors]]
 
 
 class Network:
+    """A plugin's model, built for one config and bound to a platform.
+
+    It has the layout, the kernels and the runner. It makes weights and caches on request, and
+    keeps none of them.
+    """
+
     def __init__(
         self,
         plugin: Plugin,

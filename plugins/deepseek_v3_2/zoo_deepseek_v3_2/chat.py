@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from zoo_core.plugin.chat import ChatFormat
+from zoo_core.plugin import ChatFormat
 
 Json = Mapping[str, Any]
 

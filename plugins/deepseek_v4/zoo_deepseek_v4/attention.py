@@ -1,190 +1,132 @@
 """The three kinds of attention: a window alone, or with selected entries, or with all of them."""
 
-from dataclasses import replace
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from zoo_core.ops import Projection
+from zoo_core.layers import ColumnParallelLinear, Linear, Module, RowParallelLinear, weight
 from zoo_core.ops.kv_cache import store_rows
 from zoo_core.ops.linear import grouped_linear
 from zoo_core.ops.norm import rms_norm
-from zoo_core.ops.rope import inverse_rope_angles, pairs_to_halves, rope_angles
+from zoo_core.ops.rope import inverse_rope_angles, rope_angles
 from zoo_core.ops.selection import gather_tile
 from zoo_core.ops.tiles import round_up
-from zoo_core.plugin import (
-    Cache,
-    Checkpoint,
-    Kernel,
-    Launcher,
-    Spec,
-    Step,
-    Stored,
-    Tensors,
-    matrix,
-    scale,
-)
-from zoo_deepseek_v4.compressor import Compressor, Indexer
-from zoo_deepseek_v4.config import HEAVY, SLIDING, SPARSE, Attention, DeepseekV4Config
+from zoo_core.plugin import Cache, Kernel, Spec, Stored, matrix, scale
+from zoo_deepseek_v4.compressor import Compressor, LightningIndexer, half_split
+from zoo_deepseek_v4.config import FP8, HEAVY, SLIDING, SPARSE, DeepseekV4Config
 from zoo_deepseek_v4.kernels.attention import compressed_attention, window_attention
-from zoo_deepseek_v4.kernels.heads import turned_keys, turned_queries
+from zoo_deepseek_v4.kernels.rope import key_rope, query_rope
 from zoo_deepseek_v4.rings import WindowRing
 
 _HEAVY_TILE = 64  # entries: 8,192 tokens at the published ratio
 
 
-class WindowedAttention:
-    def __init__(self, config: DeepseekV4Config, spec: Spec, kind: Attention) -> None:
-        c, dtype = config, spec.dtype
-        self.config, self.spec, self.dtype, self.kind = config, spec, dtype, kind
-        self.name = {SLIDING: "window", SPARSE: "sparse", HEAVY: "heavy"}[kind]
-        self.ring = WindowRing(config.sliding_window)
-        self.indexer = Indexer(config, dtype) if kind == SPARSE else None
-        self.compressor = (
-            None if kind == SLIDING else Compressor(config, dtype, kind, config.head_dim, self.name)
+class WindowedAttention(Module):
+    """What the kinds share: low-rank queries, one row a token as key and value, grouped outputs."""
+
+    layer_type = SLIDING
+
+    def __init__(self, c: DeepseekV4Config, spec: Spec) -> None:
+        width, dim, dtype, shard = c.hidden_size, c.head_dim, spec.dtype, spec.ranks.shard
+        size, ranks, halves = (
+            c.num_attention_heads * dim,
+            c.o_groups * c.o_lora_rank,
+            half_split(c, dim),
         )
-        self._group_width = config.num_attention_heads * config.head_dim // config.o_groups
-        self._groups = spec.ranks.part_or_copy(c.o_groups, "o_groups")
-        self._heads = self._groups * c.num_attention_heads // c.o_groups
+        groups = spec.ranks.part_or_copy(c.o_groups, "o_groups")
         # Ranks that keep copies of one group's heads each make a part of its outputs.
-        outputs = spec.ranks.part(c.o_groups * c.o_lora_rank, "o_groups times o_lora_rank")
-        self._group_outputs = outputs // self._groups
-        self._q_down = Projection("q_down", c.hidden_size, c.q_lora_rank, spec)
-        self._q_up = Projection("q_up", c.q_lora_rank, self._heads * c.head_dim, spec)
-        self._kv_proj = Projection("kv_proj", c.hidden_size, c.head_dim, spec)
-        self._o_up = Projection("o_up", c.o_groups * c.o_lora_rank, c.hidden_size, spec, "inputs")
+        group_outputs = spec.ranks.part(ranks, "o_groups times o_lora_rank") // groups
+        self.heads = groups * c.num_attention_heads // c.o_groups
+        self.rope, self.ring = c.rope(self.layer_type), WindowRing(c.sliding_window)
+        self.q_down = Linear(width, c.q_lora_rank, spec, storage=FP8).stored_as("wq_a")
+        self.q_up = ColumnParallelLinear(
+            c.q_lora_rank, size, spec, sections=[(size, c.o_groups)], prepare=halves, storage=FP8
+        ).stored_as("wq_b")
+        self.kv_proj = Linear(width, dim, spec, prepare=halves, storage=FP8).stored_as("wkv")
+        wo_a = {"wo_a.weight": matrix(ranks, size // c.o_groups, FP8)}
+        self.wo_a = weight(wo_a, dtype, lambda whole: halves(shard(whole), axis=1))
+        self.o_up = RowParallelLinear(ranks, width, spec, storage=FP8).stored_as("wo_b")
+        self.q_weight = weight({"q_norm.weight": scale(c.q_lora_rank)})
+        self.kv_weight = weight({"kv_norm.weight": scale(dim)}, prepare=lambda w: halves(w)[None])
+        sinks = Stored(shape=(c.num_attention_heads,))
+        self.attn_sink = weight(sinks, prepare=lambda s: shard(s, parts=c.o_groups)[:, None])
+        self.window = Cache(dim, dtype, rows_per_sequence=self.ring.rows)
+        self.q_norm = rms_norm(c.q_lora_rank, c.rms_norm_eps, dtype)
+        self.queries = query_rope(self.heads, dim, c.qk_rope_head_dim, c.rms_norm_eps, dtype)
+        self.keys = key_rope(dim, c.qk_rope_head_dim, c.rms_norm_eps, dtype)
+        self.window_store = store_rows(dim, dtype)
+        self.o_down = grouped_linear(groups, size // c.o_groups, group_outputs, dtype)
 
-    def _helpers(self) -> dict[str, Compressor | Indexer]:
-        helpers = {"compressor": self.compressor, "indexer": self.indexer}
-        return {name: helper for name, helper in helpers.items() if helper}
+    def beyond_the_window(self, x: Tensor, q_latent: Tensor) -> tuple[Kernel, int, int, list[Any]]:
+        """The kernel, the tokens in an entry, the most entries to see, and the entries' inputs."""
+        raise NotImplementedError
 
-    def layout(self, prefix: str) -> dict[str, Stored]:
-        c, ranks = self.config, self.config.o_groups * self.config.o_lora_rank
-        projections = {
-            "wq_a": (c.q_lora_rank, c.hidden_size),
-            "wq_b": (c.num_attention_heads * c.head_dim, c.q_lora_rank),
-            "wkv": (c.head_dim, c.hidden_size),
-            "wo_a": (ranks, self._group_width),
-            "wo_b": (c.hidden_size, ranks),
-        }
-        saved_name = f"model.{prefix}.norm.weight"  # as transformers saves it
-        layout = {
-            **{
-                f"{prefix}.{n}.weight": matrix(*size, "fp8_e8m0") for n, size in projections.items()
-            },
-            f"{prefix}.q_norm.weight": scale(c.q_lora_rank),
-            f"{prefix}.kv_norm.weight": replace(scale(c.head_dim), aliases=(saved_name,)),
-            f"{prefix}.attn_sink": Stored(shape=(c.num_attention_heads,)),
-        }
-        for name, helper in self._helpers().items():
-            layout |= helper.layout(f"{prefix}.{name}")
-        return layout
-
-    def weights(self, checkpoint: Checkpoint, prefix: str) -> Tensors:
-        c, share = self.config, self.spec.ranks.share
-
-        def read(name: str, dtype: torch.dtype = self.spec.projection_dtype) -> Tensor:
-            return checkpoint.read(f"{prefix}.{name}.weight", dtype)
-
-        # The model turns adjacent pairs. The same reordering on every side of a head lets the
-        # kernels turn halves, which needs no gather.
-        def halves(tensor: Tensor, *rest: int) -> Tensor:
-            by_head = tensor.view(-1, c.head_dim, *rest)
-            return pairs_to_halves(by_head, 1, c.qk_rope_head_dim).view_as(tensor)
-
-        sinks = checkpoint.read(f"{prefix}.attn_sink", torch.float32)
-        weights = {
-            **self._q_down.weights(read("wq_a")),
-            "q_norm": read("q_norm", torch.float32)[None],
-            **self._q_up.weights(halves(share(read("wq_b"), parts=c.o_groups), c.q_lora_rank)),
-            **self._kv_proj.weights(halves(read("wkv"), c.hidden_size)),
-            "kv_norm": halves(read("kv_norm", torch.float32))[None],
-            "sinks": share(sinks, parts=c.o_groups)[:, None],
-            "o_down": halves(share(read("wo_a", self.dtype))),
-            **self._o_up.weights(read("wo_b")),
-        }
-        for name, helper in self._helpers().items():
-            weights |= helper.weights(checkpoint, f"{prefix}.{name}")
-        return weights
-
-    def kernels(self) -> dict[str, Kernel]:
-        c, dtype, heads = self.config, self.dtype, self._heads
-        if self.compressor:
-            tile = gather_tile(c.index_topk) if self.indexer else _HEAVY_TILE
-            attention = compressed_attention(c, heads, self.compressor.ring.ratio, tile, dtype)
-        else:
-            attention = window_attention(c, heads, dtype)
-        kernels = {
-            **self._q_down.kernels(),
-            "q_norm": rms_norm(c.q_lora_rank, c.rms_norm_eps, dtype),
-            **self._q_up.kernels(),
-            "queries": turned_queries(heads, c.head_dim, c.qk_rope_head_dim, c.rms_norm_eps, dtype),
-            **self._kv_proj.kernels(),
-            "keys": turned_keys(c, dtype),
-            "window_store": store_rows(c.head_dim, dtype),
-            f"{self.name}_attention": attention,
-            "o_down": grouped_linear(self._groups, self._group_width, self._group_outputs, dtype),
-            **self._o_up.kernels(),
-        }
-        for helper in self._helpers().values():
-            kernels |= helper.kernels()
-        return kernels
-
-    def caches(self) -> dict[str, Cache]:
-        caches = {
-            "window": Cache(self.config.head_dim, self.dtype, rows_per_sequence=self.ring.rows)
-        }
-        for helper in self._helpers().values():
-            caches |= helper.caches()
-        return caches
-
-    def __call__(
-        self, launch: Launcher, x: Tensor, weights: Tensors, caches: Tensors, step: Step
-    ) -> Tensor:
-        c, rope, ring = self.config, self.config.rope(self.kind), caches["window"]
-        angles, back = rope_angles(rope, step), inverse_rope_angles(rope, step)[:, 0]
-        q_latent = launch("q_norm", self._q_down(launch, x, weights), weights["q_norm"])
-        queries = self._q_up(launch, q_latent, weights).view(len(x), -1, c.head_dim)
-        queries = launch("queries", queries, angles).flatten(0, 1)
-        keys = launch("keys", self._kv_proj(launch, x, weights), weights["kv_norm"], angles[:, 0])
-        entries: tuple[Tensor, ...] = ()
-        ratio, most = 1, 0
-        if self.compressor:
-            ratio, cache = (
-                self.compressor.ring.ratio,
-                self.compressor(launch, x, weights, caches, step),
-            )
-            if self.indexer:
-                selected, most = (
-                    self.indexer(launch, x, q_latent, weights, caches, step),
-                    c.index_topk,
-                )
-            else:
-                selected, most = _every_entry(step, ratio), step.context
-            entries = (cache, step.block_table, selected)
-        heads = launch.blank(queries.shape, self.dtype)
-        plan = step.derived((self.ring, ratio, most), lambda: self.ring.plan(step, ratio, most))
-        for moves, tokens in plan:
-            launch("window_store", keys, moves, ring)
-            launch(
-                f"{self.name}_attention",
-                queries,
-                ring,
-                tokens,
-                weights["sinks"],
-                back,
-                *entries,
-                heads,
-            )
-        grouped = launch("o_down", heads.view(len(x), -1), weights["o_down"])
-        return self._o_up(launch, grouped, weights)
+    def forward(self, x: Tensor) -> Any:
+        step, ring = self.step, self.ring
+        angles, back = rope_angles(self.rope, step), inverse_rope_angles(self.rope, step)[:, 0]
+        q_latent = self.q_norm(self.q_down(x), self.q_weight)
+        queries = self.queries(self.q_up(q_latent).view(len(x), self.heads, -1), angles)
+        queries, keys = (
+            queries.flatten(0, 1),
+            self.keys(self.kv_proj(x), self.kv_weight, angles[:, 0]),
+        )
+        attend, ratio, most, entries = self.beyond_the_window(x, q_latent)
+        out = self.launch.blank(queries.shape, queries.dtype)
+        for moves, tokens in step.derived(
+            (ring, ratio, most), lambda: ring.plan(step, ratio, most)
+        ):
+            self.window_store(keys, moves, self.window)
+            attend(queries, self.window, tokens, self.attn_sink, back, *entries, out)
+        return self.o_up(self.o_down(out.view(len(x), -1), self.wo_a))
 
 
-def _every_entry(step: Step, ratio: int) -> Tensor:
-    """Each token's visible entries in order, padded to whole tiles with its last."""
+class SlidingAttention(WindowedAttention):
+    name = "window"
 
-    def make() -> Tensor:
-        last = (step.visible_keys(ratio)[:, 1:] - 1).clamp(min=0)
-        return step.table(range(round_up(step.context // ratio + 1, _HEAVY_TILE))).minimum(last)
+    def __init__(self, c: DeepseekV4Config, spec: Spec) -> None:
+        super().__init__(c, spec)
+        self.window_attention = window_attention(c, self.heads, spec.dtype)
 
-    return step.derived(("every entry", ratio), make)
+    def beyond_the_window(self, x: Tensor, q_latent: Tensor) -> tuple[Kernel, int, int, list[Any]]:
+        return self.window_attention, 1, 0, []
+
+
+class CompressedSparseAttention(WindowedAttention):
+    """CSA: the window, and the compressed entries that the indexer selects."""
+
+    name, layer_type = "sparse", SPARSE
+
+    def __init__(self, c: DeepseekV4Config, spec: Spec) -> None:
+        super().__init__(c, spec)
+        self.ratio, self.top_k = c.compress_rates[SPARSE], c.index_topk
+        self.sparse = Compressor(c, spec, SPARSE, c.head_dim).stored_as("compressor")
+        self.indexer = LightningIndexer(c, spec)
+        tile = gather_tile(c.index_topk)
+        self.sparse_attention = compressed_attention(c, self.heads, self.ratio, tile, spec.dtype)
+
+    def beyond_the_window(self, x: Tensor, q_latent: Tensor) -> tuple[Kernel, int, int, list[Any]]:
+        entries = [self.sparse(x), self.step.block_table, self.indexer(x, q_latent)]
+        return self.sparse_attention, self.ratio, self.top_k, entries
+
+
+class HeavilyCompressedAttention(WindowedAttention):
+    """HCA: the window, and every compressed entry."""
+
+    name, layer_type = "heavy", HEAVY
+
+    def __init__(self, c: DeepseekV4Config, spec: Spec) -> None:
+        super().__init__(c, spec)
+        self.ratio = ratio = c.compress_rates[HEAVY]
+        self.heavy = Compressor(c, spec, HEAVY, c.head_dim).stored_as("compressor")
+        self.heavy_attention = compressed_attention(c, self.heads, ratio, _HEAVY_TILE, spec.dtype)
+
+    def beyond_the_window(self, x: Tensor, q_latent: Tensor) -> tuple[Kernel, int, int, list[Any]]:
+        every = self.step.derived(("every entry", self.ratio), self._every_entry)
+        entries = [self.heavy(x), self.step.block_table, every]
+        return self.heavy_attention, self.ratio, self.step.context, entries
+
+    def _every_entry(self) -> Tensor:
+        """Each token's visible entries in order, padded to whole tiles with its last."""
+        last = (self.step.visible_keys(self.ratio)[:, 1:] - 1).clamp(min=0)
+        count = round_up(self.step.context // self.ratio + 1, _HEAVY_TILE)
+        return self.step.table(range(count)).minimum(last)

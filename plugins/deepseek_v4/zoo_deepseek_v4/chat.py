@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from zoo_core.plugin.chat import ChatFormat
+from zoo_core.plugin import ChatFormat
 
 Json = Mapping[str, Any]
 

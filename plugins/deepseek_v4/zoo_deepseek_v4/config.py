@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from zoo_core.plugin import PAGE_SIZE, Count, DecoderConfig, Rope, RopeSettings, Size
+from zoo_core.plugin import PAGE_SIZE, Count, DecoderConfig, Rope, RopeSettings, Size, Storage
 
 Attention = Literal[
     "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
@@ -13,6 +13,7 @@ Attention = Literal[
 SLIDING: Attention = "sliding_attention"
 SPARSE: Attention = "compressed_sparse_attention"
 HEAVY: Attention = "heavily_compressed_attention"
+FP8: Storage = "fp8_e8m0"  # the scales are powers of two
 
 _BY_RATIO: dict[int, Attention] = {0: SLIDING, 4: SPARSE, 128: HEAVY}
 
@@ -49,7 +50,7 @@ class DeepseekV4Config(DecoderConfig, frozen=True):
     tie_word_embeddings: Literal[False] = False
 
     @classmethod
-    def respelt(cls, config: dict[str, Any]) -> dict[str, Any]:
+    def normalize(cls, config: dict[str, Any]) -> dict[str, Any]:
         """Sliding layers use plain RoPE; compressed layers another theta, with any YaRN."""
         rope = config["rope_parameters"]
         if not isinstance(rope, Mapping):
@@ -88,15 +89,11 @@ class DeepseekV4Config(DecoderConfig, frozen=True):
         return self
 
     def attention_of(self, layer: int) -> Attention:
-        if layer == self.num_hidden_layers:  # the MTP layer
-            return SLIDING
         return (
             self.layer_types[layer] if self.layer_types else _BY_RATIO[self.compress_ratios[layer]]
         )
 
     def is_hashed(self, layer: int) -> bool:
-        if layer == self.num_hidden_layers:
-            return False
         if self.mlp_layer_types is None:
             return layer < self.num_hash_layers
         return self.mlp_layer_types[layer] == "hash_moe"

@@ -1,68 +1,64 @@
 """Hyper-connections: how a block, or the head, reads the streams, and how a block writes them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from zoo_core.layers import Module, weight
 from zoo_core.ops.linear import linear
-from zoo_core.plugin import Checkpoint, Kernel, Launcher, Stored, Tensors, matrix, scale
+from zoo_core.plugin import Stored, matrix, scale
 from zoo_deepseek_v4.config import DeepseekV4Config
 from zoo_deepseek_v4.kernels import hyper
 
 
-@dataclass(frozen=True)
-class HyperConnection:
-    """All in FP32. `stored_as` is "hc_attn", "hc_ffn" or "hc_head", which only reads."""
+class _Reader(Module):
+    """All in FP32. Each of the stored scales applies to one of the `sections` of the mixes."""
 
-    config: DeepseekV4Config
-    stored_as: str
+    def __init__(self, c: DeepseekV4Config, stem: str, sections: Sequence[int]) -> None:
+        def for_each_mix(scales: Tensor) -> Tensor:
+            return torch.cat([s.expand(n) for s, n in zip(scales, sections, strict=True)])[None]
 
-    @property
-    def _name(self) -> str:
-        return "head" if self.stored_as == "hc_head" else "hyper"
+        count, width = sum(sections), c.hc_mult * c.hidden_size
+        self.fn = weight({f"{stem}_fn": matrix(count, width)})
+        self.base = weight({f"{stem}_base": Stored(shape=(count,))})
+        self.scale = weight({f"{stem}_scale": scale(len(sections))}, prepare=for_each_mix)
+        self.hyper_proj = linear(width, count, torch.float32)
+        self.hyper_mixes = hyper.hyper_mixes(c, count)
+        self.hyper_read = hyper.hyper_read(c, count)
 
-    @property
-    def _sections(self) -> list[int]:
-        """How many mixes each of the stored scales applies to."""
-        streams = self.config.hc_mult
-        return [streams] if self._name == "head" else [streams, streams, streams**2]
+    def read(self, streams: Tensor) -> tuple[Tensor, Tensor]:
+        mixes = self.hyper_mixes(self.hyper_proj(streams, self.fn), streams, self.scale, self.base)
+        return self.hyper_read(streams, mixes), mixes
 
-    def layout(self, prefix: str) -> dict[str, Stored]:
-        count, stem = sum(self._sections), f"{prefix}{self.stored_as}"
-        return {
-            f"{stem}_fn": matrix(count, self.config.hc_mult * self.config.hidden_size),
-            f"{stem}_base": Stored(shape=(count,)),
-            f"{stem}_scale": scale(len(self._sections)),
-        }
 
-    def weights(self, checkpoint: Checkpoint, prefix: str) -> Tensors:
-        stem = self.stored_as
-        fn, base, scales = (
-            checkpoint.read(f"{prefix}{stem}_{n}", torch.float32) for n in ("fn", "base", "scale")
+class HyperHead(_Reader):
+    """The streams -> one row a token."""
+
+    names_kernels = True
+
+    def __init__(self, c: DeepseekV4Config) -> None:
+        super().__init__(c, "hc_head", [c.hc_mult])
+
+    def forward(self, streams: Tensor) -> Tensor:
+        return self.read(streams)[0]
+
+
+class HyperConnection(_Reader):
+    """The residual around a block: mHC, whose mixing matrix is doubly stochastic."""
+
+    def __init__(self, c: DeepseekV4Config, stem: str) -> None:
+        super().__init__(c, stem, [c.hc_mult, c.hc_mult, c.hc_mult**2])
+        self.count, self.sinkhorn, self.hyper_write = (
+            c.hc_mult,
+            hyper.sinkhorn(c),
+            hyper.hyper_write(c),
         )
-        each = torch.cat([s.expand(n) for s, n in zip(scales, self._sections, strict=True)])
-        return {f"{stem}_fn": fn, f"{stem}_scale": each[None], f"{stem}_base": base[None]}
 
-    def kernels(self) -> dict[str, Kernel]:
-        c, count = self.config, sum(self._sections)
-        kernels = {
-            f"{self._name}_proj": linear(c.hc_mult * c.hidden_size, count, torch.float32),
-            f"{self._name}_mixes": hyper.hyper_mixes(c, count),
-            f"{self._name}_read": hyper.hyper_read(c, count),
-        }
-        if self._name == "head":
-            return kernels
-        return kernels | {"sinkhorn": hyper.sinkhorn(c), "hyper_write": hyper.hyper_write(c)}
-
-    def read(self, launch: Launcher, streams: Tensor, weights: Tensors) -> tuple[Tensor, Tensor]:
-        """One row a token, and the mixes that `write` needs."""
-        fn, scales, base = (weights[f"{self.stored_as}_{n}"] for n in ("fn", "scale", "base"))
-        product = launch(f"{self._name}_proj", streams, fn)
-        mixes = launch(f"{self._name}_mixes", product, streams, scales, base)
-        return launch(f"{self._name}_read", streams, mixes), mixes
-
-    def write(self, launch: Launcher, branch: Tensor, streams: Tensor, mixes: Tensor) -> Tensor:
-        matrix = launch("sinkhorn", mixes.view(len(mixes), -1, self.config.hc_mult))
-        mixed: Tensor = launch("hyper_write", branch, streams, mixes, matrix.flatten(1))
-        return mixed
+    def forward(self, streams: Tensor, norm: Callable[..., Any], block: Callable[..., Any]) -> Any:
+        x, mixes = self.read(streams)
+        branch = block(norm(x))
+        self.launch.added(branch)
+        mixing = self.sinkhorn(mixes.view(len(mixes), -1, self.count))
+        return self.hyper_write(branch, streams, mixes, mixing.flatten(1))

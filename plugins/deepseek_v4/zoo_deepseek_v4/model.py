@@ -1,183 +1,96 @@
-"""DeepSeek V4: what it stores, and how its blocks are joined by hyper-connections."""
+"""DeepSeek V4: attention and experts, joined by hyper-connections over several streams."""
 
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from zoo_core.ops.linear import linear, linear_residual
-from zoo_core.ops.vocabulary import embedding, end_kernels
-from zoo_core.plugin import (
-    Cache,
-    Checkpoint,
-    Kernel,
-    Launcher,
-    Part,
-    Runner,
-    Spec,
-    Stage,
-    Step,
-    Stored,
-    Tensors,
-    matrix,
-    scale,
-)
-from zoo_deepseek_v4.attention import WindowedAttention
-from zoo_deepseek_v4.config import DeepseekV4Config
-from zoo_deepseek_v4.hyper import HyperConnection
+from zoo_core.layers import Decoder, Embedding, Layer, Linear, Module, RMSNorm
+from zoo_core.plugin import Part, Spec
+from zoo_deepseek_v4 import attention
+from zoo_deepseek_v4.config import FP8, HEAVY, SLIDING, SPARSE, Attention, DeepseekV4Config
+from zoo_deepseek_v4.hyper import HyperConnection, HyperHead
 from zoo_deepseek_v4.moe import MixtureOfExperts
 
-_MTP = "mtp.0."
-# transformers' save_pretrained writes these names, and puts "model." before most others.
-_SAVED_AS = {
-    "embed.weight": "model.embed_tokens.weight",
-    **{f"hc_head_{name}": f"model.hc_head.hc_{name}" for name in ("fn", "base", "scale")},
+_MTP = "mtp.0"
+_ATTENTIONS: dict[Attention, Any] = {
+    SLIDING: attention.SlidingAttention,
+    SPARSE: attention.CompressedSparseAttention,
+    HEAVY: attention.HeavilyCompressedAttention,
 }
 
 
-@dataclass(frozen=True)
-class Sublayer:
-    stored_as: str
-    block: WindowedAttention | MixtureOfExperts
-    connection: HyperConnection
+class DeepseekV4Layer(Layer):
+    def __init__(self, c: DeepseekV4Config, spec: Spec, kind: Attention, hashed: bool) -> None:
+        self.attn_norm = RMSNorm(c.hidden_size, c.rms_norm_eps, spec)
+        self.hc_attn = HyperConnection(c, "hc_attn").stored_as("")
+        self.attn = _ATTENTIONS[kind](c, spec)
+        self.ffn_norm = RMSNorm(c.hidden_size, c.rms_norm_eps, spec)
+        self.hc_ffn = HyperConnection(c, "hc_ffn").stored_as("")
+        self.ffn = MixtureOfExperts(c, spec, hashed)
+        self.kind = f"{self.attn.name}/{'hash' if hashed else 'learned'}"
+
+    def attend(self, hidden: Tensor) -> Any:
+        return self.hc_attn(hidden, self.attn_norm, self.attn)
+
+    def feed_forward(self, hidden: Tensor) -> Any:
+        return self.hc_ffn(hidden, self.ffn_norm, self.ffn)
 
 
-class DeepseekV4:
-    def __init__(self, spec: Spec) -> None:
-        self.config, self.spec, self.dtype = spec.parse(DeepseekV4Config), spec, spec.dtype
-        self.has_mtp = bool(self.config.num_nextn_predict_layers)
-        self.drafting = spec.drafting and self.has_mtp
-        self.head = HyperConnection(self.config, "hc_head")
-        self.sublayers = cache(self._sublayers)
+class DeepseekV4Head(Module):
+    """The model and its MTP layer share the LM head. Each has its own mix and norm."""
 
-    def _sublayers(self, layer: int) -> dict[str, Sublayer]:
-        c = self.config
-        attention = WindowedAttention(c, self.spec, c.attention_of(layer))
-        experts = MixtureOfExperts(c, self.spec, c.is_hashed(layer))
-        return {
-            "attention": Sublayer("attn", attention, HyperConnection(c, "hc_attn")),
-            "mlp": Sublayer("ffn", experts, HyperConnection(c, "hc_ffn")),
-        }
+    def __init__(self, c: DeepseekV4Config, spec: Spec, prefix: str = "") -> None:
+        self.lm_head = Linear(c.hidden_size, c.vocab_size, spec, w8a8=False).stored_as("head")
+        norm = RMSNorm(c.hidden_size, c.rms_norm_eps, spec)
+        self.norm = norm.stored_as(f"{prefix}.norm" if prefix else "norm")
+        self.head = HyperHead(c).stored_as(prefix)
 
-    def kind(self, layer: int) -> str:
-        return "/".join(sublayer.block.name for sublayer in self.sublayers(layer).values())
-
-    def _prefix(self, layer: int) -> str:
-        return _MTP if layer == self.config.num_hidden_layers else f"layers.{layer}."
-
-    def layout(self) -> dict[str, Stored]:
-        c = self.config
-        layout = {
-            "embed.weight": matrix(c.vocab_size, c.hidden_size),
-            "head.weight": matrix(c.vocab_size, c.hidden_size),
-            **self._head_layout(""),
-        }
-        for layer in range(c.num_hidden_layers):
-            layout |= self._layer_layout(layer)
-        for name, stored in layout.items():
-            alias = _SAVED_AS.get(name, f"model.{name}")
-            layout[name] = replace(stored, aliases=stored.aliases or (alias,))
-        mtp = self._mtp_layout() if self.has_mtp else {}
-        return layout | {
-            n: replace(stored, optional=not self.drafting) for n, stored in mtp.items()
-        }
-
-    def _head_layout(self, prefix: str) -> dict[str, Stored]:
-        return {f"{prefix}norm.weight": scale(self.config.hidden_size), **self.head.layout(prefix)}
-
-    def _layer_layout(self, layer: int) -> dict[str, Stored]:
-        layout, prefix = {}, self._prefix(layer)
-        for sublayer in self.sublayers(layer).values():
-            stem = f"{prefix}{sublayer.stored_as}"
-            layout[f"{stem}_norm.weight"] = scale(self.config.hidden_size)
-            layout |= sublayer.connection.layout(prefix) | sublayer.block.layout(stem)
-        return layout
-
-    def _mtp_layout(self) -> dict[str, Stored]:
-        width = self.config.hidden_size
-        return {
-            **{f"{_MTP}{side}norm.weight": scale(width) for side in "eh"},
-            **{f"{_MTP}{side}_proj.weight": matrix(width, width, "fp8_e8m0") for side in "eh"},
-            **self._layer_layout(self.config.num_hidden_layers),
-            **self._head_layout(_MTP),
-        }
-
-    def weights(self, checkpoint: Checkpoint, part: Part) -> Tensors:
-        def read(name: str) -> Tensor:
-            return checkpoint.read(f"{name}.weight", self.dtype)
-
-        def norm(name: str) -> Tensor:
-            return checkpoint.read(f"{name}.weight", torch.float32)[None]
-
-        if part == "embedding":
-            return {"table": read("embed")}
-        if part == "draft":
-            norms = {f"{side}_norm": norm(f"{_MTP}{side}norm") for side in "eh"}
-            projections = {f"{side}_proj": read(f"{_MTP}{side}_proj") for side in "eh"}
-            return {"table": read("embed"), **norms, **projections}
-        if not isinstance(part, int):
-            prefix = "" if part == "head" else _MTP
-            head = self.head.weights(checkpoint, prefix)
-            return {"norm": norm(f"{prefix}norm"), "lm_head": read("head"), **head}
-        weights, prefix = {}, self._prefix(part)
-        for sublayer in self.sublayers(part).values():
-            stem = f"{prefix}{sublayer.stored_as}"
-            weights[f"{sublayer.stored_as}_norm"] = norm(f"{stem}_norm")
-            weights |= sublayer.connection.weights(checkpoint, prefix)
-            weights |= sublayer.block.weights(checkpoint, stem)
-        return weights
-
-    def kernels(self) -> dict[str, Kernel]:
-        c, dtype, width = self.config, self.dtype, self.config.hidden_size
-        kernels = end_kernels(c.vocab_size, width, c.rms_norm_eps, dtype) | self.head.kernels()
-        kernels["embedding"] = embedding(c.vocab_size, width, dtype, copies=c.hc_mult)
-        one_of_each = {self.kind(n): n for n in range(c.num_hidden_layers + self.drafting)}
-        for layer in one_of_each.values():
-            for sublayer in self.sublayers(layer).values():
-                kernels |= sublayer.connection.kernels() | sublayer.block.kernels()
-        if self.drafting:
-            kernels["draft_token_proj"] = linear(width, width, dtype)
-            kernels["draft_hidden_proj"] = linear_residual(width, width, dtype)
-        return kernels
-
-    def runner(self, launch: Launcher) -> Runner:
-        return _Runner(self, launch)
+    def forward(self, streams: Tensor) -> Any:
+        return self.lm_head(self.norm(self.head(streams)))
 
 
-class _Runner(Runner):
-    def __init__(self, model: DeepseekV4, launch: Launcher) -> None:
-        super().__init__(model.config, launch)
-        self._model = model
-        self.can_draft = model.has_mtp
+class MTPInput(Module):
+    """Each stream is joined with the next token's embedding by itself, as a row of its own."""
 
-    def stages(self, layer: int) -> dict[str, Stage]:
-        return {name: partial(self._run, s) for name, s in self._model.sublayers(layer).items()}
+    def __init__(self, c: DeepseekV4Config, spec: Spec, embedding: Embedding) -> None:
+        self.embed, self.width = embedding, c.hidden_size
+        norm = RMSNorm(c.hidden_size, c.rms_norm_eps, spec)
+        self.enorm, self.hnorm = norm.stored_as(f"{_MTP}.enorm"), norm.stored_as(f"{_MTP}.hnorm")
+        self.draft_token_proj, self.draft_hidden_proj = (
+            Linear(
+                self.width, self.width, spec, residual=name == "h_proj", w8a8=False, storage=FP8
+            ).stored_as(f"{_MTP}.{name}")
+            for name in ("e_proj", "h_proj")
+        )
 
-    def _run(
-        self, sublayer: Sublayer, streams: Tensor, weights: Tensors, caches: Tensors, step: Step
-    ) -> Tensor:
-        launch = self.launch
-        x, mixes = sublayer.connection.read(launch, streams, weights)
-        x = launch("norm", x, weights[f"{sublayer.stored_as}_norm"])
-        branch = self._model.spec.ranks.sum(sublayer.block(launch, x, weights, caches, step))
-        launch.added(branch)
-        return sublayer.connection.write(launch, branch, streams, mixes)
+    def forward(self, hidden: Tensor) -> Any:
+        token = self.enorm(self.embed().view(-1, self.width))
+        streams = self.hnorm(hidden.view(-1, self.width))
+        return self.draft_hidden_proj(streams, self.draft_token_proj(token)).view_as(hidden)
 
-    def caches(self, layer: int) -> dict[str, Cache]:
-        return self._model.sublayers(layer)["attention"].block.caches()
 
-    def layer_kind(self, layer: int) -> str:
-        return self._model.kind(layer)
+def _as_transformers_saves(name: str) -> str:
+    name = name.replace("embed.", "embed_tokens.").replace("hc_head_", "hc_head.hc_")
+    return "model." + name.replace("attn.kv_norm", "attn.norm")
 
-    def logits(self, hidden: Tensor, weights: Tensors) -> Tensor:
-        return super().logits(self._model.head.read(self.launch, hidden, weights)[0], weights)
 
-    def draft_input(self, hidden: Tensor, weights: Tensors, step: Step) -> Tensor:
-        """Each stream is joined with the next token's embedding by itself, as a row of its own."""
-        launch, width = self.launch, self.config.hidden_size
-        token = launch("norm", self.embed(weights, step).view(-1, width), weights["e_norm"])
-        streams = launch("norm", hidden.view(-1, width), weights["h_norm"])
-        from_token = launch("draft_token_proj", token, weights["e_proj"])
-        joined: Tensor = launch("draft_hidden_proj", streams, weights["h_proj"], from_token)
-        return joined.view_as(hidden)
+def decoder(spec: Spec) -> Decoder:
+    c = spec.parse(DeepseekV4Config)
+    layer = cache(lambda kind, hashed: DeepseekV4Layer(c, spec, kind, hashed))
+    embedding, count = Embedding(c, spec, "embed", copies=c.hc_mult), c.num_hidden_layers
+    mtp: dict[Part, Module] = {
+        "draft": MTPInput(c, spec, embedding),
+        count: layer(SLIDING, False).stored_as(_MTP),
+        "draft_head": DeepseekV4Head(c, spec, _MTP),
+    }
+    return Decoder(
+        c,
+        spec,
+        [layer(c.attention_of(n), c.is_hashed(n)) for n in range(count)],
+        embedding,
+        DeepseekV4Head(c, spec),
+        prefix="layers",
+        mtp=mtp if c.num_nextn_predict_layers else None,
+        alias=_as_transformers_saves,
+    )

@@ -1,88 +1,48 @@
 """The mixture of experts: hash or learned routing, clamped SwiGLU, and one shared expert."""
 
-from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from zoo_core.ops import GatedMlp, RoutedExperts
-from zoo_core.ops.linear import linear
+from zoo_core.layers import GatedMLP, Linear, Module, RoutedExperts, weight
 from zoo_core.ops.routing import routing_weights
-from zoo_core.plugin import Cache, Checkpoint, Kernel, Launcher, Spec, Step, Stored, Tensors, matrix
-from zoo_deepseek_v4.config import DeepseekV4Config
+from zoo_core.plugin import Spec, Stored
+from zoo_deepseek_v4.config import FP8, DeepseekV4Config
 from zoo_deepseek_v4.kernels import router
 
 
-class MixtureOfExperts:
-    def __init__(self, config: DeepseekV4Config, spec: Spec, hashed: bool) -> None:
-        self.config, self.dtype, self.hashed = config, spec.dtype, hashed
-        self.name = "hash" if hashed else "learned"
-        sizes = (config.hidden_size, config.moe_intermediate_size)
-        # The hyper-connection adds the residual.
-        self.shared = GatedMlp(
-            *sizes,
-            spec,
-            "shared",
-            config.swiglu_limit,
-            ("w1", "w3", "w2"),
-            "fp8_e8m0",
-            residual=False,
+class MixtureOfExperts(Module):
+    def __init__(self, c: DeepseekV4Config, spec: Spec, hashed: bool) -> None:
+        sizes = c.hidden_size, c.moe_intermediate_size
+        self.hashed, count, chosen = hashed, c.n_routed_experts, c.num_experts_per_tok
+        self.router = Linear(c.hidden_size, count, spec, w8a8=False).stored_as("gate")
+        if hashed:
+            table = Stored(shape=(c.vocab_size, chosen), ids_below=count)
+            self.tid2eid = weight({"gate.tid2eid": table}, torch.int32)
+            self.hashed_experts = router.hashed_experts(c)
+        else:
+            self.bias = weight({"gate.bias": Stored(shape=(count,), std=0.1)})
+            self.choose_experts = router.choose_experts(c)
+        self.routing_weights = routing_weights(
+            count,
+            chosen,
+            router.sqrt_softplus,
+            normalize=True,
+            gain=c.routed_scaling_factor,
+            naive_score=router.naive_sqrt_softplus,
         )
-        expert = replace(self.shared, storage="fp4")
-        self.routed = RoutedExperts(expert, config.n_routed_experts, config.num_experts_per_tok)
+        alike: dict[str, Any] = {"limit": c.swiglu_limit, "names": ("w1", "w3", "w2")}
+        shared = GatedMLP(*sizes, spec, residual=False, reduce=False, storage=FP8, **alike)
+        self.shared = shared.stored_as("shared_experts")
+        self.experts = RoutedExperts(*sizes, count, chosen, spec, storage="fp4", **alike)
 
-    def layout(self, prefix: str) -> dict[str, Stored]:
-        c, experts = self.config, self.config.n_routed_experts
-        table = Stored(shape=(c.vocab_size, c.num_experts_per_tok), ids_below=experts)
-        choice = {"tid2eid": table} if self.hashed else {"bias": Stored(shape=(experts,), std=0.1)}
-        gate = {"weight": matrix(experts, c.hidden_size), **choice}
-        return {
-            **{f"{prefix}.gate.{name}": stored for name, stored in gate.items()},
-            **self.shared.layout(f"{prefix}.shared_experts"),
-            **self.routed.layout(f"{prefix}.experts"),
-        }
-
-    def weights(self, checkpoint: Checkpoint, prefix: str) -> Tensors:
+    def forward(self, x: Tensor) -> Any:
+        logits = self.router(x)
         if self.hashed:
-            choice = checkpoint.read(f"{prefix}.gate.tid2eid", torch.int32)
+            picks = self.hashed_experts(self.step.token_ids, self.tid2eid)
         else:
-            choice = checkpoint.read(f"{prefix}.gate.bias", torch.float32)[None]
-        return {
-            "router": checkpoint.read(f"{prefix}.gate.weight", self.dtype),
-            "choice": choice,
-            **self.shared.weights(checkpoint, f"{prefix}.shared_experts"),
-            **self.routed.weights(checkpoint, f"{prefix}.experts"),
-        }
-
-    def kernels(self) -> dict[str, Kernel]:
-        c = self.config
-        choose = router.hashed_experts if self.hashed else router.choose_experts
-        return {
-            "router": linear(c.hidden_size, c.n_routed_experts, self.dtype),
-            choose.__name__: choose(c),
-            "routing_weights": routing_weights(
-                c.n_routed_experts,
-                c.num_experts_per_tok,
-                router.sqrt_softplus,
-                normalize=True,
-                gain=c.routed_scaling_factor,
-            ),
-            **self.shared.kernels(),
-            **self.routed.kernels(),
-        }
-
-    def caches(self) -> dict[str, Cache]:
-        return {}
-
-    def __call__(
-        self, launch: Launcher, x: Tensor, weights: Tensors, caches: Tensors, step: Step
-    ) -> Tensor:
-        logits = launch("router", x, weights["router"])
-        if self.hashed:
-            picks = launch("hashed_experts", step.token_ids, weights["choice"])
-        else:
-            picks = launch("choose_experts", logits, weights["choice"])
-            launch.selected("experts", picks)
-        shares = launch("routing_weights", logits, picks)
-        shared = self.shared.branch(launch, x, weights)
-        return self.routed(launch, x, shared, picks, shares, weights)
+            picks = self.choose_experts(logits, self.bias)
+            self.launch.selected("experts", picks)
+        weights = self.routing_weights(logits, picks)
+        return self.experts(x, self.shared(x), picks, weights)

@@ -1,19 +1,15 @@
-"""Llama: grouped-query attention and a SwiGLU MLP."""
+"""Llama: grouped-query attention and a SwiGLU MLP, each after an RMSNorm."""
 
-from typing import Literal
-
-from zoo_core.ops import Decoder, GatedMlp, GroupedQueryAttention, Layer
-from zoo_core.plugin import GroupedQueryConfig, Spec
-
-
-class LlamaConfig(GroupedQueryConfig, frozen=True):
-    mlp_bias: Literal[False] = False
+from zoo_core.layers import Attention, Decoder, GatedMLP, Heads, PreNormLayer, RMSNorm
+from zoo_core.plugin import Spec
+from zoo_llama.config import LlamaConfig
 
 
 def decoder(spec: Spec) -> Decoder:
     config = spec.parse(LlamaConfig)
-    layer = Layer(
-        attention=GroupedQueryAttention(config, spec),
-        mlp=GatedMlp(config.hidden_size, config.intermediate_size, spec),
+    layer = PreNormLayer(
+        RMSNorm(config.hidden_size, config.rms_norm_eps, spec),
+        Attention(config.hidden_size, Heads.of(config), spec, config.rope),
+        GatedMLP(config.hidden_size, config.intermediate_size, spec),
     )
     return Decoder(config, spec, [layer] * config.num_hidden_layers)

@@ -1,6 +1,6 @@
 """Qwen3's answers: reasoning, text, and then each tool call as JSON between tags."""
 
-from zoo_core.plugin.chat import ChatFormat
+from zoo_core.plugin import ChatFormat
 
 FORMAT = ChatFormat(
     reasoning_tags=("<think>", "</think>"),

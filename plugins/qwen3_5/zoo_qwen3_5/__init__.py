@@ -1,36 +1,15 @@
-"""Qwen3.5's hooks. `zoo list` imports this, so torch and pypto are imported only on use."""
+"""Qwen3.5 for zoo. `zoo list` imports this, so it imports neither torch nor pypto."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from zoo_core import Family, ModelHooks, hookimpl
+from zoo_core import Family, FamilyHooks
 from zoo_qwen3_5.published import MODELS
 
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from pathlib import Path
-
-    from zoo_core.plugin import Reference
-
-_model = ModelHooks("zoo_qwen3_5.model:decoder")
-checkpoint_layout = _model.checkpoint_layout
-build_kernels = _model.build_kernels
-load_weights = _model.load_weights
-runner_for = _model.runner_for
-
-
-@hookimpl
-def list_models() -> Family:
-    return Family(
-        model_types=["qwen3_5", "qwen3_5_text"], models=MODELS, supports=["w8a8", "tensor-parallel"]
-    )
-
-
-@hookimpl
-def reference_forward(
-    folder: Path, sequences: Sequence[Sequence[int]], layers: int, int8: bool
-) -> Reference:
-    from zoo_qwen3_5.reference import reference
-
-    return reference(folder, sequences, layers, int8)
+hooks = FamilyHooks(
+    Family(
+        model_types=["qwen3_5", "qwen3_5_text"],
+        models=MODELS,
+        supports=["w8a8", "tensor-parallel"],
+        chat_format="zoo_qwen3_5.chat:FORMAT",
+    ),
+    model="zoo_qwen3_5.model:decoder",
+    reference="zoo_qwen3_5.reference:reference",
+)

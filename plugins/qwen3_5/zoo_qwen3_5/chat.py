@@ -1,6 +1,6 @@
 """Qwen3.5's answers. A call's arguments are plain text, and the tool's schema gives their types."""
 
-from zoo_core.plugin.chat import ChatFormat
+from zoo_core.plugin import ChatFormat
 
 FORMAT = ChatFormat(
     reasoning_tags=("<think>", "</think>"),

@@ -25,7 +25,7 @@ class Qwen35Config(GroupedQueryConfig, frozen=True):
     linear_num_value_heads: Count = 32
 
     @classmethod
-    def respelt(cls, config: dict[str, Any]) -> dict[str, Any]:
+    def normalize(cls, config: dict[str, Any]) -> dict[str, Any]:
         rope = config["rope_parameters"]
         if isinstance(rope, Mapping) and "partial_rotary_factor" in rope:
             return {**config, "partial_rotary_factor": rope["partial_rotary_factor"]}
@@ -42,14 +42,14 @@ class Qwen35Config(GroupedQueryConfig, frozen=True):
             raise ValueError(f"layer_types must have {self.num_hidden_layers} entries")
         if self.rope.dim % 2 or not self.rope.dim:
             raise ValueError(
-                f"partial_rotary_factor is {self.partial_rotary_factor}, which turns "
+                f"partial_rotary_factor is {self.partial_rotary_factor}, which rotates "
                 f"{self.rope.dim} dimensions, but RoPE needs an even number"
             )
         return self
 
     @property
     def rope(self) -> Rope:
-        """For text, the three sections of mRoPE all turn by the same position."""
+        """For text, the three sections of mRoPE all rotate by the same position."""
         return Rope(int(self.head_size * self.partial_rotary_factor), self.rope_parameters)
 
     @property

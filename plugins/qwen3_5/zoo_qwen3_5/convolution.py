@@ -1,56 +1,51 @@
 """The short causal convolution, and the few inputs that each sequence keeps for it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from zoo_core.layers import Module, weight
 from zoo_core.ops.kv_cache import store_rows
-from zoo_core.plugin import Cache, Kernel, Launcher, Step
+from zoo_core.plugin import Cache, Spec, Stored
 from zoo_qwen3_5.kernels.convolution import short_convolution
 
 _TILE_ROWS = 16
 
 
-@dataclass(frozen=True)
-class ShortConvolution:
+class ShortConvolution(Module):
     """Each sequence's latest inputs are in a ring by position, stored twice so that none wraps.
 
     A chunk's first few tokens reach back before it, so they join the ring and are convolved there.
     The rest find all their inputs in the chunk.
     """
 
-    width: int
-    taps: int
+    def __init__(self, sections: Sequence[int], taps: int, spec: Spec) -> None:
+        def own_taps(whole: Tensor) -> Tensor:
+            return torch.cat([*map(spec.ranks.shard, torch.split(whole[:, 0], [*sections]))]).T
 
-    @property
-    def _lap(self) -> int:
-        return 2 * (self.taps - 1)
+        self.lag, width = taps - 1, sum(sections) // spec.ranks.count
+        self.weight = weight(
+            Stored(shape=(sum(sections), 1, taps), std=taps**-0.5), prepare=own_taps
+        )
+        self.history: Any = Cache(width, torch.float32, rows_per_sequence=4 * self.lag)
+        self.convolution = short_convolution(width, taps)
+        self.keep_history = store_rows(width, torch.float32)
 
-    def kernels(self) -> dict[str, Kernel]:
-        return {
-            "convolution": short_convolution(self.width, self.taps),
-            "keep_history": store_rows(self.width, torch.float32),
-        }
-
-    def cache(self) -> Cache:
-        return Cache(self.width, torch.float32, rows_per_sequence=2 * self._lap)
-
-    def __call__(
-        self, launch: Launcher, x: Tensor, taps: Tensor, history: Tensor, step: Step
-    ) -> Tensor:
-        step.clear_new_sequences(history, 2 * self._lap)
-        out = launch.blank(x.shape, x.dtype)
-        first_moves, first_tiles, tiles, last_moves = step.derived(self, lambda: self._plan(step))
-        launch("keep_history", x, first_moves, history)
-        launch("convolution", history, taps, first_tiles, out, tile_rows=1)
+    def forward(self, x: Tensor) -> Tensor:
+        self.step.clear_new_sequences(self.history, 4 * self.lag)
+        out = self.launch.blank(x.shape, x.dtype)
+        first_moves, first_tiles, tiles, last_moves = self.step.derived("conv1d", self._plan)
+        self.keep_history(x, first_moves, self.history)
+        self.convolution(self.history, self.weight, first_tiles, out, tile_rows=1)
         if len(tiles):
-            launch("convolution", x, taps, tiles, out, tile_rows=_TILE_ROWS)
-            launch("keep_history", x, last_moves, history)
+            self.convolution(x, self.weight, tiles, out, tile_rows=_TILE_ROWS)
+            self.keep_history(x, last_moves, self.history)
         return out
 
-    def _plan(self, step: Step) -> list[Tensor]:
-        lag, lap = self.taps - 1, self._lap
+    def _plan(self) -> list[Tensor]:
+        step, lag, lap = self.step, self.lag, 2 * self.lag
         tables: list[list[tuple[int, ...]]] = [[], [], [], []]
         first_moves, first_tiles, tiles, last_moves = tables
         for chunk, row in zip(step.chunks, step.first_rows, strict=True):

@@ -1,36 +1,58 @@
 """Qwen3.5: gated delta nets, with gated full attention in every few layers, and a SwiGLU MLP."""
 
-from dataclasses import dataclass, replace
+from typing import Any
 
-from zoo_core.ops import Decoder, GatedMlp, Layer
-from zoo_core.plugin import Checkpoint, Part, Spec, Stored, Tensors, skipped
-from zoo_qwen3_5.attention import GatedAttention
+import torch
+from torch import Tensor
+
+from zoo_core import layers
+from zoo_core.layers import Decoder, Heads, PreNormLayer
+from zoo_core.plugin import Spec
 from zoo_qwen3_5.config import Qwen35Config
 from zoo_qwen3_5.delta_net import GatedDeltaNet
+from zoo_qwen3_5.kernels.gates import output_gate
 
-# Every norm but the delta net's own stores its weight less 1.
-_OFFSET_NORMS = {"norm", "attention_norm", "mlp_norm", "head_norms"}
+_OFFSET = 1.0  # every norm but the delta net's own multiplies by 1 + weight
 
 
-@dataclass(frozen=True)
-class Qwen35(Decoder):
-    def layout(self) -> dict[str, Stored]:
-        layout = {}
-        for name, stored in super().layout().items():
-            offset = name.endswith("norm.weight") and "linear_attn" not in name
-            multimodal = name.replace("model.", "model.language_model.", 1)
-            layout[name] = replace(stored, mean=stored.mean - offset, aliases=(multimodal,))
-        return layout | skipped("model.visual.", "mtp.")
+class GatedAttention(layers.Attention):
+    """Attention with a gate on its output. `q_proj` holds each head's queries, then its gates."""
 
-    def weights(self, checkpoint: Checkpoint, part: Part) -> Tensors:
-        weights = super().weights(checkpoint, part)
-        return weights | {name: 1 + weights[name] for name in _OFFSET_NORMS & weights.keys()}
+    def __init__(self, config: Qwen35Config, spec: Spec) -> None:
+        width, heads, eps = config.hidden_size, Heads.of(config), config.rms_norm_eps
+        super().__init__(width, heads, spec, config.rope, norm_eps=eps, norm_offset=_OFFSET)
+        size, kv = heads.query * heads.dim, heads.kv * heads.dim
+
+        def half(both: Tensor, which: int) -> Tensor:
+            return both.view(-1, 2, heads.dim, width)[:, which].flatten(0, 1)
+
+        stored = {"q_proj": 2 * size, "k_proj": kv, "v_proj": kv}
+        self.qkv_proj = layers.QKVLinear(
+            width, heads, spec, stored=stored, prepare=lambda q, k, v: torch.cat([half(q, 0), k, v])
+        )
+        self.gate_proj = layers.ColumnParallelLinear(
+            width, size, spec, stored={"q_proj": 2 * size}, prepare=lambda q: half(q, 1)
+        )
+        self.output_gate = output_gate(size // spec.ranks.count, spec.dtype)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        qkv = self.qkv_proj(x)
+        heads = self.attention(*self.rope(qkv), qkv)
+        return self.o_proj(self.output_gate(heads, self.gate_proj(x)), residual)
 
 
 def decoder(spec: Spec) -> Decoder:
     config = spec.parse(Qwen35Config)
-    mlp = GatedMlp(config.hidden_size, config.intermediate_size, spec)
-    full = Layer(GatedAttention(config, spec, head_norm=True), mlp, "full attention")
-    linear = Layer(GatedDeltaNet(config, spec), mlp, "delta net", "linear_attn")
-    layers = [full if config.is_full(n) else linear for n in range(config.num_hidden_layers)]
-    return Qwen35(config, spec, layers)
+    norm = layers.RMSNorm(config.hidden_size, config.rms_norm_eps, spec, offset=_OFFSET)
+    mlp = layers.GatedMLP(config.hidden_size, config.intermediate_size, spec)
+    full = PreNormLayer(norm, GatedAttention(config, spec), mlp, "full attention")
+    names = "input_layernorm", "linear_attn", "post_attention_layernorm", "mlp"
+    linear = PreNormLayer(norm, GatedDeltaNet(config, spec), mlp, "delta net", names)
+    return Decoder(
+        config,
+        spec,
+        [full if config.is_full(n) else linear for n in range(config.num_hidden_layers)],
+        head=layers.Head(config, spec, norm.stored_as("model.norm")),
+        alias=lambda name: name.replace("model.", "model.language_model.", 1),
+        skip=("model.visual.", "mtp."),
+    )

@@ -3,11 +3,13 @@
 import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
+from torch.nn import functional
 
-from zoo_core.ops.attention import OnlineSoftmax, is_first, scores_of
-from zoo_core.ops.kv_cache import gather_rows, write_rows
+from zoo_core.ops import Arguments, Op, op
+from zoo_core.ops.attention import OnlineSoftmax, is_first, is_last, scores_of
+from zoo_core.ops.kv_cache import gather_rows, naive_gather, write_rows
 from zoo_core.ops.norm import rms_normalize
-from zoo_core.ops.rope import rotate
+from zoo_core.ops.rope import ROPE_TILE_ELEMENTS, naive_rotate, rotate
 from zoo_core.ops.selection import padded_count
 from zoo_core.ops.tiles import (
     VECTOR_ROWS,
@@ -22,19 +24,21 @@ from zoo_core.ops.tiles import (
     widest_task,
     with_rows,
 )
-from zoo_core.plugin import Kernel
 from zoo_deepseek_v3_2.config import DeepseekV32Config
 
 _LATENT_EPS = 1e-6  # fixed in the model, whatever rms_norm_eps is
 
 
-def mla_latents(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
-    """(down projections, two norm weights, angles, slots, cache) -> the query latent."""
+@op
+def mla_latents(config: DeepseekV32Config, dtype: torch.dtype) -> Op:
+    """Down projections [tokens, q_rank + kv_rank + rope_dim] -> query latents [tokens, q_rank].
+
+    Between them come the two norms' weights, angles, the slot mapping and the cache to write.
+    """
     element = pypto_dtype(dtype)
     q_rank, kv_rank, rope_dim = config.q_lora_rank, config.kv_lora_rank, config.qk_rope_head_dim
 
-    @pypto.frontend.jit(**tuned())
-    def mla_latents(
+    def emit(
         down: pypto.Tensor([DYNAMIC, q_rank + kv_rank + rope_dim], DT_FP32),
         q_norm: pypto.Tensor([1, q_rank], DT_FP32),
         kv_norm: pypto.Tensor([1, kv_rank], DT_FP32),
@@ -53,19 +57,26 @@ def mla_latents(config: DeepseekV32Config, dtype: torch.dtype) -> Kernel:
             key = rotate(key, rows_of(angles, row, VECTOR_ROWS))
             write_rows(cache, slots, row, join(kv * kv_norm, key))
 
-    return mla_latents
+    def naive(a: Arguments) -> None:
+        q, kv, key = a.down.split([q_rank, kv_rank, rope_dim], 1)
+        a.q_latent[:] = functional.rms_norm(q, [q_rank], a.q_norm[0], _LATENT_EPS)
+        kv = functional.rms_norm(kv, [kv_rank], a.kv_norm[0], _LATENT_EPS)
+        a.cache[a.slots[0]] = torch.cat([kv, naive_rotate(key, a.angles)], 1).to(dtype)
+
+    return Op(emit, naive)
 
 
-def mla_queries(config: DeepseekV32Config, heads: int, dtype: torch.dtype) -> Kernel:
-    """(queries, the key half of kv_b_proj transposed, angles) -> queries for the cached rows.
+@op
+def mla_queries(config: DeepseekV32Config, heads: int, dtype: torch.dtype) -> Op:
+    """Queries [tokens, heads * (plain + rope)], key_up, angles -> [tokens, heads * (rank + rope)].
 
-    Absorbing the key projection into the query means that the cache is never expanded.
+    key_up is the key half of kv_b_proj, transposed. Absorbing it into the query means that the
+    cache is never expanded.
     """
     element, kv_rank = pypto_dtype(dtype), config.kv_lora_rank
     plain_dim, rope_dim = config.qk_nope_head_dim, config.qk_rope_head_dim
 
-    @pypto.frontend.jit(**tuned())
-    def mla_queries(
+    def emit(
         queries: pypto.Tensor([DYNAMIC, heads * (plain_dim + rope_dim)], DT_FP32),
         key_up: pypto.Tensor([heads * kv_rank, plain_dim], element),
         angles: pypto.Tensor([DYNAMIC, 2 * rope_dim], DT_FP32),
@@ -80,25 +91,32 @@ def mla_queries(config: DeepseekV32Config, heads: int, dtype: torch.dtype) -> Ke
                 set_cube_tile(tile_rows, plain_dim, widest_task(tile_rows, kv_rank), element)
                 weights = whole_rows(key_up, head * kv_rank, kv_rank)
                 out[row:, target:] = pypto.matmul(plain, weights, element, b_trans=True)
-                set_vector_tile([tile_rows, rope_dim], 4096)
-                turned = columns_of(queries, row, tile_rows, source + plain_dim, rope_dim)
-                turned = rotate(turned, rows_of(angles, row, tile_rows))
-                out[row:, target + kv_rank :] = pypto.cast(turned, element)
+                set_vector_tile([tile_rows, rope_dim], ROPE_TILE_ELEMENTS)
+                rotated = columns_of(queries, row, tile_rows, source + plain_dim, rope_dim)
+                rotated = rotate(rotated, rows_of(angles, row, tile_rows))
+                out[row:, target + kv_rank :] = pypto.cast(rotated, element)
 
-    return mla_queries
+    def naive(a: Arguments) -> None:
+        plain, rope = a.queries.unflatten(1, (heads, -1)).split([plain_dim, rope_dim], 2)
+        key_up = a.key_up.view(heads, kv_rank, -1).float()
+        absorbed = torch.einsum("thp,hrp->thr", plain.to(dtype).float(), key_up)
+        a.out[:] = torch.cat([absorbed, naive_rotate(rope, a.angles[:, None])], 2).flatten(1)
+
+    return Op(emit, naive)
 
 
-def sparse_attention(config: DeepseekV32Config, heads: int, dtype: torch.dtype) -> Kernel:
-    """(queries, cache, block table, `Step.visible_keys`, selected positions) -> mixed latents.
+@op
+def sparse_attention(config: DeepseekV32Config, heads: int, dtype: torch.dtype) -> Op:
+    """Queries [tokens * heads, rank + rope] -> mixed latents [tokens * heads, rank].
 
-    Only the selected rows of the cache are read. Queries and output have a row a head.
+    Between them come the cache, the block table, `Step.visible_keys` and the selected positions.
+    Only the selected rows of the cache are read.
     """
     element, kv_rank = pypto_dtype(dtype), config.kv_lora_rank
     width, top_k, scale = kv_rank + config.qk_rope_head_dim, config.index_topk, config.softmax_scale
     context = config.context_limit
 
-    @pypto.frontend.jit(**tuned(cube_merge=4))
-    def sparse_attention(
+    def emit(
         queries: pypto.Tensor([DYNAMIC, width], element),
         cache: pypto.Tensor([STATIC, width], element),
         block_table: pypto.Tensor([DYNAMIC, DYNAMIC], DT_INT32),
@@ -120,7 +138,13 @@ def sparse_attention(config: DeepseekV32Config, heads: int, dtype: torch.dtype) 
                 scores = scores_of(whole_rows(queries, token * heads, heads), keys, scale)
                 values = pypto.view(keys, [tile, kv_rank], [0, 0], valid_shape=[length, kv_rank])
                 mix, total = softmax.add(scores, values, is_first(block))
-                if pypto.is_loop_end(block):
+                if is_last(block):
                     out[token * heads :, 0:] = pypto.cast(mix / total, element)
 
-    return sparse_attention
+    def naive(a: Arguments) -> None:
+        for token, (sequence, visible) in enumerate(a.visible.tolist()):
+            own, positions = slice(token * heads, (token + 1) * heads), a.selected[token, :top_k]
+            keys = naive_gather(a.cache, a.block_table[sequence], positions[:visible])
+            a.out[own] = (a.queries[own].float() @ keys.T * scale).softmax(-1) @ keys[:, :kv_rank]
+
+    return Op(emit, naive, tuned(cube_merge=4))

@@ -3,11 +3,11 @@
 import pypto
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
+from zoo_core.ops import Arguments, Op, op
 from zoo_core.ops.activations import sigmoid
 from zoo_core.ops.attention import MASKED
 from zoo_core.ops.routing import set_routing_tile
-from zoo_core.ops.tiles import VECTOR_ROWS, Index, Tile, columns_of, to_fp32, tuned, with_rows
-from zoo_core.plugin import Kernel
+from zoo_core.ops.tiles import VECTOR_ROWS, Index, Tile, columns_of, to_fp32, with_rows
 from zoo_deepseek_v3_2.config import DeepseekV32Config
 
 
@@ -16,8 +16,12 @@ def _biased_scores(logits: Tile, bias: Tile, row: Index, first: int, count: int)
     return scores + pypto.view(bias, [1, count], [0, first])
 
 
-def choose_groups(config: DeepseekV32Config) -> Kernel:
-    """(router logits, correction bias) -> the groups whose best two experts score highest."""
+@op
+def choose_groups(config: DeepseekV32Config) -> Op:
+    """Router logits [tokens, experts], bias [1, experts] -> the kept groups [tokens, topk_group].
+
+    A group's score is the sum of its best two experts' scores.
+    """
     experts, size, kept = config.n_routed_experts, config.group_size, config.topk_group
 
     def group_scores(logits: Tile, bias: Tile, row: Index) -> Tile:
@@ -28,8 +32,7 @@ def choose_groups(config: DeepseekV32Config) -> Kernel:
         joined = pypto.concat(sums, -1) if len(sums) > 1 else sums[0]
         return with_rows(joined, sums[0].valid_shape[0])
 
-    @pypto.frontend.jit(**tuned())
-    def choose_groups(
+    def emit(
         logits: pypto.Tensor([DYNAMIC, experts], DT_FP32),
         bias: pypto.Tensor([1, experts], DT_FP32),
         out: pypto.Tensor([DYNAMIC, kept], DT_INT32),
@@ -38,11 +41,16 @@ def choose_groups(config: DeepseekV32Config) -> Kernel:
             set_routing_tile(experts)
             out[row:, 0:] = pypto.topk(group_scores(logits, bias, row), kept, -1, True)[1]
 
-    return choose_groups
+    def naive(a: Arguments) -> None:
+        by_group = (a.logits.sigmoid() + a.bias).unflatten(1, (-1, size))
+        a.out[:] = by_group.topk(2).values.sum(-1).topk(kept).indices
+
+    return Op(emit, naive)
 
 
-def choose_experts(config: DeepseekV32Config) -> Kernel:
-    """(router logits, bias, kept groups, each expert's group in FP32) -> the chosen experts."""
+@op
+def choose_experts(config: DeepseekV32Config) -> Op:
+    """Logits, bias, kept groups, each expert's group [1, experts] -> picks [tokens, chosen]."""
     experts, kept, chosen = config.n_routed_experts, config.topk_group, config.num_experts_per_tok
 
     def within(groups: Tile, group_of: Tile, row: Index, scores: Tile) -> Tile:
@@ -53,8 +61,7 @@ def choose_experts(config: DeepseekV32Config) -> Kernel:
             distance = apart if distance is None else pypto.minimum(distance, apart)
         return pypto.where(pypto.eq(distance, 0.0), scores, MASKED)
 
-    @pypto.frontend.jit(**tuned())
-    def choose_experts(
+    def emit(
         logits: pypto.Tensor([DYNAMIC, experts], DT_FP32),
         bias: pypto.Tensor([1, experts], DT_FP32),
         groups: pypto.Tensor([DYNAMIC, kept], DT_INT32),
@@ -66,4 +73,8 @@ def choose_experts(config: DeepseekV32Config) -> Kernel:
             scores = _biased_scores(logits, bias, row, 0, experts)
             out[row:, 0:] = pypto.topk(within(groups, group_of, row, scores), chosen, -1, True)[1]
 
-    return choose_experts
+    def naive(a: Arguments) -> None:
+        allowed = (a.group_of[..., None] == a.groups[:, None]).any(-1)
+        a.out[:] = (a.logits.sigmoid() + a.bias).where(allowed, MASKED).topk(chosen).indices
+
+    return Op(emit, naive)

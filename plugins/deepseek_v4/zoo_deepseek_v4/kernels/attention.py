@@ -1,6 +1,6 @@
 """Attention over a token's window and its compressed entries, with a sink for each head.
 
-Every head shares one row a token as both key and value, so the output is turned back by the
+Every head shares one row a token as both key and value, so the output is rotated back by the
 query's angle. Queries and output have a row a head. A token is described by its row in the step,
 its window's first row in the ring, the window's length, its chunk, and its number of entries.
 """
@@ -9,20 +9,21 @@ import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
 
-from zoo_core.ops.attention import OnlineSoftmax, is_first, scores_of
-from zoo_core.ops.kv_cache import gather_rows
+from zoo_core.ops import Arguments, Op, op
+from zoo_core.ops.attention import OnlineSoftmax, is_first, is_last, naive_attention, scores_of
+from zoo_core.ops.kv_cache import gather_rows, naive_gather
+from zoo_core.ops.rope import ROPE_TILE_ELEMENTS
 from zoo_core.ops.tiles import (
     Index,
     Tile,
     pypto_dtype,
     set_vector_tile,
-    tuned,
     whole_rows,
     with_rows,
 )
-from zoo_core.plugin import PAGE_SIZE, Kernel
+from zoo_core.plugin import PAGE_SIZE
 from zoo_deepseek_v4.config import DeepseekV4Config
-from zoo_deepseek_v4.kernels.heads import TILE_ELEMENTS, rotate_back
+from zoo_deepseek_v4.kernels.rope import naive_rotate_last, rotate_last
 
 
 def _window(ring: Tile, tokens: Tile, token: Index, size: int) -> Tile:
@@ -39,17 +40,27 @@ def _attend(
 
 def _finished(softmax: OnlineSoftmax, mix: Tile, total: Tile, sinks: Tile, angles: Tile) -> Tile:
     """A sink takes its share of the softmax, and has no value."""
-    set_vector_tile(mix.shape, TILE_ELEMENTS)
-    return rotate_back(mix / (total + softmax.weight_of(sinks)), angles)
+    set_vector_tile(mix.shape, ROPE_TILE_ELEMENTS)
+    return rotate_last(mix / (total + softmax.weight_of(sinks)), angles)
 
 
-def window_attention(config: DeepseekV4Config, heads: int, dtype: torch.dtype) -> Kernel:
-    """(queries, ring, tokens, sinks, inverse angles, out)."""
+def _naive(a: Arguments, heads: int, page_rows: int = 0) -> None:
+    for row, first, length, sequence, entries in a.tokens.tolist():
+        own, keys = slice(row * heads, (row + 1) * heads), a.ring[first : first + length].float()
+        if entries:
+            selected = a.block_table[sequence], a.selected[row, :entries], page_rows
+            keys = torch.cat([keys, naive_gather(a.cache, *selected)])
+        scores = a.queries[own].float() @ keys.T * keys.shape[1] ** -0.5
+        a.out[own] = naive_rotate_last(naive_attention(scores, keys, a.sinks), a.angles[row])
+
+
+@op
+def window_attention(config: DeepseekV4Config, heads: int, dtype: torch.dtype) -> Op:
+    """Queries [tokens * heads, dim], ring, tokens [n, 5], sinks [heads, 1], inverse angles, out."""
     element, dim = pypto_dtype(dtype), config.head_dim
     window, rope_dim = config.sliding_window, config.qk_rope_head_dim
 
-    @pypto.frontend.jit(**tuned())
-    def window_attention(
+    def emit(
         queries: pypto.Tensor([DYNAMIC, dim], element),
         ring: pypto.Tensor([DYNAMIC, dim], element),
         tokens: pypto.Tensor([DYNAMIC, 5], DT_INT32),
@@ -64,21 +75,24 @@ def window_attention(config: DeepseekV4Config, heads: int, dtype: torch.dtype) -
             result = _finished(softmax, mix, total, sinks, whole_rows(angles, row, 1))
             out[row * heads :, 0:] = pypto.cast(result, element)
 
-    return window_attention
+    def naive(a: Arguments) -> None:
+        _naive(a, heads)
+
+    return Op(emit, naive)
 
 
+@op
 def compressed_attention(
     config: DeepseekV4Config, heads: int, ratio: int, tile: int, dtype: torch.dtype
-) -> Kernel:
-    """(queries, ring, tokens, sinks, inverse angles, cache, block table, selected entries, out).
+) -> Op:
+    """As `window_attention`, with the cache, block table and selected entries before out.
 
     The first tile of keys is the window. The others gather `tile` selected entries each.
     """
     element, dim = pypto_dtype(dtype), config.head_dim
     window, rope_dim, context = config.sliding_window, config.qk_rope_head_dim, config.context_limit
 
-    @pypto.frontend.jit(**tuned())
-    def compressed_attention(
+    def emit(
         queries: pypto.Tensor([DYNAMIC, dim], element),
         ring: pypto.Tensor([DYNAMIC, dim], element),
         tokens: pypto.Tensor([DYNAMIC, 5], DT_INT32),
@@ -103,8 +117,11 @@ def compressed_attention(
                     )
                     keys = with_rows(keys, (tokens[token, 4] - start).min(tile))
                 mix, total = _attend(softmax, queries, row, heads, keys, first)
-                if pypto.is_loop_end(block):
+                if is_last(block):
                     result = _finished(softmax, mix, total, sinks, whole_rows(angles, row, 1))
                     out[row * heads :, 0:] = pypto.cast(result, element)
 
-    return compressed_attention
+    def naive(a: Arguments) -> None:
+        _naive(a, heads, PAGE_SIZE // ratio)
+
+    return Op(emit, naive)

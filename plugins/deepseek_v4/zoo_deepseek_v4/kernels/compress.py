@@ -3,12 +3,14 @@
 import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC
+from torch.nn import functional
 
+from zoo_core.ops import Arguments, Op, op
 from zoo_core.ops.norm import rms_normalize
-from zoo_core.ops.tiles import Index, Tile, pypto_dtype, set_vector_tile, tuned, whole_rows
-from zoo_core.plugin import Kernel
+from zoo_core.ops.rope import ROPE_TILE_ELEMENTS
+from zoo_core.ops.tiles import Index, Tile, pypto_dtype, set_vector_tile, whole_rows
 from zoo_deepseek_v4.config import DeepseekV4Config
-from zoo_deepseek_v4.kernels.heads import TILE_ELEMENTS, rotate_back
+from zoo_deepseek_v4.kernels.rope import naive_rotate_last, rotate_last
 
 
 def _pooled(parts: list[tuple[Tile, Tile]]) -> Tile:
@@ -21,10 +23,11 @@ def _pooled(parts: list[tuple[Tile, Tile]]) -> Tile:
     return sum(sums[1:], sums[0]) / sum(totals[1:], totals[0])
 
 
+@op
 def compress(
     config: DeepseekV4Config, dim: int, ratio: int, overlap: bool, dtype: torch.dtype
-) -> Kernel:
-    """(ring of values and gates, entries, position bias, norm weight, angles, cache).
+) -> Op:
+    """Ring [any, 2 * width], entries [n, 3], bias [ratio, width], norm weight, angles, cache.
 
     An entry is its group's first row in the ring, the previous group's (or -1), and its row in the
     cache. With `overlap`, a token has two halves: one for the next group's entry, one for its own.
@@ -39,13 +42,12 @@ def compress(
 
     def pooled(ring: Tile, bias: Tile, own: Index, previous: Index) -> Tile:
         # A reduction down the rows wants them all in one tile.
-        pypto.set_vec_tile_shapes(ratio, min(512, max(16, TILE_ELEMENTS // ratio)))
+        pypto.set_vec_tile_shapes(ratio, min(512, max(16, ROPE_TILE_ELEMENTS // ratio)))
         if overlap and pypto.cond(previous >= 0):
             return _pooled([part(ring, bias, previous, 0), part(ring, bias, own, dim)])
         return _pooled([part(ring, bias, own, width - dim)])
 
-    @pypto.frontend.jit(**tuned())
-    def compress(
+    def emit(
         ring: pypto.Tensor([DYNAMIC, 2 * width], DT_FP32),
         entries: pypto.Tensor([DYNAMIC, 3], DT_INT32),
         bias: pypto.Tensor([ratio, width], DT_FP32),
@@ -56,7 +58,17 @@ def compress(
         for entry in pypto.loop(entries.shape[0]):
             x = pooled(ring, bias, entries[entry, 0], entries[entry, 1])
             set_vector_tile([1, dim])
-            x = rotate_back(rms_normalize(x, eps) * weight, whole_rows(angles, entry, 1))
+            x = rotate_last(rms_normalize(x, eps) * weight, whole_rows(angles, entry, 1))
             cache[entries[entry, 2] :, 0:] = pypto.cast(x, element)
 
-    return compress
+    def naive(a: Arguments) -> None:
+        for (own, previous, slot), angles in zip(a.entries.tolist(), a.angles, strict=True):
+            parts = [(own, width - dim), (previous, 0)][: 1 + (overlap and previous >= 0)]
+            values = torch.cat([a.ring[r : r + ratio, c : c + dim] for r, c in parts])
+            gates = [(a.ring[r : r + ratio, width:] + a.bias)[:, c : c + dim] for r, c in parts]
+            x = (values * torch.cat(gates).softmax(0)).sum(0)
+            a.cache[slot] = naive_rotate_last(
+                functional.rms_norm(x, [dim], a.weight[0], eps), angles
+            )
+
+    return Op(emit, naive)

@@ -7,17 +7,9 @@ each, then the matrix that mixes the streams with each other.
 import pypto
 from pypto import DT_FP32, DYNAMIC
 
+from zoo_core.ops import Arguments, Op, op
 from zoo_core.ops.activations import sigmoid
-from zoo_core.ops.tiles import (
-    VECTOR_ROWS,
-    Index,
-    Tile,
-    columns_of,
-    rows_of,
-    set_vector_tile,
-    tuned,
-)
-from zoo_core.plugin import Kernel
+from zoo_core.ops.tiles import VECTOR_ROWS, Index, Tile, columns_of, rows_of, set_vector_tile
 from zoo_deepseek_v4.config import DeepseekV4Config
 
 _TILE_ELEMENTS = 4096  # each output keeps a tile of every stream alive
@@ -27,12 +19,15 @@ def _column(matrix: Tile, row: Index, column: Index) -> Tile:
     return columns_of(matrix, row, VECTOR_ROWS, column, 1)
 
 
-def hyper_mixes(config: DeepseekV4Config, count: int) -> Kernel:
-    """(streams @ fn.T, streams, scale, base) -> the mixes. The norm commutes with the product."""
+@op
+def hyper_mixes(config: DeepseekV4Config, count: int) -> Op:
+    """streams @ fn.T [tokens, count], streams, scale and base [1, count] -> mixes [tokens, count].
+
+    The streams' RMSNorm commutes with the product, so it is applied here.
+    """
     width, eps = config.hc_mult * config.hidden_size, config.rms_norm_eps
 
-    @pypto.frontend.jit(**tuned())
-    def hyper_mixes(
+    def emit(
         product: pypto.Tensor([DYNAMIC, count], DT_FP32),
         streams: pypto.Tensor([DYNAMIC, width], DT_FP32),
         scale: pypto.Tensor([1, count], DT_FP32),
@@ -47,11 +42,15 @@ def hyper_mixes(config: DeepseekV4Config, count: int) -> Kernel:
             size = pypto.sqrt(squares * (1.0 / width) + eps)
             out[row:, 0:] = rows_of(product, row, VECTOR_ROWS) / size * scale + base
 
-    return hyper_mixes
+    def naive(a: Arguments) -> None:
+        a.out[:] = a.product / (a.streams.square().mean(1, True) + eps).sqrt() * a.scale + a.base
+
+    return Op(emit, naive)
 
 
-def hyper_read(config: DeepseekV4Config, count: int) -> Kernel:
-    """(streams, mixes) -> the one row that a block, or the head, takes as input."""
+@op
+def hyper_read(config: DeepseekV4Config, count: int) -> Op:
+    """Streams [tokens, hc_mult * width], mixes [tokens, count] -> one row [tokens, width]."""
     streams_count, width, eps = config.hc_mult, config.hidden_size, config.hc_eps
 
     def collapsed(streams: Tile, mixes: Tile, row: Index) -> Tile:
@@ -62,8 +61,7 @@ def hyper_read(config: DeepseekV4Config, count: int) -> Kernel:
         ]
         return sum(terms[1:], terms[0])
 
-    @pypto.frontend.jit(**tuned())
-    def hyper_read(
+    def emit(
         streams: pypto.Tensor([DYNAMIC, streams_count * width], DT_FP32),
         mixes: pypto.Tensor([DYNAMIC, count], DT_FP32),
         out: pypto.Tensor([DYNAMIC, width], DT_FP32),
@@ -72,11 +70,16 @@ def hyper_read(config: DeepseekV4Config, count: int) -> Kernel:
             set_vector_tile([VECTOR_ROWS, width], _TILE_ELEMENTS)
             out[row:, 0:] = collapsed(streams, mixes, row)
 
-    return hyper_read
+    def naive(a: Arguments) -> None:
+        weights = a.mixes[:, None, :streams_count].sigmoid() + eps
+        a.out[:] = (weights @ a.streams.view(-1, streams_count, width))[:, 0]
+
+    return Op(emit, naive)
 
 
-def sinkhorn(config: DeepseekV4Config) -> Kernel:
-    """(mixes, as rows of one entry a stream) -> the mixing matrix, made doubly stochastic."""
+@op
+def sinkhorn(config: DeepseekV4Config) -> Op:
+    """Mixes [tokens, 2 + count, count] -> the doubly stochastic matrix [tokens, count, count]."""
     count, rounds, eps = config.hc_mult, config.hc_sinkhorn_iters, config.hc_eps
 
     def balanced(logits: Tile) -> Tile:
@@ -86,8 +89,7 @@ def sinkhorn(config: DeepseekV4Config) -> Kernel:
             matrix = matrix / (pypto.sum(matrix, axis, keepdim=True) + eps)
         return matrix
 
-    @pypto.frontend.jit(**tuned())
-    def sinkhorn(
+    def emit(
         mixes: pypto.Tensor([DYNAMIC, 2 + count, count], DT_FP32),
         out: pypto.Tensor([DYNAMIC, count, count], DT_FP32),
     ):
@@ -97,15 +99,22 @@ def sinkhorn(config: DeepseekV4Config) -> Kernel:
                 pypto.view(mixes, [VECTOR_ROWS, count, count], [row, 2, 0])
             )
 
-    return sinkhorn
+    def naive(a: Arguments) -> None:
+        a.out[:] = a.mixes[:, 2:].softmax(-1) + eps
+        for done in range(rounds):
+            if done:
+                a.out /= a.out.sum(2, True) + eps
+            a.out /= a.out.sum(1, True) + eps
+
+    return Op(emit, naive)
 
 
-def hyper_write(config: DeepseekV4Config) -> Kernel:
-    """(a block's output, streams, mixes, mixing matrix) -> the streams after the block."""
+@op
+def hyper_write(config: DeepseekV4Config) -> Op:
+    """A block's output [tokens, width], streams, mixes, mixing matrix -> the new streams."""
     count, width = config.hc_mult, config.hidden_size
 
-    @pypto.frontend.jit(**tuned())
-    def hyper_write(
+    def emit(
         branch: pypto.Tensor([DYNAMIC, width], DT_FP32),
         streams: pypto.Tensor([DYNAMIC, count * width], DT_FP32),
         mixes: pypto.Tensor([DYNAMIC, (2 + count) * count], DT_FP32),
@@ -122,4 +131,9 @@ def hyper_write(config: DeepseekV4Config) -> Kernel:
                     total = total + stream * _column(matrix, row, target + source * count)
                 out[row:, target * width :] = total
 
-    return hyper_write
+    def naive(a: Arguments) -> None:
+        written = 2 * a.mixes[:, count : 2 * count, None].sigmoid() * a.branch[:, None]
+        mixed = a.matrix.view(-1, count, count).mT @ a.streams.view(-1, count, width)
+        a.out[:] = (written + mixed).flatten(1)
+
+    return Op(emit, naive)

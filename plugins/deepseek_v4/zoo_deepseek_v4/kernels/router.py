@@ -2,11 +2,13 @@
 
 import pypto
 from pypto import DT_FP32, DT_INT32, DYNAMIC
+from torch import Tensor
+from torch.nn import functional
 
+from zoo_core.ops import Arguments, Op, op
 from zoo_core.ops.activations import softplus
 from zoo_core.ops.routing import set_routing_tile
-from zoo_core.ops.tiles import VECTOR_ROWS, Tile, rows_of, set_vector_tile, tuned, whole_rows
-from zoo_core.plugin import Kernel
+from zoo_core.ops.tiles import VECTOR_ROWS, Tile, rows_of, set_vector_tile, whole_rows
 from zoo_deepseek_v4.config import DeepseekV4Config
 
 
@@ -14,12 +16,16 @@ def sqrt_softplus(x: Tile) -> Tile:
     return pypto.sqrt(softplus(x))
 
 
-def hashed_experts(config: DeepseekV4Config) -> Kernel:
-    """(token ids, table) -> each token's experts."""
+def naive_sqrt_softplus(x: Tensor) -> Tensor:
+    return functional.softplus(x).sqrt()
+
+
+@op
+def hashed_experts(config: DeepseekV4Config) -> Op:
+    """Token ids [tokens], table [vocabulary, chosen] -> each token's experts [tokens, chosen]."""
     vocabulary, chosen = config.vocab_size, config.num_experts_per_tok
 
-    @pypto.frontend.jit(**tuned())
-    def hashed_experts(
+    def emit(
         token_ids: pypto.Tensor([DYNAMIC], DT_INT32),
         table: pypto.Tensor([vocabulary, chosen], DT_INT32),
         out: pypto.Tensor([DYNAMIC, chosen], DT_INT32),
@@ -28,15 +34,18 @@ def hashed_experts(config: DeepseekV4Config) -> Kernel:
             set_vector_tile([1, chosen])
             out[row:, 0:] = whole_rows(table, token_ids[row], 1)
 
-    return hashed_experts
+    def naive(a: Arguments) -> None:
+        a.out[:] = a.table[a.token_ids]
+
+    return Op(emit, naive)
 
 
-def choose_experts(config: DeepseekV4Config) -> Kernel:
-    """(router logits, correction bias) -> each token's experts."""
+@op
+def choose_experts(config: DeepseekV4Config) -> Op:
+    """Router logits [tokens, experts], bias [1, experts] -> picks [tokens, chosen]."""
     experts, chosen = config.n_routed_experts, config.num_experts_per_tok
 
-    @pypto.frontend.jit(**tuned())
-    def choose_experts(
+    def emit(
         logits: pypto.Tensor([DYNAMIC, experts], DT_FP32),
         bias: pypto.Tensor([1, experts], DT_FP32),
         out: pypto.Tensor([DYNAMIC, chosen], DT_INT32),
@@ -46,4 +55,7 @@ def choose_experts(config: DeepseekV4Config) -> Kernel:
             scores = sqrt_softplus(rows_of(logits, row, VECTOR_ROWS)) + bias
             out[row:, 0:] = pypto.topk(scores, chosen, -1, True)[1]
 
-    return choose_experts
+    def naive(a: Arguments) -> None:
+        a.out[:] = (naive_sqrt_softplus(a.logits) + a.bias).topk(chosen).indices
+
+    return Op(emit, naive)

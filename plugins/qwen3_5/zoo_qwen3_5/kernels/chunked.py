@@ -10,7 +10,10 @@ from functools import lru_cache
 import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
+from torch.nn import functional
 
+from zoo_core.ops import Arguments, Op, op
+from zoo_core.ops.attention import is_last
 from zoo_core.ops.tiles import (
     Index,
     Tile,
@@ -20,7 +23,6 @@ from zoo_core.ops.tiles import (
     whole_rows,
     with_rows,
 )
-from zoo_core.plugin import Kernel
 from zoo_qwen3_5.kernels.heads import Heads, unit_rows
 
 CHUNK = 128  # the cube's tallest tile: half as many tasks, and edges, as with 64
@@ -54,6 +56,11 @@ def _padded(matrix: Tile, tiles: Tile, tile: Index, column: Index, width: int) -
     return with_rows(padded, CHUNK)
 
 
+def _naive_padded(x: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
+    spans = tiles[:, :2].tolist()
+    return torch.stack([functional.pad(x[row : row + n], (0, 0, 0, CHUNK - n)) for row, n in spans])
+
+
 def _column(matrix: Tile, row: Index, rows: int, column: Index) -> Tile:
     return pypto.view(matrix, [rows, 1], [row, column], valid_shape=[rows, 1])
 
@@ -71,21 +78,13 @@ def _inverse(system: Tile, stack: Tile) -> Tile:
     return inverse
 
 
-def sum_shapes(heads: Heads, tiles: int) -> list[list[int]]:
-    return [
-        [tiles * CHUNK, heads.values],
-        [tiles * heads.values, CHUNK],
-        [tiles * CHUNK, heads.values],
-    ]
-
-
-def delta_sums(count: int) -> Kernel:
-    """(log decays, betas, tiles, masks) -> each chunk's running sums of the first, as columns and
-    as rows, and its betas padded.
+@op
+def delta_sums(count: int) -> Op:
+    """Log decays and betas [tokens, count], tiles, masks -> each chunk's running sums of the
+    decays [tiles * CHUNK, count], the same transposed [tiles * count, CHUNK], and its betas padded.
     """
 
-    @pypto.frontend.jit(**tuned())
-    def delta_sums(
+    def emit(
         decays: pypto.Tensor([DYNAMIC, count], DT_FP32),
         betas: pypto.Tensor([DYNAMIC, count], DT_FP32),
         tiles: pypto.Tensor([DYNAMIC, 4], DT_INT32),
@@ -100,22 +99,23 @@ def delta_sums(count: int) -> Kernel:
             sums_across[tile * count :, 0:] = _product(logs, causal, a_trans=True, b_trans=True)
             padded_betas[tile * CHUNK :, 0:] = _padded(betas, tiles, tile, 0, count)
 
-    return delta_sums
+    def naive(a: Arguments) -> None:
+        sums = _naive_padded(a.decays, a.tiles).cumsum(1)
+        a.sums[:], a.sums_across[:] = sums.flatten(0, 1), sums.mT.flatten(0, 1)
+        a.padded_betas[:] = _naive_padded(a.betas, a.tiles).flatten(0, 1)
+
+    return Op(emit, naive)
 
 
-def widths(heads: Heads) -> list[int]:
-    """Of `delta_solve`'s outputs."""
-    return [heads.value_dim, heads.key_dim, heads.key_dim, heads.key_dim, CHUNK]
-
-
-def delta_solve(heads: Heads) -> Kernel:
-    """(qkv, tiles, masks, `delta_sums`) -> what `delta_scan` needs of each chunk and head.
+@op
+def delta_solve(heads: Heads) -> Op:
+    """qkv [tokens, width], tiles, masks, `delta_sums` -> five [tiles * heads * CHUNK, any].
 
     With S the state before the chunk, its corrections are `fresh - stale @ S`, its outputs are
     `queries @ S + scores @ corrections`, and the state gains `keys.T @ corrections`.
     """
     key_dim, value_dim, count, group = heads.key_dim, heads.value_dim, heads.values, heads.group
-    width, key_width, key_heads = heads.width, heads.key_width, heads.keys
+    width, key_width = heads.width, heads.key_width
 
     def solve(inputs: list[Tile], tile: Index, key_head: Index, outputs: list[Tile]) -> None:
         qkv, tiles, stack, sums, sums_across, betas = inputs
@@ -145,8 +145,7 @@ def delta_solve(heads: Heads) -> Kernel:
             for output, result in zip(outputs, results, strict=True):
                 output[(tile * count + head) * CHUNK :, 0:] = result
 
-    @pypto.frontend.jit(**tuned(cube_batch=group))
-    def delta_solve(
+    def emit(
         qkv: pypto.Tensor([DYNAMIC, width], DT_FP32),
         tiles: pypto.Tensor([DYNAMIC, 4], DT_INT32),
         stack: pypto.Tensor([STATIC, CHUNK], DT_FP32),
@@ -160,25 +159,34 @@ def delta_solve(heads: Heads) -> Kernel:
         scores: pypto.Tensor([DYNAMIC, CHUNK], DT_FP32),
     ):
         for tile in pypto.loop(tiles.shape[0]):
-            for key_head in pypto.loop(key_heads):
+            for key_head in pypto.loop(heads.keys):
                 inputs = [qkv, tiles, stack, sums, sums_across, betas]
                 solve(inputs, tile, key_head, [fresh, stale, queries, keys, scores])
 
-    return delta_solve
+    def naive(a: Arguments) -> None:
+        for tile, rows in enumerate(_naive_padded(a.qkv, a.tiles)):
+            q, k, v = heads.naive_split(rows)
+            total, beta = (x.view(-1, CHUNK, count)[tile].T[..., None] for x in (a.sums, a.betas))
+            between = (total - total.mT).exp().tril()
+            inverse = ((k @ k.mT * between * beta).tril(-1) + torch.eye(CHUNK)).inverse() * beta.mT
+            own = slice(tile * count * CHUNK, (tile + 1) * count * CHUNK)
+            a.fresh[own] = (inverse @ v).flatten(0, 1)
+            a.stale[own] = (inverse @ (k * total.exp())).flatten(0, 1)
+            a.queries[own] = (q * total.exp()).flatten(0, 1)
+            a.keys[own] = (k * (total[:, -1:] - total).exp()).flatten(0, 1)
+            a.scores[own] = (q @ k.mT * between).flatten(0, 1)
+
+    return Op(emit, naive, tuned(cube_batch=group))
 
 
-def delta_scan(heads: Heads) -> Kernel:
-    """(a sequence's first tile, tile count and slot; tiles, sums, `delta_solve`, states,
-    the same again, out).
+@op
+def delta_scan(heads: Heads) -> Op:
+    """Spans [sequences, 3], tiles, sums, `delta_solve`, states twice, out [tokens, value_width].
 
-    Were the states one argument, each head would wait for the last to have written its own.
+    A span is a sequence's first tile, its number of tiles and its slot. Were the states one
+    argument, each head would wait for the last to have written its own.
     """
-    key_dim, value_dim, count, width = (
-        heads.key_dim,
-        heads.value_dim,
-        heads.values,
-        heads.value_width,
-    )
+    key_dim, value_dim, count = heads.key_dim, heads.value_dim, heads.values
 
     def advanced(
         state: Tile, solved: list[Tile], sums: Tile, tile: Index, head: Index, tokens: Index
@@ -193,8 +201,7 @@ def delta_scan(heads: Heads) -> Kernel:
         kept = state * pypto.expand_clone(decay, [1, value_dim])
         return [kept + _product(keys, corrections, a_trans=True), read]
 
-    @pypto.frontend.jit(**tuned(cube_batch=2))
-    def delta_scan(
+    def emit(
         spans: pypto.Tensor([DYNAMIC, 3], DT_INT32),
         tiles: pypto.Tensor([DYNAMIC, 4], DT_INT32),
         sums: pypto.Tensor([DYNAMIC, count], DT_FP32),
@@ -205,7 +212,7 @@ def delta_scan(heads: Heads) -> Kernel:
         scores: pypto.Tensor([DYNAMIC, CHUNK], DT_FP32),
         states: pypto.Tensor([DYNAMIC, value_dim], DT_FP32),
         new_states: pypto.Tensor([DYNAMIC, value_dim], DT_FP32),
-        out: pypto.Tensor([DYNAMIC, width], DT_FP32),
+        out: pypto.Tensor([DYNAMIC, heads.value_width], DT_FP32),
     ):
         for span in pypto.loop(spans.shape[0]):
             for head in pypto.loop(count):
@@ -220,17 +227,22 @@ def delta_scan(heads: Heads) -> Kernel:
                         with_rows(carried, key_dim), solved, sums, tile, head, tiles[tile, 1]
                     )
                     out[tiles[tile, 0] :, head * value_dim :] = read
-                    if pypto.is_loop_end(index):
+                    if is_last(index):
                         new_states[home:, 0:] = after
                     else:
                         carried[:] = after
 
-    return delta_scan
+    def naive(a: Arguments) -> None:
+        solved = a.fresh, a.stale, a.queries, a.keys, a.scores
+        for first, tiles, slot in a.spans.tolist():
+            state = a.states.view(-1, count, key_dim, value_dim)[slot]
+            for tile, (row, n, _, _) in enumerate(a.tiles[first : first + tiles].tolist(), first):
+                fresh, stale, q, k, scores = (
+                    x.unflatten(0, (-1, count, CHUNK))[tile] for x in solved
+                )
+                new = fresh - stale @ state
+                a.out[row : row + n] = (q @ state + scores @ new).transpose(0, 1).flatten(1)[:n]
+                state = state * a.sums[tile * CHUNK + CHUNK - 1, :, None, None].exp() + k.mT @ new
+            a.new_states.view(-1, *state.shape)[slot] = state
 
-
-def kernels(heads: Heads) -> dict[str, Kernel]:
-    return {
-        "delta_sums": delta_sums(heads.values),
-        "delta_solve": delta_solve(heads),
-        "delta_scan": delta_scan(heads),
-    }
+    return Op(emit, naive, tuned(cube_batch=2))

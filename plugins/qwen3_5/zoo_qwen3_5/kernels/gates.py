@@ -3,7 +3,9 @@
 import pypto
 import torch
 from pypto import DT_FP32, DYNAMIC
+from torch.nn import functional
 
+from zoo_core.ops import Arguments, Op, op
 from zoo_core.ops.activations import sigmoid, silu, softplus
 from zoo_core.ops.norm import rms_normalize
 from zoo_core.ops.tiles import (
@@ -13,20 +15,18 @@ from zoo_core.ops.tiles import (
     rows_of,
     set_vector_tile,
     to_fp32,
-    tuned,
 )
-from zoo_core.plugin import Kernel
 
 _TILE_ELEMENTS = 4096  # two inputs and a gate's temporaries are alive at once
 _ROWS = 64  # of a head's width, or of a number a head
 
 
-def output_gate(width: int, dtype: torch.dtype) -> Kernel:
-    """(attention's heads, gates) -> heads * sigmoid(gates)."""
+@op
+def output_gate(width: int, dtype: torch.dtype) -> Op:
+    """Attention's heads and their gates [tokens, width] -> heads * sigmoid(gates)."""
     element, rows = pypto_dtype(dtype), row_tile_height(width)
 
-    @pypto.frontend.jit(**tuned())
-    def output_gate(
+    def emit(
         heads: pypto.Tensor([DYNAMIC, width], element),
         gates: pypto.Tensor([DYNAMIC, width], DT_FP32),
         out: pypto.Tensor([DYNAMIC, width], element),
@@ -36,14 +36,17 @@ def output_gate(width: int, dtype: torch.dtype) -> Kernel:
             gated = to_fp32(rows_of(heads, row, rows)) * sigmoid(rows_of(gates, row, rows))
             out[row:, 0:] = pypto.cast(gated, element)
 
-    return output_gate
+    def naive(a: Arguments) -> None:
+        a.out[:] = a.heads * a.gates.sigmoid()
+
+    return Op(emit, naive)
 
 
-def delta_gates(heads: int) -> Kernel:
-    """(a and b side by side, -exp(A_log), dt_bias) -> (the log of each decay, each beta)."""
+@op
+def delta_gates(heads: int) -> Op:
+    """a and b [tokens, 2 * heads], -exp(A_log), dt_bias -> log decays, betas [tokens, heads]."""
 
-    @pypto.frontend.jit(**tuned())
-    def delta_gates(
+    def emit(
         rates: pypto.Tensor([DYNAMIC, 2 * heads], DT_FP32),
         scale: pypto.Tensor([1, heads], DT_FP32),
         bias: pypto.Tensor([1, heads], DT_FP32),
@@ -55,15 +58,19 @@ def delta_gates(heads: int) -> Kernel:
             decays[row:, 0:] = softplus(columns_of(rates, row, _ROWS, 0, heads) + bias) * scale
             betas[row:, 0:] = sigmoid(columns_of(rates, row, _ROWS, heads, heads))
 
-    return delta_gates
+    def naive(a: Arguments) -> None:
+        a.decays[:] = functional.softplus(a.rates[:, :heads] + a.bias) * a.scale
+        a.betas[:] = a.rates[:, heads:].sigmoid()
+
+    return Op(emit, naive)
 
 
-def gated_norm(dim: int, eps: float, dtype: torch.dtype) -> Kernel:
-    """(x and gates with a row a head, weight) -> RMSNorm(x) * silu(gates), in `dtype`."""
+@op
+def gated_norm(dim: int, eps: float, dtype: torch.dtype) -> Op:
+    """x and gates [tokens * heads, dim], weight [1, dim] -> RMSNorm(x) * silu(gates)."""
     element, rows = pypto_dtype(dtype), 2 * _ROWS
 
-    @pypto.frontend.jit(**tuned())
-    def gated_norm(
+    def emit(
         x: pypto.Tensor([DYNAMIC, dim], DT_FP32),
         gates: pypto.Tensor([DYNAMIC, dim], DT_FP32),
         weight: pypto.Tensor([1, dim], DT_FP32),
@@ -74,4 +81,7 @@ def gated_norm(dim: int, eps: float, dtype: torch.dtype) -> Kernel:
             normed = rms_normalize(rows_of(x, row, rows), eps) * weight
             out[row:, 0:] = pypto.cast(normed * silu(rows_of(gates, row, rows)), element)
 
-    return gated_norm
+    def naive(a: Arguments) -> None:
+        a.out[:] = functional.rms_norm(a.x, [dim], a.weight[0], eps) * functional.silu(a.gates)
+
+    return Op(emit, naive)

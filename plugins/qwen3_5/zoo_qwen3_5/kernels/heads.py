@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import pypto
+from torch import Tensor
 
 from zoo_core.ops.tiles import Tile
 
@@ -38,6 +39,14 @@ class Heads:
     def state_rows(self) -> int:
         """A sequence's states are [key_dim, value_dim] each, one below another."""
         return self.values * self.key_dim
+
+    def naive_split(self, qkv: Tensor) -> list[Tensor]:
+        """Scaled unit queries, unit keys, and values: each [value heads, tokens, dim]."""
+        qk = qkv[:, : 2 * self.key_width].view(len(qkv), -1, self.key_dim)
+        unit = qk / (qk.square().sum(-1, True) + _L2_EPS).sqrt()
+        q, k = unit.repeat_interleave(self.group, 1).chunk(2, 1)
+        v = qkv[:, 2 * self.key_width :].view(len(qkv), -1, self.value_dim)
+        return [x.transpose(0, 1) for x in (q * self.key_dim**-0.5, k, v)]
 
 
 def unit_rows(x: Tile) -> Tile:

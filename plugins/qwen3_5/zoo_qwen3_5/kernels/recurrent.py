@@ -3,8 +3,8 @@
 import pypto
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
-from zoo_core.ops.tiles import Index, Tile, round_up, set_vector_tile, tuned, whole_rows
-from zoo_core.plugin import Kernel
+from zoo_core.ops import Arguments, Op, op
+from zoo_core.ops.tiles import Index, Tile, round_up, set_vector_tile, whole_rows
 from zoo_qwen3_5.kernels.heads import Heads, unit_rows
 
 _TILE_COLUMNS = 64  # a state's columns are independent, and its rows are summed in one tile
@@ -14,8 +14,9 @@ def _part(matrix: Tile, row: Index, column: Index, width: int) -> Tile:
     return pypto.view(matrix, [1, width], [row, column], valid_shape=[1, width])
 
 
-def delta_step(heads: Heads) -> Kernel:
-    """(qkv, log decays, betas, each token's row and slot, states, the same again, out).
+@op
+def delta_step(heads: Heads) -> Op:
+    """qkv [tokens, width], log decays, betas, rows and slots [n, 2], states twice, out.
 
     PyPTO takes reading and writing one argument in one loop body for a cycle, so it comes twice.
     """
@@ -39,8 +40,7 @@ def delta_step(heads: Heads) -> Kernel:
         state = state + pypto.expand_clone(error, state.shape) * key
         return [state, pypto.sum(state * query, 0, keepdim=True) * key_dim**-0.5]
 
-    @pypto.frontend.jit(**tuned())
-    def delta_step(
+    def emit(
         qkv: pypto.Tensor([DYNAMIC, width], DT_FP32),
         decays: pypto.Tensor([DYNAMIC, count], DT_FP32),
         betas: pypto.Tensor([DYNAMIC, count], DT_FP32),
@@ -58,4 +58,12 @@ def delta_step(heads: Heads) -> Kernel:
                 new_states[home:, 0:] = state
                 out[row:, head * value_dim :] = read
 
-    return delta_step
+    def naive(a: Arguments) -> None:
+        for row, slot in a.tokens.tolist():
+            q, k, v = heads.naive_split(a.qkv[row, None])
+            state = a.states.view(-1, count, key_dim, value_dim)[slot]
+            state = state * a.decays[row, :, None, None].exp()
+            state += k.mT @ (v - k @ state) * a.betas[row, :, None, None]
+            a.new_states.view(-1, *state.shape)[slot], a.out[row] = state, (q @ state).flatten()
+
+    return Op(emit, naive)

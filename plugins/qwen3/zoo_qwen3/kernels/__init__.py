@@ -1,0 +1,1 @@
+"""Qwen3's own PyPTO code, and its tile choices."""

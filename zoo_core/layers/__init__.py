@@ -1,0 +1,38 @@
+"""`Module`, and the layers that join ops with weights. They follow the `Spec` that they are given,
+so a model made of them runs in either dtype, in W8A8 and across ranks.
+"""
+
+from zoo_core.layers.attention import Attention, Heads, PagedAttention, QKRope, QKVLinear
+from zoo_core.layers.decoder import Decoder, Layer, PreNormLayer
+from zoo_core.layers.experts import RoutedExperts
+from zoo_core.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
+from zoo_core.layers.mlp import GatedMLP, SwiGLU
+from zoo_core.layers.module import Module, weight
+from zoo_core.layers.norm import LayerNorm, PostRMSNorm, RMSNorm
+from zoo_core.layers.selection import TopKeys
+from zoo_core.layers.vocabulary import Embedding, Head
+
+__all__ = [
+    "Attention",
+    "ColumnParallelLinear",
+    "Decoder",
+    "Embedding",
+    "GatedMLP",
+    "Head",
+    "Heads",
+    "Layer",
+    "LayerNorm",
+    "Linear",
+    "Module",
+    "PagedAttention",
+    "PostRMSNorm",
+    "PreNormLayer",
+    "QKRope",
+    "QKVLinear",
+    "RMSNorm",
+    "RoutedExperts",
+    "RowParallelLinear",
+    "SwiGLU",
+    "TopKeys",
+    "weight",
+]

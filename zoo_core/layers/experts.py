@@ -1,0 +1,140 @@
+"""Routed experts: tokens are grouped by expert, and each rank runs its own experts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo_core.layers.linear import Quantizer, operand
+from zoo_core.layers.mlp import MLP_NAMES
+from zoo_core.layers.module import Module, Weight, weight
+from zoo_core.ops import grouping
+from zoo_core.ops.expert_matmuls import expert_down, expert_swiglu
+from zoo_core.ops.tiles import tile_rows_for
+from zoo_core.plugin import Checkpoint, Spec, Storage, Tensors, matrix
+
+_LARGEST_STACK_BYTES = 2**31 - 1
+_STREAM_ABOVE_BYTES = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class _Stacks(Weight):
+    """This rank's experts: for each bank, a stack of gates, one of ups and one of downs.
+
+    If they are `too_large` to hold while streaming, it is a function that reads a bank instead.
+    """
+
+    banks: Sequence[range] = ()
+    too_large: bool = False
+
+    def load(self, checkpoint: Checkpoint, names: list[str], key: str) -> Tensors:
+        def read(bank: range) -> list[Any]:
+            own = names[3 * bank.start : 3 * bank.stop]
+            return [self.prepare(checkpoint.stack(own[part::3], self.dtype)) for part in range(3)]
+
+        if checkpoint.streaming and self.too_large:
+            return {key: read}
+        return {
+            f"{key}.{bank.start}.{part}.{number}": tensor
+            for bank in self.banks
+            for part, stack in enumerate(read(bank))
+            for number, tensor in enumerate(stack)
+        }
+
+    def among(self, weights: Tensors, key: str) -> Any:
+        return weights.get(key) or {
+            bank: [Weight.among(self, weights, f"{key}.{bank.start}.{part}") for part in range(3)]
+            for bank in self.banks
+        }
+
+
+class _Matmul(Module):
+    names_kernels = True
+
+    def __init__(self, quantizer: Quantizer, kernel: Any) -> None:
+        self.quantizer, self.kernel = quantizer, kernel
+
+
+class RoutedExperts(Module):
+    """`count` gated MLPs, stored under their numbers, of which each token uses `chosen`.
+
+    `forward` takes x, a base [tokens, width] in FP32, and each token's experts and their weights
+    [tokens, chosen]. It adds their weighted outputs to the base, and sums over the ranks, so the
+    base is this rank's part too. The options are as for `GatedMLP`.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        inner: int,
+        count: int,
+        chosen: int,
+        spec: Spec,
+        *,
+        limit: float | None = None,
+        reduce: bool = True,
+        names: Sequence[str] = MLP_NAMES,
+        storage: Storage = "fp8",
+    ) -> None:
+        self.inner, self.count, self.spec, self.reduce = inner, count, spec, reduce
+        matrix_bytes, dtype = width * inner * spec.dtype.itemsize, spec.dtype
+        self.banks = _banks(count, matrix_bytes, spec)
+        up, down = matrix(inner, width, storage), matrix(width, inner, storage)
+        expert = dict(zip(names, (up, up, down), strict=True))
+        self.stacks: Any = _Stacks(
+            {f"{n}.{name}.weight": stored for n in range(count) for name, stored in expert.items()},
+            spec.projection_dtype,
+            lambda stack: operand(stack, spec),
+            banks=self.banks,
+            too_large=3 * count * matrix_bytes > _STREAM_ABOVE_BYTES,
+        )
+        self.tables = weight({}, prepare=lambda: (*grouping.sorting_tables(count).values(),))
+        self.sort_by_expert = grouping.sort_by_expert(count)
+        self.dispatch = grouping.dispatch(width, chosen, dtype)
+        swiglu = expert_swiglu(width, inner, dtype, limit, spec.int8)
+        self.expert_swiglu = _Matmul(Quantizer(width, spec), swiglu)
+        down = expert_down(width, inner, dtype, spec.int8)
+        self.expert_down = _Matmul(Quantizer(inner, spec), down)
+        self.combine = grouping.combine(width, chosen)
+
+    def forward(self, x: Tensor, base: Tensor, picks: Tensor, weights: Tensor) -> Any:
+        spec, blank = self.spec, self.launch.blank
+        rows, extents = self.sort_by_expert(picks.view(-1, 1), *self.tables)
+        rows = rows.view(picks.shape)
+        grouped = blank([picks.numel(), x.shape[1]], spec.dtype)
+        self.dispatch(x, rows, grouped)
+        inputs = self.expert_swiglu.quantizer(grouped)
+        inner = blank([len(grouped), self.inner], spec.dtype)
+        outputs = blank(grouped.shape, torch.float32)
+        if spec.int8:  # every row is quantised, also those of experts that have not run
+            inner.zero_()
+        if spec.ranks.count > 1:  # the other ranks' experts add nothing here
+            outputs.zero_()
+        tile_rows = tile_rows_for(picks.numel() // self.count)
+        for bank, (gates, ups, downs) in self._batches(extents):
+            own = extents[:, bank.start : bank.stop].contiguous()
+            self.expert_swiglu.kernel(*inputs, *gates, *ups, own, inner, tile_rows=tile_rows)
+            activations = self.expert_down.quantizer(inner)
+            self.expert_down.kernel(*activations, *downs, own, outputs, tile_rows=tile_rows)
+        part = self.combine(base, outputs, rows, weights)
+        return spec.ranks.sum(part) if self.reduce else part
+
+    def _batches(self, extents: Tensor) -> Iterator[tuple[range, list[Any]]]:
+        """Each bank of experts; or, when streaming, only those reached, one at a time."""
+        for bank in self.banks:
+            if not callable(self.stacks):
+                yield bank, self.stacks[bank]
+                continue
+            for expert in filter(extents[1].tolist().__getitem__, bank):
+                one = range(expert, expert + 1)
+                yield one, [[*map(self.launch.place, stack)] for stack in self.stacks(one)]
+
+
+def _banks(count: int, matrix_bytes: int, spec: Spec) -> list[range]:
+    """This rank's experts in equal runs, whose stacks are no larger than PyPTO can address."""
+    own, index = spec.ranks.part(count, "the number of routed experts"), spec.ranks.index
+    most = max(1, _LARGEST_STACK_BYTES // matrix_bytes)
+    size = max(n for n in range(1, min(most, own) + 1) if own % n == 0)
+    return [range(first, first + size) for first in range(index * own, (index + 1) * own, size)]

@@ -1,0 +1,76 @@
+"""A model's two ends. Their stored names are full ones, and they run on the first rank alone."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from zoo_core.layers.module import Module, weight
+from zoo_core.layers.norm import RMSNorm
+from zoo_core.ops.linear import linear
+from zoo_core.ops.vocabulary import embedding
+from zoo_core.plugin import DecoderConfig, Spec, matrix
+
+_EMBEDDING = "model.embed_tokens"
+
+
+class Embedding(Module):
+    """The step's tokens -> their rows of the table `name`, times `scale`, in FP32.
+
+    `positions` names a table of learned positions to add. A residual of several streams starts
+    with that many `copies` side by side.
+    """
+
+    _stored_name = ""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        spec: Spec,
+        name: str = _EMBEDDING,
+        *,
+        scale: float = 1.0,
+        positions: str | None = None,
+        copies: int = 1,
+    ) -> None:
+        vocabulary, width, dtype = config.vocab_size, config.hidden_size, spec.dtype
+        self.table = weight({f"{name}.weight": matrix(vocabulary, width)}, dtype)
+        self.positions, limit = None, None
+        if positions:
+            limit = config.max_position_embeddings
+            self.positions = weight({f"{positions}.weight": matrix(limit, width)}, dtype)
+        self.embedding = embedding(vocabulary, width, dtype, copies, scale=scale, positions=limit)
+
+    def forward(self) -> Any:
+        learned = () if self.positions is None else (self.step.positions, self.positions)
+        return self.embedding(self.step.token_ids, self.table, *learned)
+
+
+class Head(Module):
+    """The final norm, and then the LM head `name`: the stream -> logits in FP32.
+
+    The default `norm` is an RMSNorm stored as `model.norm`. If the config ties the head and the
+    checkpoint has none, it is the table `tied_to`. A stored head wins, as in transformers.
+    With `softcap`, a logit x becomes softcap * tanh(x / softcap).
+    """
+
+    _stored_name = ""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        spec: Spec,
+        norm: Module | None = None,
+        name: str = "lm_head",
+        *,
+        tied_to: str = _EMBEDDING,
+        softcap: float | None = None,
+    ) -> None:
+        vocabulary, width = config.vocab_size, config.hidden_size
+        self.norm = norm or RMSNorm(width, config.rms_norm_eps, spec).stored_as("model.norm")
+        stored = replace(matrix(vocabulary, width), optional=config.tie_word_embeddings)
+        self.weight = weight({f"{name}.weight": stored}, spec.dtype, fallback=f"{tied_to}.weight")
+        self.lm_head = linear(width, vocabulary, spec.dtype, softcap=softcap)
+
+    def forward(self, hidden: Tensor) -> Any:
+        return self.lm_head(self.norm(hidden), self.weight)

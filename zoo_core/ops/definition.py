@@ -1,0 +1,118 @@
+"""An op: a plain function that emits PyPTO loops, with a naive torch version beside it."""
+
+import inspect
+import linecache
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import wraps
+from itertools import count
+from types import FunctionType, SimpleNamespace
+from typing import Any, ParamSpec, TypeAlias
+
+import pypto
+
+from zoo_core.ascend.graph.call import Kernel
+from zoo_core.ops.tiles import Tile, tuned
+
+Arguments: TypeAlias = SimpleNamespace
+"""What a naive version is given: each parameter of `emit` as an attribute, None if left out."""
+Sizes = ParamSpec("Sizes")
+
+_MOST_KERNELS = 2048
+_kernels: dict[object, Kernel] = {}
+_entry_numbers = count()
+
+
+@dataclass(frozen=True)
+class Op:
+    """One operation at fixed sizes. A kernel that `op` made has it as `kernel.op`.
+
+    `emit` is a plain function that emits the loops. Its parameters are annotated as those of a
+    `pypto.frontend.jit` kernel: tensors with the outputs last, then options such as `tile_rows`.
+    A tensor annotated with None is left out of the kernel, and `emit` gets None for it.
+
+    `naive` does the same in plain torch, and also writes its outputs in place.
+    """
+
+    emit: Callable[..., None]
+    naive: Callable[[Arguments], None] | None = None
+    jit_options: Mapping[str, Any] = field(default_factory=tuned)
+    name: str = ""
+    """The name of the function that `op` decorates."""
+    sizes: Mapping[str, Any] = field(default_factory=dict)
+    """The arguments that this function was called with."""
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The kernel's parameters in order, each with its annotation."""
+        listed = inspect.signature(self.emit).parameters.values()
+        return {p.name: p.annotation for p in listed if p.annotation is not None}
+
+    def run_naive(self, *tensors: Any, **options: object) -> None:
+        """Run the naive version on the arguments of a launch, outputs included."""
+        if self.naive is None:
+            raise TypeError(f"op {self.name} has no naive version")
+        self.naive(Arguments(**self._by_name(tensors, options)))
+
+    def __call__(self, *tensors: Tile, **options: object) -> Any:
+        """Emit the loops inside another kernel.
+
+        As in a launch, outputs left out at the end are made, with as many rows as the first
+        tensor has, and are returned.
+        """
+        types = [kind for kind in self.parameters.values() if isinstance(kind, pypto.Tensor)]
+        outputs = [_local(kind, tensors[0].shape[0]) for kind in types[len(tensors) :]]
+        self.emit(**self._by_name([*tensors, *outputs], options))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _by_name(self, tensors: Sequence[Any], options: Mapping[str, object]) -> dict[str, Any]:
+        absent = dict.fromkeys(inspect.signature(self.emit).parameters)
+        return {**absent, **dict(zip(self.parameters, tensors, strict=False)), **options}
+
+
+def op(define: Callable[Sizes, Op]) -> Callable[Sizes, Kernel]:
+    """Decorate a function from sizes to an `Op`, so that it returns a kernel that runs the op.
+
+    Equal sizes give the same kernel object, so layers that are alike are traced only once.
+    """
+    signature = inspect.signature(define)
+
+    @wraps(define)
+    def kernel_for(*args: Sizes.args, **kwargs: Sizes.kwargs) -> Kernel:
+        sizes = signature.bind(*args, **kwargs)
+        sizes.apply_defaults()
+        key = define, repr(sizes.arguments)  # a config that holds a dict has no hash
+        if key not in _kernels:
+            if len(_kernels) >= _MOST_KERNELS:
+                del _kernels[next(iter(_kernels))]
+            defined = replace(define(*args, **kwargs), name=define.__name__, sizes=sizes.arguments)
+            kernel = pypto.frontend.jit(**defined.jit_options)(_entry_point(defined))
+            kernel.op = defined
+            _kernels[key] = kernel
+        return _kernels[key]
+
+    return kernel_for
+
+
+def _local(annotation: Any, rows: Any) -> Tile:
+    shape = [size if type(size) is int else rows for size in annotation.shape]
+    return pypto.tensor(shape, annotation.dtype)
+
+
+def _entry_point(defined: Op) -> Callable[..., None]:
+    """A function with exactly the kernel's parameters, which calls `emit`.
+
+    `jit` parses a function's source and takes no `*args`, so the source has to be written out.
+    """
+    emit, types = defined.emit, defined.parameters
+    parameters = ", ".join(f"{name}: _types[{name!r}]" for name in types)
+    arguments = ", ".join(n if n in types else "None" for n in inspect.signature(emit).parameters)
+    lines = ["\n"] * (emit.__code__.co_firstlineno - 1)
+    lines.append(f"def {defined.name}({parameters}): _emit({arguments})\n")
+    file, scope = f"<op {next(_entry_numbers)}>", {"_types": types, "_emit": emit}
+    linecache.cache[file] = 0, None, lines, file
+    exec(compile("".join(lines), file, "exec"), scope)
+    written: Any = scope[defined.name]
+    # The same function at the file and line of `emit`, which is where messages should point.
+    located = FunctionType(written.__code__.replace(co_filename=emit.__code__.co_filename), scope)
+    return wraps(written)(located)

@@ -1,0 +1,33 @@
+"""What a runner launches kernels with."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Launcher(Protocol):
+    """A model's kernels, bound to a platform."""
+
+    def __call__(self, name: str, *tensors: Tensor, **options: object) -> Any:
+        """Launch a kernel. Tensor parameters left out at the end are outputs, and are returned.
+
+        An output's dynamic axis gets as many rows as the first tensor has. A `tile_rows`
+        parameter is filled in to suit that number.
+        """
+
+    def selected(self, name: str, indices: Tensor) -> None:
+        """Report a discrete choice, [rows, count], before any kernel uses it.
+
+        A validation judges it against the reference's selection of that name, and may overwrite it.
+        """
+
+    def added(self, branch: Tensor) -> None:
+        """Report what a stage adds, if that is not just its output less its input."""
+
+    def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory on the device, for a kernel to write."""
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """The tensor on the device."""
