@@ -39,6 +39,5 @@ def limits() -> None:
             checks = zoo_core.validate(model, weights, quantization=method, prompt_len=520).checks
             for stage, theirs in noise_by_stage(model, weights, method).items():
                 ours = max(check.error for check in checks if check.stage == stage)
-                print(
-                    f"{model}, {method or 'bf16'}, {stage}: transformers {theirs:.3f}, zoo {ours:.3f}"
-                )
+                case = f"{model}, {method or 'bf16'}, {stage}"
+                print(f"{case}: transformers {theirs:.3f}, zoo {ours:.3f}")

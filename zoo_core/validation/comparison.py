@@ -4,19 +4,18 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import islice
 
 import torch
 from torch import Tensor
 
-from zoo_core.ascend.graph.call import Call
+from zoo_core.ascend.graph.call import Call, Kernel
 from zoo_core.errors import KernelError, ZooError
 from zoo_core.host import progress
 from zoo_core.plugin.layout import Part
 from zoo_core.plugin.step import Step
 from zoo_core.reference import Reference, StageReference
 from zoo_core.runtime.launcher import Observer
-from zoo_core.validation import logits, metrics, twin
+from zoo_core.validation import logits, metrics
 from zoo_core.validation.coverage.tracker import Tracker
 from zoo_core.validation.judge import Judge, Measure, Target
 from zoo_core.validation.noise import Noise
@@ -51,7 +50,8 @@ class Comparison(Observer):
         # The model's weights are held a part at a time. A twin is small enough to keep whole.
         self._held: dict[Part, dict[str, Tensor]] = {}
         self._layer = lru_cache(maxsize=None if trial.twin else 1)(self._read_layer)
-        self._in_full = twin.layers_of_a_new_kind(self._network)  # the rest skip any long work
+        self._launched: set[Kernel] = set()
+        self._first_to_launch: dict[frozenset[Kernel], Target] = {}
         self.target = Target(None, "embedding")
         self._choices: SelectionJudge | None = None
         self._rows = torch.empty(0)
@@ -59,6 +59,7 @@ class Comparison(Observer):
 
     def launching(self, name: str, call: Call) -> None:
         self._judge.kernels[name] = call.signature.source
+        self._launched.add(call.kernel)
         self._tracker.launched(name, call)
 
     def selected(self, name: str, indices: Tensor) -> None:
@@ -136,6 +137,7 @@ class Comparison(Observer):
 
     def _enter(self, target: Target) -> None:
         self.target, self._judge.kernels, self._choices = target, {}, None
+        self._launched = set()
 
     def _weights(self, part: Part) -> dict[str, Tensor]:
         if part not in self._held:
@@ -228,27 +230,34 @@ class Comparison(Observer):
         given, expected = self._layer(target.layer)[target.stage]
         index = 0 if draft else target.layer
         self._choices = SelectionJudge(expected.selections, self._precision(target), adopt_all=True)
-        rows = len(work.tokens) if target.layer in self._in_full else work.short_rows
         tallies = StageTallies(
             expected,
             given,
             lambda rerun: self._side(rerun, draft).layers[index][target.stage],
             self._limit(target),
             self._choices,
-            rows,
+            len(work.tokens),
         )
         caches = self._network.new_caches(target.layer, work.pages, work.slots)
 
-        def checks() -> Iterator[Check]:
-            return (self._judge(target, t.measure, t.errors, t.detail) for t in tallies)
+        rows = 0
 
-        steps = sum(int(step.rows[0]) < rows for _, step in self._steps[draft])
-        for step, output in islice(self._run_stage(target, given, caches), steps):
+        def checks() -> Iterator[Check]:
+            return (self._judge(target, t.measure, t.errors[:rows], t.detail) for t in tallies)
+
+        for step, output in self._run_stage(target, given, caches):
             tallies.add(step, output, self._branches)
+            rows = max(rows, int(step.rows.max()) + 1)
             if hasty and tallies.past_a_fixed_limit(step) and not all(c.passed for c in checks()):
+                break
+            if step.before_the_long_ones and self._repeats_a_stage(target):
                 break
         self._tracker.chose(expected.selections, self._judge.kernels)
         yield from checks()
+
+    def _repeats_a_stage(self, target: Target) -> bool:
+        first = self._first_to_launch.setdefault(frozenset(self._launched), target)
+        return first != target and target.layer not in self._trial.unlike
 
     def _chain(self, target: Target, hidden: Tensor, caches: dict[str, Tensor]) -> Tensor:
         assert target.layer is not None

@@ -1,9 +1,12 @@
-"""The logic run's workload: every size of chunk and batch at which kernels tend to go wrong."""
+"""The twin's workloads. Short sequences come first, so that a replay meets most faults early."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 from zoo_core.plugin.step import PAGE_SIZE, random_tokens
 from zoo_core.validation.workload import Schedule, Workload
+
+Sizes = Sequence[int]  # of one sequence's chunks, step by step
 
 LAST_CHUNK = 300  # tokens: three tiles of queries, which start off a page's edge
 
@@ -20,27 +23,45 @@ _CHUNKS = [
     (PAGE_SIZE + 1, 1, 1),
 ]
 _BIG_CHUNKS = (1100, 1, 200, 1)  # past the sizes at which a step or an expert takes taller tiles
+_DECODES = (1, 1, 1, 1)
 _ENDING = (LAST_CHUNK - 11, 2, *[1] * 8)
 
 
 def edge_workload(context: int, vocabulary: int, seed: int) -> Workload:
-    """The short sequences come first, so that a replay meets most faults in its first steps."""
+    """Every size of chunk and batch at which kernels tend to go wrong."""
     crowd = [
         (_CROWD_PROMPTS[n % len(_CROWD_PROMPTS)], *(int(n < batch) for batch in _BATCHES))
         for n in range(_CROWD)
     ]
     waiting = (0,) * len(_BATCHES)
     short = [*crowd, *((0, *waiting, *sizes) for sizes in _CHUNKS)]
-    waiting = (0,) * max(map(len, short))
-    chunks = [*short, (*waiting, *_BIG_CHUNKS), (*waiting, *_page_by_page(context))]
     texts = [n % _CROWD_TEXTS for n in range(len(short))] + [0, _CROWD_TEXTS]
+    return _workload(short, [_BIG_CHUNKS, _page_by_page(context)], texts, context, vocabulary, seed)
+
+
+def long_workload(context: int, vocabulary: int, seed: int) -> Workload:
+    """Few steps, which reach a long context."""
+    half = (context - len(_DECODES)) // 2
+    short = [(PAGE_SIZE - 2, *_DECODES), (5, *_DECODES)]
+    return _workload(short, [(half, half, *_DECODES)], [0, 1, 2], context, vocabulary, seed)
+
+
+def _workload(
+    short: Sequence[Sizes],
+    long: Sequence[Sizes],
+    texts: Sequence[int],
+    context: int,
+    vocabulary: int,
+    seed: int,
+) -> Workload:
+    waiting = (0,) * max(map(len, short))
     schedules = [
         Schedule(text, [min(cut, context) for cut in accumulate(sizes, initial=0)])
-        for text, sizes in zip(texts, chunks, strict=True)
+        for text, sizes in zip(texts, [*short, *((*waiting, *own) for own in long)], strict=True)
     ]
     lengths = [
         max(schedule.cuts[-1] for schedule in schedules if schedule.text == text)
-        for text in range(_CROWD_TEXTS + 1)
+        for text in sorted(set(texts))
     ]
     return Workload(random_tokens(lengths, vocabulary, seed), schedules, seed, len(short))
 

@@ -12,7 +12,7 @@ from zoo_core.host.cache import scratch_dir
 from zoo_core.host.kept import kept
 from zoo_core.plugin.config import flattened
 from zoo_core.plugin.layout import Layout
-from zoo_core.plugin.step import random_tokens
+from zoo_core.plugin.step import PAGE_SIZE, random_tokens
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.checkpoint.synthetic import SYNTHETIC_VERSION, write_synthetic
 from zoo_core.runtime.checkpoint.tokenizer import Tokenizer, has_tokenizer
@@ -20,7 +20,7 @@ from zoo_core.runtime.network import Network
 from zoo_core.runtime.parallel import new_network
 from zoo_core.runtime.source import Source
 from zoo_core.validation import twin, workload
-from zoo_core.validation.edges import LAST_CHUNK, edge_workload
+from zoo_core.validation.edges import edge_workload, long_workload
 from zoo_core.validation.judge import Target
 from zoo_core.validation.needs import require_room
 from zoo_core.validation.report import TwinRun
@@ -154,13 +154,12 @@ def twin_trial(
 ) -> Iterator[Trial]:
     seed, config, layers = settings.seed, network.config, len(network.layers)
     only = _target(settings.only, network, layers)
+    survey = Survey(source, network)
     if run == "logic":
-        work = edge_workload(Survey(source, network).context_needed(), config.vocab_size, seed)
+        work = edge_workload(survey.context_needed(), config.vocab_size, seed)
     else:
-        usual = replace(USUAL_SIZES, prompt_len=SHORTEST_REACH + LAST_CHUNK)
-        sizes = chosen_sizes(Settings(settings.build), usual, config.context_limit)
-        texts = random_tokens(_lengths(sizes), config.vocab_size, seed)
-        work = workload.prefill_then_decode(texts, sizes.decode_steps, seed)
+        context = min(SHORTEST_REACH + PAGE_SIZE // 2, config.context_limit)
+        work = long_workload(context, config.vocab_size, seed)
     require_room(network, layers, [len(text) for text in work.texts])
     layout = twin.harsh(network.layout) if run == "logic" else network.layout
     drawn = _synthetic(network, layout, seed, _TWIN_SHARD_TENSORS, keep=source.weights is None)
@@ -173,6 +172,7 @@ def twin_trial(
             workload=work,
             only=only,
             twin=run,
+            unlike=survey.layers_that_differ_unseen(),
             kept_as=key,
         )
 

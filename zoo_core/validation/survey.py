@@ -1,17 +1,20 @@
 """What a model can launch, found by running its runner on shapes alone."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 from zoo_core.ascend.graph.call import Call
 from zoo_core.ascend.graph.recording import trace, trace_ahead
 from zoo_core.errors import first_line
+from zoo_core.plugin.config import flattened
 from zoo_core.profiling.launches import DryStep, dry_network
 from zoo_core.runtime.network import Network
 from zoo_core.runtime.source import Source
 from zoo_core.validation.coverage.tracker import Tracker
 from zoo_core.validation.edges import LAST_CHUNK
-from zoo_core.validation.twin import LONGEST_REACH, thresholds
+from zoo_core.validation.twin import LONGEST_REACH, firsts_in, thresholds
 
 SHORTEST_REACH = 2048  # FP16 holds every position up to here
 _STRIDE = 1024
@@ -80,6 +83,15 @@ class Survey:
             if any(goal.kind != "tile" for goal in tracker.reached - before):
                 reach = max(reach, edge)
         return min(reach + LAST_CHUNK, limit)
+
+    def layers_that_differ_unseen(self) -> set[int]:
+        """The first of each kind that its kernels may not tell from an earlier one."""
+        kernels: dict[int | None, set[object]] = defaultdict(set)
+        for launch in self._step(Shape(1, 1), ends=False):
+            kernels[launch.layer].add(launch.call.kernel)
+        firsts = [numbers[0] for numbers in self._dry.layers_by_kind().values()]
+        alike = {b for a, b in combinations(firsts, 2) if kernels[a] == kernels[b]}
+        return alike | firsts_in(flattened(self._dry.spec.config).get("layer_types") or ())
 
     def _step(self, shape: Shape, *, ends: bool = True) -> Iterator[Launch]:
         try:

@@ -1,6 +1,6 @@
 """One network, checkpoint and workload, and transformers' side of comparing them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +32,8 @@ class Trial:
     only: Target | None
     trained: bool = False
     twin: TwinRun | None = None
+    unlike: Collection[int] = ()
+    """Layers that run every step, even if earlier ones have done so with the same kernels."""
     kept_as: object | None = None
     """What its weights are kept under, if its reference is worth keeping too."""
 

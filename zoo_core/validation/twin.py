@@ -6,7 +6,7 @@ this. The plugin has the last word: a change that it refuses is left out.
 
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -76,7 +76,9 @@ def twin_network(
         kept = (key for key in source.named.reductions if not _AS_PUBLISHED.fullmatch(key))
         if sooner := {key: source.named.reductions[key] for key in kept}:
             model = build(config := config | sooner)
-    last = max(layers_of_a_new_kind(model).intersection(model.layers))
+    # Every kind of layer, by the plugin's account and by the config's.
+    firsts = firsts_in([model.runner.layer_kind(layer) for layer in model.layers])
+    last = max(firsts.union(*(firsts_in(config[key]) for key in _per_layer(config))))
     config = with_depth(config, min(max(last + 1, least_layers), len(model.layers)))
     network = None
     changes = [[_thinned(config, 1)], *([change] for change in _changes(config, 1)[:-1])]
@@ -93,11 +95,8 @@ def twin_network(
     return network
 
 
-def layers_of_a_new_kind(network: Network) -> set[int]:
-    """The first of each kind, by the plugin's account and by the config's."""
-    config = flattened(network.spec.config)
-    firsts = {numbers[0] for numbers in network.layers_by_kind().values()}
-    return firsts | {config[key].index(kind) for key in _per_layer(config) for kind in config[key]}
+def firsts_in(kinds: Sequence[object]) -> set[int]:
+    return {kinds.index(kind) for kind in kinds}
 
 
 def _thinned(config: Config, scale: int) -> Config:

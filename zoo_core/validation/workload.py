@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from itertools import accumulate, cycle, islice
 
@@ -26,6 +26,7 @@ class PlannedStep:
     chunks: list[Chunk]
     rows: torch.Tensor  # where its tokens are among all the sequences'
     reference_rows: torch.Tensor  # and among all the texts'
+    before_the_long_ones: bool = False  # whether it is the short sequences' last
 
 
 class Workload:
@@ -45,7 +46,7 @@ class Workload:
         self.texts = texts
         self.lengths = [schedule.cuts[-1] for schedule in schedules]
         self.tokens = [(n, p) for n, length in enumerate(self.lengths) for p in range(length)]
-        self.short_rows = sum(self.lengths[:short])
+        self._short = schedules[:short] if short else ()
         self.slots = len(schedules) + 1
         # Shuffled, and with page 0 left poisoned, so that a wrong page cannot hold the right data.
         self.pages = 1 + sum(map(pages_for, self.lengths))
@@ -74,6 +75,8 @@ class Workload:
                     rows += range(first_rows[number] + start, first_rows[number] + end)
             if chunks:
                 steps.append(PlannedStep(chunks, torch.tensor(rows), self.reference_rows[rows]))
+            if index == max((len(schedule.cuts) for schedule in self._short), default=0) - 2:
+                steps[-1] = replace(steps[-1], before_the_long_ones=True)
         return steps
 
 
