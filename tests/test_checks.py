@@ -9,6 +9,7 @@ from support.op_cases import F16, F32, I8, I32, kernel_for, p
 import zoo_core
 from zoo_core import ZooError
 from zoo_core.ascend.graph.call import Call
+from zoo_core.ascend.graph.rules import KernelWarning
 from zoo_core.ascend.lowering import compile_fully
 from zoo_core.ascend.platforms import Emu
 from zoo_core.ops.linear import linear
@@ -37,9 +38,7 @@ FAULTS = {
     "no cast from torch.float32 to torch.int8": lambda a, b: p.cast(p.cast(a, I8), F16),
     "no cast from torch.bfloat16 to torch.float16": lambda a, b: p.cast(p.cast(a, p.DT_BF16), F16),
     "no cast from .*float8": lambda a, b: p.cast(a, p.DT_FP8E4M3),
-    "at most 64 KB": lambda a, b: tiled(64, 512, lambda x: p.sum(x, -1, True)) or a,
     "at most 255 rows": lambda a, b: tiled(256, 8, lambda x: p.amax(x, -1, True)) or a,
-    "under 22 KB": lambda a, b: tiled(1, 8192, lambda x: p.topk(x, 8)) or a,
 }
 
 
@@ -52,10 +51,26 @@ def test_a_fault_has_its_file_and_line(message):
     assert line - case.__code__.co_firstlineno in (0, 1)
 
 
+DOUBTS = {
+    "under 22 KB": lambda a, b: tiled(1, 8192, lambda x: p.topk(x, 8)) or a,
+    "at most 64 KB": lambda a, b: tiled(40, 512, lambda x: p.sum(x, -1, True)) or a,
+    "multiple of 32 bytes": lambda a, b: tiled(8, 1, lambda x: p.topk(x, 1)) or a,
+}
+
+
+@pytest.mark.parametrize("message", DOUBTS)
+def test_a_rule_that_pyptos_own_models_break_is_a_warning(message):
+    case, (a, b, out) = DOUBTS[message], torch.randn(3, 8, 32)
+    with pytest.warns(KernelWarning, match=message) as caught:
+        zoo_core.launch(kernel_for(case), a, b, out, platform="emu", checks=True)
+    assert (caught[0].filename, caught[0].lineno) == (__file__, case.__code__.co_firstlineno)
+    assert torch.equal(out, a)
+
+
 def test_reading_memory_never_written_names_the_argument():
     a, b, out = torch.randn(3, 8, 32)
     b[6] = torch.nan
-    zoo_core.launch(kernel_for(lambda a, b: a[:6] + b[:6]), a, b, out, platform="emu", checks=True)
+    zoo_core.launch(kernel_for(lambda a, b: a + b[:1]), a, b, out, platform="emu", checks=True)
     with pytest.raises(ZooError, match=r"test_checks.py:\d+: .* argument b that was never written"):
         zoo_core.launch(kernel_for(lambda a, b: a + b), a, b, out, platform="emu", checks=True)
 

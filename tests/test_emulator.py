@@ -45,6 +45,17 @@ def test_where_the_interpreter_contradicts_the_docs_the_docs_win():
     assert out[:, 0].tolist() == [7, 5, 3]
 
 
+def regrouped(x):
+    """Through a higher rank, and back."""
+    rows, valid = x.shape[0], x.valid_shape[0]
+    grouped = p.reshape(x, [rows, 4, 8], valid_shape=[valid, 4, 8])
+    p.set_vec_tile_shapes(4, 4, 8)
+    grouped = grouped - p.amax(grouped, -1, True)
+    result = p.reshape(grouped, [rows, 32], valid_shape=[valid, 32])
+    p.set_vec_tile_shapes(4, 32)
+    return result
+
+
 # Each keeps values bounded, and a tile's valid rows.
 STEPS = {
     "add": lambda x, y: x + y,
@@ -54,6 +65,7 @@ STEPS = {
     "centre": lambda x, y: x - p.sum(y, -1, True) * (1 / 32),
     "peak": lambda x, y: y - p.amax(x, -1, True) * 0.5,
     "choose": lambda x, y: p.where(p.gt(y, 0.25), x, y),
+    "regroup": lambda x, y: regrouped(x) * 0.5 + y,
     "swap": lambda x, y: p.view(
         p.concat([x[:, 8:], y[:, :8]], -1), x.shape, [0, 0], valid_shape=x.valid_shape
     ),
@@ -119,3 +131,59 @@ def test_random_kernels_agree_with_sim(kernel, rows, passes):
         zoo_core.launch(kernel, *results[platform], platform=platform)
     torch.testing.assert_close(results["emu"], results["sim"], atol=1e-5, rtol=1e-5)
     assert torch.equal(results["emu"][3], out) == (passes == 0)
+
+
+def reshaping_kernel(source, lower_rank, destination, width):
+    """Doubles x, of [4, 2, 32]: each choice is a way that PyPTO's makers move data."""
+
+    def tile_at(x, flat, row, column):
+        if source == "alias":
+            tile = p.view(flat, [1, width], [row, column], valid_shape=[1, width])
+        else:
+            at = [row // 2, row % 2, column]
+            tile = p.reshape(p.view(x, [1, 1, width], at, valid_shape=[1, 1, width]), [1, width])
+        if not lower_rank:
+            return tile * 2.0
+        p.set_vec_tile_shapes(width)
+        doubled = p.reshape(tile, [width]) * 2.0
+        p.set_vec_tile_shapes(1, width)
+        return p.reshape(doubled, [1, width])
+
+    @p.frontend.jit()
+    def kernel(x: p.Tensor([4, 2, 32], F32), out: p.Tensor([4, 2, 32], F32)):
+        p.set_vec_tile_shapes(8, 32)
+        flat = p.reshape(x, [8, 32], inplace=True)
+        local = p.tensor([8, 32], F32, "local")
+        for row in p.loop(8):
+            for column in p.loop(0, 32, width):
+                p.set_vec_tile_shapes(1, width)
+                tile = tile_at(x, flat, row, column)
+                if destination == "directly":
+                    p.set_vec_tile_shapes(1, 1, width)
+                    out[row // 2 :, row % 2 :, column:] = p.reshape(tile, [1, 1, width])
+                else:
+                    local[row:, column:] = tile
+                if destination == "handed over":
+                    out[:] = p.reshape(local, [4, 2, 32], inplace=True)
+        if destination == "moved":
+            for _ in p.loop(1):
+                p.set_vec_tile_shapes(8, 32)
+                out[:] = local + 0.0
+
+    return kernel
+
+
+@settings(max_examples=12)
+@given(
+    st.builds(
+        reshaping_kernel,
+        st.sampled_from(["alias", "view"]),
+        st.booleans(),
+        st.sampled_from(["directly", "handed over", "moved"]),
+        st.sampled_from([8, 32]),
+    )
+)
+def test_random_reshaping_kernels_agree_with_torch(kernel):
+    x, out = torch.randn(2, 4, 2, 32)
+    zoo_core.launch(kernel, x, out, platform="emu", checks=True)
+    assert torch.equal(out, 2 * x)

@@ -28,6 +28,10 @@ class Platform(ABC):
                     f"argument {parameter.name} of kernel {call.signature.name} is on "
                     f"{tensor.device}, but platform {self.name} needs it on {self.device}"
                 )
+        self.run_alone(call, checks)
+
+    def run_alone(self, call: Call, checks: bool) -> None:
+        """`run`, outside a model: no launcher has poisoned the outputs, or will look at them."""
         self.run(call, checks)
 
     @abstractmethod

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from zoo_core.cli import exec as exec_command
 from zoo_core.cli import options, render, terminal
 from zoo_core.cli.doctor import doctor
 from zoo_core.cli.profile import profile
@@ -34,6 +35,7 @@ def zoo(
 
 
 app.command()(run)
+app.command("exec", context_settings=exec_command.SETTINGS)(exec_command.execute)
 app.command()(profile)
 app.command()(serve)
 app.command()(doctor)

@@ -6,12 +6,16 @@ The source holds only names and numbers made here, never a kernel's own text.
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from zoo_core.ascend.emu import memory, scalars, taint
+from zoo_core.ascend.emu.aliases import reshaped_slots
 from zoo_core.ascend.emu.merging import merged
 from zoo_core.ascend.emu.opcodes import REDUCTIONS, SHAPED, implementation
+from zoo_core.ascend.emu.printing import printer
 from zoo_core.ascend.graph.ir import (
+    Apply,
     Body,
     Expr,
     Graph,
@@ -23,6 +27,7 @@ from zoo_core.ascend.graph.ir import (
     computed_scalars,
     scalar_sources,
 )
+from zoo_core.ascend.graph.rules import warn
 from zoo_core.errors import ZooError
 
 _STORES = ("ASSEMBLE", "WRITES")
@@ -30,23 +35,26 @@ _ALWAYS_NEW = ("A_MUL_B", "ADD", "MAXIMUM", *REDUCTIONS)  # never views of their
 _RUNTIME = (
     *(memory.view, memory.regions, memory.write, memory.assemble, memory.reshape, memory.blank),
     *(memory.concatenate, memory.fit, memory.scalar, memory.KernelFault, taint.untainted),
-    *(scalars.quotient, scalars.remainder),
+    *(memory.seen_as, memory.destination, memory.overfull, scalars.quotient, scalars.remainder),
 )
 
 
 class Generator:
-    def __init__(self, graph: Graph, checked: bool) -> None:
+    def __init__(self, graph: Graph, checked: bool, lenient: bool = False) -> None:
         self.graph = graph
         self.checked = checked
+        self.lenient = lenient
         self.guards: dict[int, Op] = {}  # line number -> the op whose operands it checks
         self.lines: list[str] = []
         self.locations: list[str] = []  # the kernel's file and line, for each of `lines`
         self.namespace: dict[str, Any] = {f.__name__: f for f in _RUNTIME}
         self.symbols = {f"ARG_{name}": f"a{index}" for index, name in enumerate(graph.arguments)}
+        self.loops: tuple[str, ...] = ()  # the variables of those around this line
+        self.reshaped = reshaped_slots(graph)
         self.location = graph.source
         self._depth = 0
         self._merging = True
-        with self.block(f"def kernel({', '.join(self.symbols.values())}):"):
+        with self.block(f"def kernel(stored, {', '.join(self.symbols.values())}):"):
             self._forget(graph.nodes)
             for source in scalar_sources(graph.nodes):  # numpy reads one ten times as fast
                 self.emit(f"n{self.expr(source)} = {self.expr(source)}.numpy()")
@@ -107,7 +115,7 @@ class Generator:
         with self.block("try:"):
             self._forget([faster], stacked_only=True)
             self._loop(faster)
-        with self.block("except (KernelFault, RuntimeError):"):
+        with self.block("except Exception:"):
             self._loop(plain)
         self._merging = True
 
@@ -115,21 +123,23 @@ class Generator:
         self.location = self.graph.source
         bounds = ", ".join(self.expr(bound) for bound in (loop.begin, loop.end, loop.step))
         variable = f"i{len(self.lines)}"
-        outer = dict(self.symbols)
+        outer = dict(self.symbols), self.loops
         self.symbols[loop.variable] = variable
+        if (loop.begin, loop.end) != (0, 1):  # such as the one that PyPTO puts around every kernel
+            self.loops += (loop.variable,)
         with self.block(f"for {variable} in range({bounds}):"):
             for number, branch in enumerate(loop.branches):
                 self.location = self.graph.source
                 tests = [("" if want else "not ") + self.expr(c) for c, want in branch.conditions]
                 with self.block(f"{'elif' if number else 'if'} {' and '.join(tests) or True}:"):
                     self._nodes(branch.nodes)
-        self.symbols = outer
+        self.symbols, self.loops = outer
 
 
 def _updated_in_place(body: Body) -> set[int]:
     """Slots of which the body writes a part, keeping the rest."""
-    partial = {op.outputs[0] for op in body.ops if op.attrs.get("dassemble")}
-    return {slot for port in body.writes if port.value in partial for slot in port.slots}
+    filled = {op.outputs[0] for op in body.ops if op.attrs.get("dassemble")}
+    return {slot for port in body.writes if port.value in filled for slot in port.slots}
 
 
 class _BodyGenerator:
@@ -144,16 +154,19 @@ class _BodyGenerator:
         for op in self.ops:
             if op.opcode in _STORES:
                 self.pieces[op.outputs[0]].append(op)
-        scatters = ("INDEX_OUTCAST", "INDEX_PUT")
-        self.scattered = {op.outputs[0] for op in self.ops if op.opcode in scatters}
-        partial = _updated_in_place(body)
+        self.scattered: set[Value] = set()
+        for op in self.ops:
+            rescattered = op.opcode == "RESHAPE" and op.inputs[0] in self.scattered
+            if op.opcode in ("INDEX_OUTCAST", "INDEX_PUT") or rescattered:
+                self.scattered.add(op.outputs[0])
+        in_part = _updated_in_place(body)
         self.in_place = {
             value: min(slots, key=lambda slot: slot not in self.arguments)
             for value, slots in self.live_slots.items()
-            if any(slot in self.arguments or slot in partial for slot in slots)
+            if any(slot in self.arguments or slot in in_part for slot in slots)
         }
-        # Values that are a slot's whole tensor, not a copy.
-        self.aliases = {port.value: port.slots[0] for port in body.reads}
+        self.aliases = body.aliases()
+        self.cut: dict[Value, tuple[Expr, ...]] = {}  # valid shapes, as far as their tiles go
         self.uses = Counter(value for op in self.ops for value in op.inputs)
 
     def generate(self) -> None:
@@ -161,19 +174,23 @@ class _BodyGenerator:
         for port in self.body.reads:
             self._require_slot(port.slots[0], port.value)
         for op in self.ops:
-            out.location = op.location
+            out.location = self.body.location_of(op) if op.is_move else op.location
             self._op(op)
         for value, slots in self.live_slots.items():
             self._publish(value, slots)
+
+    def _whole_shape(self, value: Value) -> str:
+        return self._tuple(v if n < 0 else n for n, v in zip(value.shape, value.valid, strict=True))
 
     def _require_slot(self, slot: int, value: Value) -> None:
         name = self.out.slot(slot)
         if slot < 0:
             self.out.emit(f"if {name} is None: raise KernelFault('carried between iterations')")
         elif slot not in self.arguments:
-            shape = [v if n < 0 else n for n, v in zip(value.shape, value.valid, strict=True)]
-            blank = f"blank({self._tuple(shape)}, {self.out.constant(value.dtype)})"
+            blank = f"blank({self._whole_shape(value)}, {self.out.constant(value.dtype)})"
             self.out.emit(f"if {name} is None: {name} = {blank}")
+        if slot in self.out.reshaped:
+            name = f"seen_as({name}, {self._whole_shape(value)})"
         self.out.emit(f"t{value.id} = {name}")
 
     def _publish(self, value: Value, slots: tuple[int, ...]) -> None:
@@ -186,23 +203,37 @@ class _BodyGenerator:
             if slot not in self.arguments:
                 self.out.emit(f"{self.out.slot(slot)} = {source}")
             elif slot != self.in_place[value]:
-                self.out.emit(f"{self.out.slot(slot)}.copy_({source})")
+                target = f"seen_as({self.out.slot(slot)}, {source}.shape)"
+                self._store(slot, f"{target}.copy_({source})")
+
+    def _store(self, slot: int, region: str) -> None:
+        """`region` is the source that writes a part of the slot, and gives that part."""
+        index = self.out.graph.argument_slots.get(slot)
+        watched = self.out.checked and index is not None
+        self.out.emit(f"stored({index}, {region})" if watched else region)
 
     def _needs_a_copy(self, value: Value) -> bool:
         sources = {value, *(op.inputs[0] for op in self.pieces[value])}
-        makers = [op for op in self.ops if op.outputs[0] in sources and op.opcode != "ASSEMBLE"]
+        makers = [op for op in self.ops if op.opcode != "ASSEMBLE" and sources & {*op.outputs[:1]}]
         if any(op.attrs.get("isInplace") for op in makers):
             return False
+        if any(op.opcode == "INDEX_OUTCAST" and op.outputs[0] in self.aliases for op in makers):
+            return False  # it is still the memory that was updated
         stores = [op for op in self.ops if op.opcode in _STORES and op.inputs[0] in sources]
         return not (len(makers) == len(stores) == 1 and makers[0].opcode in _ALWAYS_NEW)
 
     def _op(self, op: Op) -> None:
         inputs = [f"t{value.id}" for value in op.inputs]
+        if op.opcode == "OP_DUMP":
+            self._print(op)
+            return
         result = op.outputs[0]
         self._guard(op)
         if op.opcode in _STORES:
             self._assemble(op)
             return
+        if op.opcode in ("VIEW", "VIEWS", "RESHAPE") and not op.attrs.get("IS_GLOBAL_INPUT"):
+            self._bound_valid_shape(op)
         if op.opcode in ("VIEW", "VIEWS") and result.dtype == op.inputs[0].dtype:
             if self._is_later_piece(result):
                 self._view_unless_empty(op)
@@ -220,12 +251,34 @@ class _BodyGenerator:
                 inputs.append(self._expr(op.attrs["DYN_SCALAR"]))
             function = self.out.constant(implementation(op, self.out.graph.name))
             source = f"{function}({', '.join(inputs)})"
-        if op.opcode == "INDEX_OUTCAST" and op.inputs[2] in self.aliases:
-            self.aliases[result] = self.aliases[op.inputs[2]]
         names = [
             f"t{value.id}" for value in op.outputs[: 2 if op.opcode in ("TOPK", "SORTUB") else 1]
         ]
         self.out.emit(f"{', '.join(names)} = {source}")
+
+    def _bound_valid_shape(self, op: Op) -> None:
+        """A card cuts a view's valid shape to the tile, and scripts for one rely on that."""
+        out, tile = self.out, op.outputs[0]
+        sizes = list(zip(tile.valid, tile.shape, strict=True))
+        doubtful = [(n, size) for n, size in sizes if size >= 0 and not scalars.at_most(n, size)]
+        if not doubtful:
+            return
+        tests = " or ".join(f"{self._expr(n)} > {size}" for n, size in doubtful)
+        fault = f"overfull({self._tuple(tile.valid)}, {tile.shape})"
+        if not out.lenient or op.opcode != "VIEW" or any(type(n) is int for n, _ in doubtful):
+            out.emit(f"if {tests}: raise {fault}")
+            return
+        self.cut[tile] = tuple(n if size < 0 else Apply("min", (n, size)) for n, size in sizes)
+        if out.checked:
+            warning = out.constant(partial(warn, out.graph, op.location))
+            out.emit(f"if {tests}: {warning}(str({fault}))")
+
+    def _print(self, op: Op) -> None:
+        out = self.out
+        function = out.constant(printer(op, out.loops))
+        values = f"{self._tuple(out.loops)}, {self._tuple(op.attrs['scalars'])}"
+        tiles = ", ".join(f"t{value.id}" for value in op.inputs)
+        out.emit(f"if {self._expr(op.attrs['condition'])}: {function}({values}, [{tiles}])")
 
     def _guard(self, op: Op) -> None:
         stored = op.opcode in _STORES and self.in_place.get(op.outputs[0]) in self.arguments
@@ -254,9 +307,8 @@ class _BodyGenerator:
     def _view(self, op: Op) -> str:
         (source,), (result,) = op.inputs, op.outputs
         if op.attrs.get("IS_GLOBAL_INPUT") and source in self.aliases:
-            self.aliases[result] = self.aliases[source]
             return f"t{source.id}"
-        name, valid = f"t{source.id}", self._tuple(result.valid)
+        name, valid = f"t{source.id}", self._tuple(self.cut.get(result, result.valid))
         region = f"{name}, {self._tuple(op.offsets)}, {valid}"
         if op.opcode == "VIEWS":
             return f"regions({region}, {op.attrs['strides']})"
@@ -270,16 +322,20 @@ class _BodyGenerator:
         target = op.outputs[0]
         pieces = self.pieces[target]
         if target in self.in_place:
-            if op is pieces[0]:
-                self._require_slot(self.in_place[target], target)
+            slot, tile = self.in_place[target], f"t{op.inputs[0].id}"
+            if op is pieces[0] and op.is_move and slot in self.arguments:
+                shape = self._whole_shape(target)
+                shapes = f"{shape}, {shape if pieces[1:] else f'{tile}.shape'}"
+                self.out.emit(f"t{target.id} = destination({self.out.slot(slot)}, {shapes})")
+            elif op is pieces[0]:
+                self._require_slot(slot, target)
             accumulate = bool(op.attrs.get("atomic_add"))
             offsets = self._tuple(op.offsets)
-            tile = f"t{op.inputs[0].id}"
             if op.opcode == "WRITES":
                 places = f"regions(t{target.id}, {offsets}, {tile}.shape, {op.attrs['strides']})"
-                self.out.emit(f"{places}.copy_({tile})")
+                self._store(slot, f"{places}.copy_({tile})")
             else:
-                self.out.emit(f"write(t{target.id}, {offsets}, {tile}, {accumulate})")
+                self._store(slot, f"write(t{target.id}, {offsets}, {tile}, {accumulate})")
         elif len(pieces) == 1 and not any(op.offsets):
             self.out.emit(f"t{target.id} = t{op.inputs[0].id}")
         elif op is pieces[-1]:

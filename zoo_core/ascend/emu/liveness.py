@@ -19,7 +19,7 @@ def _pruned(body: Body, wanted: Collection[int]) -> Body:
     needed = {port.value for port in writes if port.slots}
     live = []
     for op in reversed(body.ops):
-        if op.opcode == "INDEX_OUTCAST" or needed.intersection(op.outputs):
+        if op.opcode in ("INDEX_OUTCAST", "OP_DUMP") or needed.intersection(op.outputs):
             live.append(op)
             needed.update(producers_needed(op, writes))
     return Body(body.reads, writes, tuple(reversed(live)))

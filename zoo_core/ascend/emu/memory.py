@@ -5,6 +5,7 @@ rows. Padding exists once something reads it, and is then poison.
 """
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -71,9 +72,30 @@ def view(source: Tensor, offsets: Shape, valid: Shape, declared: Shape) -> Tenso
     raise KernelFault(f"reads {list(valid)} at {list(offsets)}, outside a tensor of {whole}")
 
 
-def write(target: Tensor, offsets: Shape, value: Tensor, accumulate: bool = False) -> None:
+def overfull(valid: Shape, declared: Shape) -> KernelFault:
+    return KernelFault(f"the valid shape {list(valid)} is larger than its tile of {list(declared)}")
+
+
+def seen_as(memory: Tensor, shape: Shape) -> Tensor:
+    """A slot is only an address, so a body may see its elements in another shape."""
+    return memory.view(shape) if memory.shape != shape and memory.numel() == prod(shape) else memory
+
+
+def destination(memory: Tensor, shape: Shape, valid: Shape) -> Tensor:
+    """An argument, as the tensor of `shape` that is moved into it sees it."""
+    same_rows = memory.dim() == len(shape) and memory.shape[1:] == shape[1:]
+    if same_rows or memory.shape == valid:
+        return memory
+    for whole in (shape, valid):
+        if memory.numel() == prod(whole):
+            return memory.view(whole)
+    raise KernelFault(f"moves a tensor of {list(shape)} into one of {list(memory.shape)}")
+
+
+def write(target: Tensor, offsets: Shape, value: Tensor, accumulate: bool = False) -> Tensor | None:
+    """Returns the part of `target` that it wrote."""
     if not value.numel():
-        return
+        return None
     whole = value.shape == target.shape and not any(offsets)
     region = target if whole else _region(target, offsets, value.shape)
     if region is None:
@@ -85,6 +107,7 @@ def write(target: Tensor, offsets: Shape, value: Tensor, accumulate: bool = Fals
         region += value
     elif region is not value:
         region.copy_(value)
+    return region
 
 
 def assemble(declared: Shape, *pieces: tuple[Shape, Tensor | None]) -> Tensor:

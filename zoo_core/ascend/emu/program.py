@@ -1,12 +1,13 @@
 """A graph, compiled to Python, and its faults traced back to the kernel's source."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import torch
 
 from zoo_core.ascend.emu import taint
+from zoo_core.ascend.emu.aliases import with_shared_memory
 from zoo_core.ascend.emu.codegen import Generator
 from zoo_core.ascend.emu.liveness import pruned
 from zoo_core.ascend.emu.memory import KernelFault
@@ -17,23 +18,29 @@ from zoo_core.errors import KernelError, first_line
 _FILENAME = "<emu>"
 _AS_IT_IS = nullcontext()
 
+OnStore = Callable[[int, torch.Tensor | None], None]
+
 
 class Program:
-    def __init__(self, graph: Graph, checked: bool) -> None:
+    def __init__(self, graph: Graph, checked: bool, lenient: bool = False) -> None:
+        """`lenient` lets by, with at most a warning, the slips that a card is known to forgive."""
+        self.lenient = lenient
         if checked:
             enforce_rules(graph)
-        self.graph = pruned(graph)
-        generator = Generator(self.graph, checked)
+        self.traced = graph
+        self.graph = pruned(with_shared_memory(graph))
+        generator = Generator(self.graph, checked, lenient)
         self._guards = generator.guards
         self._locations = generator.locations
         namespace = dict(generator.namespace)
         exec(compile("\n".join(generator.lines), _FILENAME, "exec"), namespace)
         self._function = namespace["kernel"]
 
-    def run(self, tensors: Sequence[torch.Tensor]) -> None:
+    def run(self, tensors: Sequence[torch.Tensor], stored: OnStore = lambda *_: None) -> None:
+        """With checks on, `stored` gets each argument's index and the part just written."""
         try:
             with _AS_IT_IS if torch.is_inference_mode_enabled() else torch.inference_mode():
-                self._function(*tensors)
+                self._function(stored, *tensors)
         except (KernelFault, RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
             frames = traceback.walk_tb(error.__traceback__)
             frame, line = next(pair for pair in frames if pair[0].f_code.co_filename == _FILENAME)

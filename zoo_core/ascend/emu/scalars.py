@@ -29,6 +29,20 @@ def remainder(a: int, b: int) -> int:
     return a - b * quotient(a, b)
 
 
+def at_most(expr: Expr, limit: int) -> bool:
+    """Whether the expression's form alone shows that it never exceeds `limit`."""
+    match expr:
+        case int():
+            return expr <= limit
+        case Apply("min", operands):
+            return any(at_most(operand, limit) for operand in operands)
+        case Apply("max", operands):
+            return all(at_most(operand, limit) for operand in operands)
+        case Apply("RUNTIME_GetViewValidShapeDim", (_, _, size)):
+            return at_most(size, limit)
+    return False
+
+
 def source_of(expr: Apply, operand_source: Callable[[Expr], str], array_prefix: str = "") -> str:
     """`array_prefix` turns an argument's name into that of the array to read its scalars from."""
     operands = [operand_source(operand) for operand in expr.operands]

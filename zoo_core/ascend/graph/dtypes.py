@@ -28,3 +28,7 @@ def torch_dtype(code: int) -> torch.dtype:
     if code not in _TORCH_DTYPES:
         raise ZooError(f"PyPTO's data type {code} has no counterpart in torch")
     return _TORCH_DTYPES[code]
+
+
+def dtype_code(dtype: torch.dtype) -> int:
+    return next(code for code, known in _TORCH_DTYPES.items() if known == dtype)

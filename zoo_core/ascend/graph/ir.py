@@ -26,6 +26,7 @@ class Value:
     dtype: torch.dtype
     shape: tuple[int, ...]
     valid: tuple[Expr, ...]
+    name: str = ""  # the variable that held it, where PyPTO noted that
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,11 @@ class Op:
     attrs: Mapping[str, Any]
     offsets: tuple[Expr, ...]  # of VIEW and ASSEMBLE
     location: str
+
+    @property
+    def is_move(self) -> bool:
+        """Whether it replaces its target, as `out[:] = x` does, rather than filling in a part."""
+        return self.opcode == "ASSEMBLE" and not self.attrs.get("dassemble")
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,25 @@ class Body:
     reads: tuple[Port, ...]
     writes: tuple[Port, ...]
     ops: tuple[Op, ...]  # in dependency order
+
+    def location_of(self, op: Op) -> str:
+        """PyPTO adds the op of a move itself, so its line is that of the result that it moves."""
+        makers = (other for other in self.ops if op.is_move and op.inputs[0] in other.outputs)
+        return next(makers, op).location
+
+    def aliases(self) -> dict[Value, int]:
+        """The values that are no copy, but the memory of a slot that the body reads."""
+        slots = {port.value: port.slots[0] for port in self.reads}
+        for op in self.ops:
+            if op.attrs.get("IS_GLOBAL_INPUT") or op.attrs.get("isInplace"):
+                source = op.inputs[0]
+            elif op.opcode == "INDEX_OUTCAST":
+                source = op.inputs[2]
+            else:
+                continue
+            if source in slots:
+                slots[op.outputs[0]] = slots[source]
+        return slots
 
 
 @dataclass(frozen=True)
@@ -82,8 +107,30 @@ class Graph:
         return bodies_in(self.nodes)
 
     def written_arguments(self) -> list[int]:
-        slots = {slot for body in self.bodies() for port in body.writes for slot in port.slots}
+        owners = self.memory_owners()
+        slots: set[int] = set()
+        for body in self.bodies():
+            aliases, ports = body.aliases(), {port.value: port.slots for port in body.writes}
+            slots.update(*ports.values())
+            for op in body.ops:
+                if op.opcode == "INDEX_OUTCAST" and op.outputs[0] in aliases:
+                    slots.add(owners.get(slot := aliases[op.outputs[0]], slot))
+                elif op.attrs.get("dassemble"):
+                    slots.update(owners.get(slot, slot) for slot in ports.get(op.outputs[0], ()))
         return sorted(index for slot, index in self.argument_slots.items() if slot in slots)
+
+    def memory_owners(self) -> dict[int, int]:
+        """For each local that an in-place reshape made, the slot whose memory it shares."""
+        owners: dict[int, int] = {}
+        for body in self.bodies():
+            if not any(op.attrs.get("isInplace") for op in body.ops):
+                continue
+            aliases, ports = body.aliases(), {port.value: port.slots for port in body.writes}
+            for op in (op for op in body.ops if op.is_move and op.inputs[0] in aliases):
+                source = aliases[op.inputs[0]]
+                shared = set(ports.get(op.outputs[0], ())) - self.argument_slots.keys() - {source}
+                owners.update(dict.fromkeys(shared, owners.get(source, source)))
+        return owners
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -123,6 +170,14 @@ def computed_scalars(expr: Expr) -> Iterator[tuple[bool, int]]:
             yield from computed_scalars(operand)
 
 
+def symbols_in(expr: Expr) -> Iterator[str]:
+    if isinstance(expr, str):
+        yield expr
+    elif isinstance(expr, Apply):
+        for operand in expr.operands:
+            yield from symbols_in(operand)
+
+
 def scalar_sources(nodes: Iterable[Node]) -> set[Expr]:
     """The INT32 arguments that offsets, bounds and conditions read. No port records them."""
     pending: list[Expr] = []
@@ -133,6 +188,8 @@ def scalar_sources(nodes: Iterable[Node]) -> set[Expr]:
             continue
         for op in node.ops:
             pending += [*op.offsets, op.attrs.get("DYN_SCALAR", 0)]
+            if op.opcode == "OP_DUMP":
+                pending += [op.attrs["condition"], *op.attrs["scalars"]]
             pending += [size for value in (*op.inputs, *op.outputs) for size in value.valid]
     found = set()
     while pending:

@@ -2,8 +2,9 @@
 
 import ast
 import ctypes
+import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from zoo_core.ascend.graph.call import Signature
@@ -31,14 +32,43 @@ _BINARY = dict(
     enumerate(["+", "-", "*", "/", "%", "==", "!=", "<", "<=", ">", ">=", "min", "max"], start=3)
 )
 _COUNTED = {17: "min", 18: "max"}
-_PRINTED_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Mod: "%"}
-_PRINTED_FUNCTIONS = {"RUNTIME_Min": "min", "RUNTIME_Max": "max"}
+_PRINTED_OPERATORS: dict[type[ast.AST], str] = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.Mod: "%",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+    ast.UAdd: "pos",
+    ast.USub: "neg",
+    ast.Not: "not",
+}
+_PRINTED_FUNCTIONS = {
+    "RUNTIME_Min": "min",
+    "RUNTIME_Max": "max",
+    "RUNTIME_Eq": "==",
+    "RUNTIME_Ne": "!=",
+}
 
 
 def parse_program(program: Json, signature: Signature) -> Graph:
-    functions = {int(function["hash"]): function for function in program["functions"]}
-    entry = next(f for f in program["functions"] if f["functype"] == _ENTRY)
     names = tuple(parameter.name for parameter in signature.tensors)
+    slots = _argument_slots(_entry(program), names)
+    return parse_graph(program, signature.name, signature.source, names, slots)
+
+
+def _entry(program: Json) -> Json:
+    functions: list[Json] = program["functions"]
+    return next(function for function in functions if function["functype"] == _ENTRY)
+
+
+def parse_graph(
+    program: Json, name: str, source: str, arguments: tuple[str, ...], slots: Mapping[int, int]
+) -> Graph:
+    functions = {int(function["hash"]): function for function in program["functions"]}
 
     def nodes_of(function: Json) -> tuple[Node, ...]:
         calls = {op["opmagic"]: op for op in function["operations"] if op["opcode"] == "CALL"}
@@ -48,7 +78,7 @@ def parse_program(program: Json, signature: Signature) -> Graph:
             return tuple(node for callee in callees for node in nodes_of(callee))
 
         if function["functype"] != _LOOP:
-            return called(*calls) if calls else (_body(function, signature.source),)
+            return called(*calls) if calls else (_body(function, source),)
         loop = function["dynamic"]
         branches = [
             Branch(tuple((parse_expr(c), wanted) for c, wanted in conditions or ()), called(magic))
@@ -56,13 +86,10 @@ def parse_program(program: Json, signature: Signature) -> Graph:
         ] or [Branch((), called(*calls))]
         bounds = (parse_expr(loop[key]) for key in ("begin", "end", "step"))
         begin, end, step = bounds
-        location = (
-            f"{function['file']}:{function['line']}" if "file" in function else signature.source
-        )
+        location = f"{function['file']}:{function['line']}" if "file" in function else source
         return (Loop(loop["itername"], begin, end, step, tuple(branches), location),)
 
-    slots = _argument_slots(entry, names)
-    return Graph(signature.name, signature.source, names, slots, nodes_of(entry))
+    return Graph(name, source, arguments, slots, nodes_of(_entry(program)))
 
 
 def parse_expr(flat: Sequence[Any]) -> Expr:
@@ -82,6 +109,11 @@ def _next_expr(tokens: Iterator[Any]) -> Expr:
     return Apply(str(operands[0]), operands[1:])
 
 
+def _from_text(text: str) -> Expr:
+    """PyPTO prints an expression as C, with all its brackets."""
+    return _printed_expr(ast.parse(text.replace("(!", "(not "), mode="eval").body)
+
+
 def _printed_expr(node: ast.expr) -> Expr:
     if isinstance(node, ast.Name):
         return node.id
@@ -89,8 +121,11 @@ def _printed_expr(node: ast.expr) -> Expr:
         return Apply(
             _PRINTED_OPERATORS[type(node.op)], (_printed_expr(node.left), _printed_expr(node.right))
         )
-    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-        return Apply("neg", (_printed_expr(node.operand),))
+    if isinstance(node, ast.Compare) and type(node.ops[0]) in _PRINTED_OPERATORS:
+        sides = (node.left, *node.comparators)
+        return Apply(_PRINTED_OPERATORS[type(node.ops[0])], tuple(map(_printed_expr, sides)))
+    if isinstance(node, ast.UnaryOp) and type(node.op) in _PRINTED_OPERATORS:
+        return Apply(_PRINTED_OPERATORS[type(node.op)], (_printed_expr(node.operand),))
     if isinstance(node, ast.Call):
         name = ast.unparse(node.func)
         return Apply(_PRINTED_FUNCTIONS.get(name, name), tuple(map(_printed_expr, node.args)))
@@ -102,9 +137,11 @@ def _printed_expr(node: ast.expr) -> Expr:
 def _attributes(op: Json) -> Json:
     attributes = {k.removeprefix("op_attr_"): v for k, v in op.get("op_attr", {}).items()}
     if "DYN_SCALAR" in attributes:  # `recovery` found it in the text dump
-        attributes["DYN_SCALAR"] = _printed_expr(
-            ast.parse(attributes["DYN_SCALAR"], mode="eval").body
-        )
+        attributes["DYN_SCALAR"] = _from_text(attributes["DYN_SCALAR"])
+    if op["opcode"] == "OP_DUMP":  # `printing` put these in its text
+        notes = json.loads(attributes.get("format") or attributes["fname"])
+        attributes["text"], attributes["condition"] = notes["text"], _from_text(notes["condition"])
+        attributes["scalars"] = tuple(map(_from_text, notes["scalars"]))
     return attributes
 
 
@@ -121,13 +158,14 @@ def _argument_slots(entry: Json, names: Sequence[str]) -> dict[int, int]:
 
 
 def _body(function: Json, kernel_source: str) -> Body:
-    dtypes = {raw["rawmagic"]: torch_dtype(raw["datatype"]) for raw in function["rawtensors"]}
+    raws = {raw["rawmagic"]: raw for raw in function["rawtensors"]}
     values = {
         tensor["magic"]: Value(
             id=tensor["magic"],
-            dtype=dtypes[tensor["rawtensor"]],
+            dtype=torch_dtype(raws[tensor["rawtensor"]]["datatype"]),
             shape=tuple(tensor["shape"]),
             valid=tuple(map(parse_expr, tensor.get("dynvalidshape", ()))) or tuple(tensor["shape"]),
+            name=raws[tensor["rawtensor"]].get("symbol", ""),
         )
         for tensor in function["tensors"]
     }

@@ -14,6 +14,8 @@ import pypto
 from pypto import _controller, pypto_impl
 from pypto.frontend.parser import parser
 
+from zoo_core.ascend.graph.printing import annotate_prints
+
 _FUNCTION = re.compile(r"^Function \S+\[(\d+)\]")
 _OP = re.compile(r" = !(\d+) ")
 _TEXT_ATTRIBUTE = re.compile(r"#(SCALAR|DYN_SCALAR)\{([^}]*)\}")
@@ -46,6 +48,7 @@ def annotate_ops() -> None:
     noting("Where", lambda _, *sides: {"scalars": _scalars(sides)})
     for matmul in ("Matmul", "BatchMatmul"):
         noting(matmul, lambda *_: {"cube_tile": pypto_impl.GetCubeTile()[:3]})
+    annotate_prints()
     # pypto.cond wants only its caller's line, and inspect.stack() takes a third of a trace.
     _controller.inspect = SimpleNamespace(stack=_callers_caller)
 

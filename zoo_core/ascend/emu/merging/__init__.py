@@ -11,6 +11,9 @@ from zoo_core.ascend.emu.merging.stacking import stacked
 from zoo_core.ascend.emu.merging.widening import widened
 from zoo_core.ascend.graph.ir import Graph, Loop, Node, with_nodes
 
+# The rewrites know the common forms of a graph. One that trips them up is not the kernel's fault.
+_CANNOT_GO_ON = (Unmergeable, LookupError, ValueError, TypeError)
+
 
 def merged(loop: Loop, graph: Graph) -> Loop | None:
     """A loop of at most one iteration that does the same, if there is one."""
@@ -23,11 +26,11 @@ def merged(loop: Loop, graph: Graph) -> Loop | None:
             return node
         return merged(node, graph) or with_nodes(node, lambda nodes: tuple(map(inner, nodes)))
 
-    with suppress(Unmergeable):
+    with suppress(*_CANNOT_GO_ON):
         private = private_slots(loop, graph)
         loop = with_nodes(loop, lambda nodes: tuple(map(inner, nodes)))
         if not private:
-            with suppress(Unmergeable):
+            with suppress(*_CANNOT_GO_ON):
                 return widened(loop)
         return stacked(loop, private)
     return None

@@ -67,8 +67,12 @@ def private_slots(loop: Loop, graph: Graph) -> set[int]:
         exprs = (*op.offsets, *(size for value in op.outputs for size in value.valid))
         require(not any(any(computed_scalars(expr)) for expr in exprs))
         require(not op.attrs.get("atomic_add") and "DYN_SCALAR" not in op.attrs)
+        require(op.opcode != "OP_DUMP")
     read = {slot for body in own for port in body.reads for slot in port.slots}
     written = {slot for body in own for port in body.writes for slot in port.slots}
+    owners = graph.memory_owners()
+    require(written.isdisjoint(owners))
+    read |= {owners[slot] for slot in read & owners.keys()}
     outputs = written & graph.argument_slots.keys()
     names = {f"ARG_{graph.arguments[graph.argument_slots[slot]]}" for slot in outputs}
     require(outputs.isdisjoint(read) and names.isdisjoint(scalar_sources([loop])))

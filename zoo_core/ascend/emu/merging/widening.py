@@ -69,6 +69,7 @@ class _Widening:
             return None
         if op.opcode == "A_MUL_B":
             return _product_axis(op, axes)
+        require(all(len(value.shape) == len(result.shape) for value in op.inputs))
         axis = next(axis for axis in axes if axis is not None)
         for value, own in zip(op.inputs, axes, strict=True):
             tiled = own == axis and value.shape[axis] == result.shape[axis]

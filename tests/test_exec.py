@@ -1,0 +1,92 @@
+"""`zoo exec` runs code that was written for a card, on the stand-in card."""
+
+import os
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+from zoo_core.ascend.graph.forking import fork
+from zoo_core.cli import main
+
+PRELUDE = """\
+import sys, pypto, torch, torch_npu
+
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+def double(x: pypto.Tensor([], pypto.DT_FP32), out: pypto.Tensor([], pypto.DT_FP32)):
+    for row in pypto.loop(0, x.shape[0] // 8 * 8, 8):
+        pypto.set_vec_tile_shapes(8, 32)
+        out[row:, 0:] = pypto.view(x, [8, 32], [row, 0]) * 2.0
+"""
+
+
+@pytest.fixture
+def zoo_exec(tmp_path, monkeypatch):
+    """Run `script` as script.py, in a fork: torch cannot forget a device, and imports are slow."""
+
+    def run(*arguments, script=""):
+        Path("script.py").write_text(PRELUDE + textwrap.dedent(script))
+        if not (pid := fork()):
+            status = 99
+            try:
+                torch.set_num_threads(1)
+                sys.stdout, sys.stderr = (Path(name).open("w", 1) for name in ("out", "err"))  # noqa: SIM115
+                sys.argv = ["zoo", "exec", *arguments]
+                main()
+            except SystemExit as ended:
+                status = ended.code
+            finally:
+                os._exit(status or 0)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return status, Path("out").read_text(), Path("err").read_text()
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def test_a_script_gets_its_arguments_and_its_status_is_passed_on(zoo_exec):
+    script = """
+        x = torch.arange(512.0).view(16, 32).npu()
+        out = torch.empty_like(x)
+        double(x, out)
+        print(sys.argv[1:], __name__, out.device, out.sum().item())
+        sys.exit(7)
+    """
+    status, out, err = zoo_exec("script.py", "--checks", "-m", "--", "a b", script=script)
+    assert out == "['--checks', '-m', '--', 'a b'] __main__ npu:0 261632.0\n"
+    assert (status, err) == (7, "No card was used: zoo ran 1 kernel launch on its emulator.\n")
+    assert sorted(os.listdir()) == ["err", "out", "script.py"]
+
+
+@pytest.mark.parametrize("arguments", [["absent.py"], ["-m", "absent"], ["-m", "json.absent"]])
+def test_what_does_not_exist_is_named(zoo_exec, arguments):
+    status, _, err = zoo_exec(*arguments)
+    assert status == 2
+    assert f" {arguments[-1]}\n" in err
+
+
+def test_an_op_that_the_stand_in_lacks_is_named_with_the_scripts_line(zoo_exec):
+    status, _, err = zoo_exec("script.py", script="torch_npu.npu_fusion_attention()")
+    assert status == 1
+    assert 'script.py", line 8' in err
+    assert "stand-in card has no torch_npu.npu_fusion_attention" in err
+    assert err.count("File ") == 1
+
+
+def test_checks_stop_at_an_output_that_nobody_wrote(zoo_exec):
+    script = "double(torch.ones(9, 32, device='npu'), torch.empty(9, 32, device='npu'))"
+    assert zoo_exec("script.py", script=script)[0] == 0
+    status, _, err = zoo_exec("--checks", "script.py", script=script)
+    assert status == 1
+    assert "script.py:7: out[8, 0] was never written" in err
+
+
+def test_a_pytest_suite_runs(zoo_exec):
+    suite = Path(__file__).parent / "support/for_a_card.py"
+    options = ["-q", "-p", "no:cacheprovider", "--noconftest", "-c", os.devnull, "--capture=sys"]
+    status, out, err = zoo_exec("--checks", "-m", "pytest", *options, str(suite))
+    assert status == 0, out
+    assert f"{suite.read_text().count('def test_')} passed" in out
+    assert "No card was used" in err

@@ -1,0 +1,99 @@
+"""Send PyPTO's launches to the emulator: those of `jit`, and those of `pypto.function`."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pypto
+import torch
+from pypto.frontend.parser.entry import JitCallableWrapper
+
+from zoo_core.ascend.card.memory import CardTensor, on_host
+from zoo_core.ascend.card.stream import STREAM
+from zoo_core.ascend.emu import Emu
+from zoo_core.ascend.emu.outputs import run_checking_outputs
+from zoo_core.ascend.emu.program import Program
+from zoo_core.ascend.graph.call import Call, Kernel, signature_of
+from zoo_core.ascend.graph.inline import Recording, tensor_behind
+from zoo_core.errors import ZooError
+
+
+class Launches:
+    def __init__(self, checks: bool) -> None:
+        self.checks = checks
+        self.count = 0
+        self.before: Callable[[Call], None] = lambda call: None
+        """Sees each launch of a jit kernel, with host tensors, before it runs."""
+        self._recording: Recording | None = None
+        self._function = pypto.function
+
+    def intercept(self) -> None:
+        def execute_kernel(kernel: Kernel, tensors: Sequence[torch.Tensor], _: object) -> None:
+            self._launch_kernel(kernel, tensors)
+
+        # jit still parses the arguments and checks their devices, as it does on a card.
+        JitCallableWrapper._execute_kernel = _outside_dynamo(execute_kernel)
+        pypto.function = self._record_function
+        pypto.runtime._device_run_once_data_from_host = self._launch_function
+        pypto.runtime._device_synchronize = partial(STREAM.synchronise, "synchronize()")
+
+    def run(self, program: Program, tensors: Sequence[torch.Tensor]) -> None:
+        """Every launch ends here, with host tensors."""
+        self.count += 1
+        if self.checks:
+            run_checking_outputs(program, tensors)
+        else:
+            program.run(tensors)
+
+    def _launch_kernel(self, kernel: Kernel, tensors: Sequence[torch.Tensor]) -> None:
+        for_card = kernel._runtime_options["run_mode"] == pypto.RunMode.NPU
+        if for_card and not all(isinstance(tensor, CardTensor) for tensor in tensors):
+            raise ZooError(f"kernel {kernel.__name__} runs on npu, but its tensors are on the host")
+        call = _as_a_card_binds(kernel, [torch.atleast_1d(on_host(t)) for t in tensors])
+        program = Emu().program(call, self.checks, lenient=True)
+        STREAM.submit(partial(self.before, call))
+        STREAM.submit(partial(self.run, program, call.tensors))
+
+    @contextmanager
+    def _record_function(self, name: str, *args: object) -> Iterator[Any]:
+        caller = sys._getframe(2)
+        if caller.f_globals.get("__name__", "").startswith("pypto."):  # jit traces with it too
+            with self._function(name, *args) as function:
+                yield function
+            return
+        self._recording = None
+        recording = Recording(name, args, caller.f_code.co_filename, caller.f_lineno)
+        with recording.of(self._function) as function:
+            yield function
+        self._recording = recording
+
+    def _launch_function(self, *args: pypto.Tensor) -> None:
+        if self._recording is None:
+            raise ZooError("there is nothing to run: record it first, with pypto.function")
+        tensors = self._recording.arguments([tensor_behind(tensor) for tensor in args])
+        STREAM.synchronise("a launch from the host")
+        self.run(Program(self._recording.graph, self.checks, lenient=True), tensors)
+
+
+def _as_a_card_binds(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> Call:
+    """PyPTO takes the shapes from the tensors, whatever sizes the kernel's annotations give."""
+    signature, static = signature_of(kernel), []
+    for parameter, tensor in zip(signature.tensors, tensors, strict=True):
+        replace(parameter, sizes=(), open_rank=True).check(signature.name, tensor)
+        sizes = (-1 if i in parameter.dynamic_axes else n for i, n in enumerate(tensor.shape))
+        static.append((tensor.dtype, *sizes))
+    specialisation = repr((static, kernel._make_hashable(kernel.kwargs)))  # as jit's cache has it
+    return Call(kernel, signature, tensors, kernel.kwargs, specialisation)
+
+
+def _outside_dynamo(function: Callable[..., None]) -> Callable[..., None]:
+    """Under `torch.compile`, the emulator must not be compiled. Importing dynamo takes seconds."""
+
+    def call(*args: object) -> None:
+        compiling = "torch._dynamo" in sys.modules
+        (torch.compiler.disable(function) if compiling else function)(*args)
+
+    return call
