@@ -25,6 +25,7 @@ from zoo_core.ascend.emu.program import Program
 from zoo_core.errors import first_line
 
 FOLDERS = {"models": "models", "ops": "python/tests/st"}
+SCRIPTS = {"models": ["models/arctic/test_sum_lstm.py"], "ops": []}  # pytest finds no test in them
 
 
 def zero_outputs(_: Launches, program: Program, tensors: Sequence[torch.Tensor]) -> None:
@@ -110,6 +111,8 @@ def main(tree: str, suite: str, log: str) -> None:
     if suite in FOLDERS:
         options = ["-p", "no:cacheprovider", "--continue-on-collection-errors", "--tb=line"]
         pytest.main([*options, str(Path(tree, FOLDERS[suite]))], plugins=[judge])
+        for name in SCRIPTS[suite]:
+            judge.judge(name, partial(run_script, Path(tree, name)))
         return
     # Each script lists the names of its examples, and runs the one that it is given.
     for script in sorted(Path(tree).glob("examples/*/**/*.py")):

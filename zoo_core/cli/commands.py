@@ -11,6 +11,7 @@ from typer import Argument, Option
 from zoo_core.cli import exec as exec_command
 from zoo_core.cli import options, render, terminal
 from zoo_core.cli.doctor import doctor
+from zoo_core.cli.mutate import mutate
 from zoo_core.cli.profile import profile
 from zoo_core.cli.run import run
 from zoo_core.cli.serve import serve
@@ -36,6 +37,7 @@ def zoo(
 
 app.command()(run)
 app.command("exec", context_settings=exec_command.SETTINGS)(exec_command.execute)
+app.command()(mutate)
 app.command()(profile)
 app.command()(serve)
 app.command()(doctor)
