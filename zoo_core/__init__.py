@@ -9,7 +9,7 @@ from zoo_core.errors import ZooError
 from zoo_core.hookspecs import hookimpl
 
 if TYPE_CHECKING:
-    from zoo_core.api import launch, load, validate
+    from zoo_core.api import compile, launch, load, profile, validate
 
 __all__ = [
     "Family",
@@ -17,9 +17,11 @@ __all__ = [
     "ModelHooks",
     "NamedModel",
     "ZooError",
+    "compile",
     "hookimpl",
     "launch",
     "load",
+    "profile",
     "validate",
 ]
 

@@ -1,15 +1,19 @@
-"""The Python interface: `zoo_core.load`, `validate` and `launch`."""
+"""The Python interface: `zoo_core.load`, `validate`, `launch`, `compile` and `profile`."""
 
 from pathlib import Path
 
-from zoo_core.ascend.graph.call import Kernel
+from zoo_core.ascend.graph.call import Call, Kernel
+from zoo_core.ascend.lowering import CompiledKernel, compile_fully
 from zoo_core.ascend.platforms import Platform, select_platform
 from zoo_core.host.resources import require_memory
+from zoo_core.profiling.kernels import KernelProfile, profile_kernel
+from zoo_core.profiling.outputs import prepare_folder
 from zoo_core.runtime.build import Build
+from zoo_core.runtime.choice import choose
 from zoo_core.runtime.engine.engine import Engine
 from zoo_core.runtime.engine.model import Model
-from zoo_core.runtime.parallel import follow_if_launched, new_network, ranks_on_this_host
-from zoo_core.runtime.source import PathOrName, Source, resolve
+from zoo_core.runtime.parallel import new_network, ranks_on_this_host
+from zoo_core.runtime.source import PathOrName, Source
 from zoo_core.validation.report import Report
 from zoo_core.validation.run import run_validation
 from zoo_core.validation.setup import Settings
@@ -29,11 +33,21 @@ def load(
     plugin: str | None = None,
 ) -> Model:
     """A listed name, a checkpoint folder or a hub id. A bare name downloads its weights."""
-    build = Build(dtype, speculative, quantization, tensor_parallel_size)
-    follow_if_launched(tensor_parallel_size)
-    target = select_platform(platform, device)
-    source = resolve(name_or_path, weights, revision, plugin_name=plugin, published_weights=True)
-    return Model(start_engine(source, build, target))
+    chosen = choose(
+        name_or_path,
+        weights,
+        revision=revision,
+        plugin=plugin,
+        platform=platform,
+        device=device,
+        published_weights=True,
+        runs=True,
+        dtype=dtype,
+        speculative=speculative,
+        quantization=quantization,
+        tensor_parallel_size=tensor_parallel_size,
+    )
+    return Model(start_engine(*chosen))
 
 
 def start_engine(source: Source, build: Build, platform: Platform) -> Engine:
@@ -74,12 +88,21 @@ def validate(
 
     A failed comparison is a report whose verdict is "fail", not an exception.
     """
-    build = Build(dtype, speculative, quantization, tensor_parallel_size)
-    follow_if_launched(tensor_parallel_size)
-    target = select_platform(platform, device)
+    source, build, target = choose(
+        name_or_path,
+        weights,
+        revision=revision,
+        plugin=plugin,
+        platform=platform,
+        device=device,
+        runs=True,
+        dtype=dtype,
+        speculative=speculative,
+        quantization=quantization,
+        tensor_parallel_size=tensor_parallel_size,
+    )
     sizes = (layers, batch, prompt_len, decode_steps)
     settings = Settings(build, *sizes, seed, only, _path(save_data), _path(golden_data), twin)
-    source = resolve(name_or_path, weights, revision, plugin_name=plugin)
     return run_validation(source, target, settings)
 
 
@@ -95,3 +118,29 @@ def launch(
     With `checks`, `emu` refuses what a validation would: see docs/platforms.md.
     """
     select_platform(platform).launch(kernel, *args, checks=checks, **kwargs)
+
+
+def compile(
+    kernel: Kernel, *args: object, dump_code: PathOrName | None = None, **kwargs: object
+) -> CompiledKernel:
+    """Put a kernel through the hardware rules and all of PyPTO's passes. Meta tensors will do.
+
+    Returns its use of each buffer, or raises `ZooError`. `dump_code` is a new folder for the
+    device C++ of each task.
+    """
+    call = Call.bind(kernel, *args, **kwargs)
+    if folder := _path(dump_code):
+        prepare_folder(folder)
+    return compile_fully(call, dump_code=folder and folder.absolute())
+
+
+def profile(
+    kernel: Kernel, *args: object, cost_model: bool = False, **kwargs: object
+) -> KernelProfile:
+    """Simulate one launch on a 910B. The result has the fields of `zoo profile --json`.
+
+    Nothing is computed or written, and meta tensors will do for all but the INT32 arguments that
+    hold sizes or offsets. `cost_model` also runs PyPTO's own cost model.
+    """
+    call = Call.bind(kernel, *args, **kwargs)
+    return profile_kernel(call.signature.name, call, second_opinion=cost_model)

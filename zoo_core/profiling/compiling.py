@@ -1,11 +1,11 @@
 """`--compile-only`: put every kernel of a model through all of PyPTO's passes."""
 
-import time
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from zoo_core.ascend.graph.call import Call
-from zoo_core.ascend.lowering import compile_fully
+from zoo_core.ascend.lowering import CompileJob, compile_all
 from zoo_core.host import progress
 from zoo_core.profiling.launches import DryStep, Phase, dry_network
 from zoo_core.profiling.outputs import file_name, prepare_folder
@@ -22,19 +22,28 @@ class Compiled:
     name: str
     stage: str
     seconds: float
+    source: str
+    buffers: dict[str, int]  # as in `CompiledKernel`
 
 
-def compile_model(source: Source, build: Build, dump_to: Path | None = None) -> list[Compiled]:
+def compile_model(
+    source: Source, build: Build, dump_passes: Path | None = None, dump_code: Path | None = None
+) -> list[Compiled]:
+    """Each of `dump_passes` and `dump_code` gets a folder for each kernel."""
     calls = _distinct_calls(dry_network(source, build))
-    if dump_to:
-        prepare_folder(dump_to)
-    compiled = []
+    for folder in filter(None, (dump_passes, dump_code)):
+        prepare_folder(folder)
+    jobs = []
     for number, (name, stage, call) in enumerate(calls, start=1):
-        progress.status(f"Compiling {name} for {stage}: {number} of {len(calls)}")
-        folder = file_name(number, name, stage)
-        started = time.perf_counter()
-        compile_fully(call, dump_to.absolute() / folder if dump_to else None)
-        compiled.append(Compiled(name, stage, round(time.perf_counter() - started, 2)))
+        own = file_name(number, name, stage)
+        folders = (folder and folder.absolute() / own for folder in (dump_passes, dump_code))
+        jobs.append(CompileJob(call, *folders))
+    compiled = []
+    with closing(compile_all(jobs)) as results:
+        for number, (name, stage, _) in enumerate(calls, start=1):
+            progress.status(f"Compiling {name} for {stage}: {number} of {len(calls)}")
+            result = next(results)
+            compiled.append(Compiled(name, stage, result.seconds, result.source, result.buffers))
     return compiled
 
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from zoo_core.ascend.graph.call import signature_of
 from zoo_core.errors import ZooError
 from zoo_core.plugin.layout import stored_elements
 from zoo_core.plugin.step import PAGE_SIZE, pages_for
@@ -36,6 +37,8 @@ class Description:
     context_limit: int
     layers: dict[str, int]
     kernels: list[str]
+    kernel_sources: dict[str, str]
+    """Where each of `kernels` is written, as FILE:LINE."""
 
 
 def describe(source: Source, build: Build) -> Description:
@@ -58,6 +61,7 @@ def describe(source: Source, build: Build) -> Description:
         context_limit=network.config.context_limit,
         layers={kind: len(numbers) for kind, numbers in network.layers_by_kind().items()},
         kernels=list(network.launch.kernels),
+        kernel_sources={name: signature_of(k).source for name, k in network.launch.kernels.items()},
     )
 
 

@@ -1,51 +1,33 @@
-"""`zoo profile`: simulated cycles beside the floor. docs/performance.md defines both."""
+"""`zoo profile`: every launch of a model's step, layer by layer."""
 
-import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from zoo_core.ascend.cost import Task, simulate
-from zoo_core.ascend.graph.call import Call
-from zoo_core.ascend.graph.recording import trace
 from zoo_core.ascend.platforms import Npu
+from zoo_core.ascend.timing.stitches import HOST_MICROSECONDS_PER_LAUNCH
+from zoo_core.errors import ZooError
 from zoo_core.host import progress
-from zoo_core.profiling.floor import least_work
-from zoo_core.profiling.launches import DryStep, Launch, Phase
-from zoo_core.profiling.outputs import file_name, prepare_folder
+from zoo_core.profiling.kernels import KernelProfile, profile_calls
+from zoo_core.profiling.launches import Collective, DryStep, Launch, Phase
+from zoo_core.profiling.outputs import prepare_folder
 from zoo_core.runtime.network import Network
 
-FORMAT_VERSION = 1
-BYTES_PER_CYCLE = 768
-MULTIPLY_ADDS_PER_CYCLE = 98_304
-CYCLES_PER_MICROSECOND = 1800
-CUBE_CORES, VECTOR_CORES = 24, 48
-_CYCLES_PER_EDGE = 390
-
-
-@dataclass(frozen=True, kw_only=True)
-class KernelProfile:
-    name: str
-    model_cycles: int
-    bytes: int
-    estimate_cycles: int
-    floor_cycles: int
-    bound: str
-    cube_utilisation: float
-    vector_utilisation: float
-    tasks: int
-    edges: int
-    measured_microseconds: float | None = None
-    swimlane: list[Task] = field(repr=False)
+FORMAT_VERSION = 2  # version 1 has the same fields, but fewer, and in another measure
+ENDS = "ends"
+SWEEPS: dict[Phase, tuple[tuple[int, ...], tuple[int, ...]]] = {  # batches, and contexts
+    "decode": ((1, 8, 16, 32, 64), (200, 1000, 2100, 4100, 8200)),
+    "prefill": ((1,), (128, 512, 2048)),
+}
 
 
 @dataclass(frozen=True)
 class LayerProfile:
     kind: str
     count: int
-    kernels: list[KernelProfile]
+    kernels: list[KernelProfile]  # one for each launch
+    collectives: list[Collective]
 
     @property
     def estimate_cycles(self) -> int:
@@ -55,10 +37,19 @@ class LayerProfile:
     def floor_cycles(self) -> int:
         return sum(kernel.floor_cycles for kernel in self.kernels)
 
+    @property
+    def over_floor(self) -> float:
+        return self.estimate_cycles / max(self.floor_cycles, 1)
+
     def to_json(self) -> dict[str, Any]:
-        kernels = [{k: v for k, v in vars(one).items() if k != "swimlane"} for one in self.kernels]
-        totals = {"estimate_cycles": self.estimate_cycles, "floor_cycles": self.floor_cycles}
-        return {"kind": self.kind, "count": self.count, **totals, "kernels": kernels}
+        return {
+            "kind": self.kind,
+            "count": self.count,
+            "estimate_cycles": self.estimate_cycles,
+            "floor_cycles": self.floor_cycles,
+            "kernels": [kernel.to_json() for kernel in self.kernels],
+            "collectives": [asdict(collective) for collective in self.collectives],
+        }
 
 
 @dataclass(frozen=True)
@@ -69,6 +60,8 @@ class Workload:
     context: int
     dtype: str
     quantization: str | None = None
+    tensor_parallel_size: int = 1
+    kernel: str | None = None  # if given, only this kernel's launches count
 
 
 @dataclass(frozen=True)
@@ -78,8 +71,21 @@ class Profile:
     ends: LayerProfile
 
     @property
+    def parts(self) -> list[LayerProfile]:
+        return [part for part in (*self.layers, self.ends) if part.kernels]
+
+    @property
     def step_cycles(self) -> int:
-        return sum(part.count * part.estimate_cycles for part in (*self.layers, self.ends))
+        return sum(part.count * part.estimate_cycles for part in self.parts)
+
+    @property
+    def step_launches(self) -> int:
+        return sum(part.count * len(part.kernels) for part in self.parts)
+
+    @property
+    def host_microseconds(self) -> list[int]:
+        """The least and the most that the host takes to make a step's launches one by one."""
+        return [self.step_launches * each for each in HOST_MICROSECONDS_PER_LAUNCH]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -87,70 +93,82 @@ class Profile:
             **vars(self.workload),
             "simulated": True,
             "step_cycles": self.step_cycles,
+            "step_launches": self.step_launches,
+            "host_microseconds": self.host_microseconds,
             "layers": [layer.to_json() for layer in self.layers],
             "ends": self.ends.to_json(),
         }
 
 
-def profile_step(
-    network: Network, workload: Workload, trace_to: Path | None = None, card: Npu | None = None
-) -> Profile:
+def sweep_of(
+    workload: Workload, batch: int | None, context: int | None, limit: int
+) -> list[Workload]:
+    """The grid of the workload's stage, as far as the model's context goes. A given size stays."""
+    batches, contexts = SWEEPS[workload.stage]
+    reachable = sorted({min(size, limit) for size in contexts})
+    return [
+        replace(workload, batch=sequences, context=tokens)
+        for sequences in ([batch] if batch else batches)
+        for tokens in ([context] if context else reachable)
+    ]
+
+
+def over_floor_by_kind(profiles: Sequence[Profile]) -> dict[str, dict[tuple[int, int], float]]:
+    """For each kind of layer, its time over its floor at each (batch, context) of a sweep."""
+    kinds: dict[str, dict[tuple[int, int], float]] = {}
+    for profile in profiles:
+        for part in profile.layers or profile.parts:
+            point = profile.workload.batch, profile.workload.context
+            kinds.setdefault(part.kind, {})[point] = part.over_floor
+    return kinds
+
+
+def profile_steps(
+    network: Network,
+    workloads: Sequence[Workload],
+    *,
+    second_opinion: bool = False,
+    trace_to: Path | None = None,
+    card: Npu | None = None,
+) -> list[Profile]:
     """`network` is a dry one. With a `card`, each launch is also timed on it."""
-    step = DryStep(network, workload.stage, workload.batch, workload.context)
     if trace_to:
         prepare_folder(trace_to)
-    known: dict[object, KernelProfile] = {}
+    steps = [_parts(network, workload) for workload in workloads]
+    launches = [launch for step in steps for _, part in step for launch in part]
+    kernels = profile_calls(launches, second_opinion=second_opinion, trace_to=trace_to)
+    if card:
+        kernels = [
+            replace(kernel, measured_microseconds=card.microseconds(call))
+            for kernel, (_, call) in zip(kernels, launches, strict=True)
+        ]
+    remaining, profiles = iter(kernels), []
+    for workload, step in zip(workloads, steps, strict=True):
+        *layers, ends = (
+            replace(layer, kernels=[next(remaining) for _ in part]) for layer, part in step
+        )
+        profiles.append(Profile(workload, [layer for layer in layers if layer.kernels], ends))
+    return profiles
 
-    def profiled(launch: Launch) -> KernelProfile:
-        name, call = launch
-        # Launches that differ only in where they read, not in how much, cost the same.
-        shapes = tuple(tensor.shape for tensor in call.tensors)
-        key = (name, call.specialisation, shapes, _steered_work(call))
-        if key not in known:
-            progress.status(f"Simulating {name}")
-            stem = trace_to.absolute() / file_name(len(known) + 1, name) if trace_to else None
-            measured = card.microseconds(call) if card else None
-            known[key] = replace(profile_kernel(name, call, stem), measured_microseconds=measured)
-        return known[key]
 
-    layers = [
-        LayerProfile(kind, len(numbers), [profiled(launch) for launch in step.layer(numbers[0])])
-        for kind, numbers in network.layers_by_kind().items()
+def _parts(network: Network, workload: Workload) -> list[tuple[LayerProfile, list[Launch]]]:
+    """Each kind of layer and then the ends, not yet timed, with their launches."""
+    progress.status(f"Finding the launches at batch {workload.batch}, context {workload.context:,}")
+    step = DryStep(network, workload.stage, workload.batch, workload.context)
+    ends = [*step.embedding, *step.head(workload.batch)]
+    parts = [(LayerProfile(ENDS, 1, [], step.take_collectives()), ends)]
+    for kind, numbers in network.layers_by_kind().items():
+        launches = step.layer(numbers[0])
+        parts.insert(-1, (LayerProfile(kind, len(numbers), [], step.take_collectives()), launches))
+    if workload.kernel is None:
+        return parts
+    names = dict.fromkeys(name for _, launches in parts for name, _ in launches)
+    if workload.kernel not in names:
+        raise ZooError(
+            f"a {workload.stage} step of {workload.model} launches no kernel named "
+            f"{workload.kernel!r}. It launches {', '.join(names)}"
+        )
+    return [
+        (replace(layer, collectives=[]), [one for one in launches if one[0] == workload.kernel])
+        for layer, launches in parts
     ]
-    ends = [profiled(launch) for launch in (*step.embedding, *step.head(workload.batch))]
-    return Profile(workload, layers, LayerProfile("ends", 1, ends))
-
-
-def _steered_work(call: Call) -> int | None:
-    steered = any(tensor.dtype == torch.int32 for tensor in call.tensors)
-    return least_work(trace(call), call.tensors).streamed if steered else None
-
-
-def profile_kernel(name: str, call: Call, trace_stem: Path | None = None) -> KernelProfile:
-    cost, work = simulate(call, trace_stem), least_work(trace(call), call.tensors)
-    memory_cycles = cost.bytes / BYTES_PER_CYCLE
-    floor = max(work.bytes / BYTES_PER_CYCLE, work.multiply_adds / MULTIPLY_ADDS_PER_CYCLE)
-
-    def busy(on_cube: bool, cores: int) -> float:
-        spent = sum(task.end - task.start for task in cost.swimlane if task.on_cube == on_cube)
-        return spent / cores / max(cost.cycles, 1)
-
-    shares = {
-        "cube": busy(True, CUBE_CORES),
-        "vector": busy(False, VECTOR_CORES),
-        "edges": cost.edges * _CYCLES_PER_EDGE / max(cost.cycles, 1),
-        "latency": 0.25,  # if nothing takes this share, few tasks wait on each other
-    }
-    return KernelProfile(
-        name=name,
-        model_cycles=cost.cycles,
-        bytes=cost.bytes,
-        estimate_cycles=math.ceil(max(cost.cycles, memory_cycles)),
-        floor_cycles=math.ceil(floor),
-        bound="memory" if memory_cycles >= cost.cycles else max(shares, key=shares.__getitem__),
-        cube_utilisation=round(shares["cube"], 4),
-        vector_utilisation=round(shares["vector"], 4),
-        tasks=len(cost.swimlane),
-        edges=cost.edges,
-        swimlane=cost.swimlane,
-    )

@@ -51,13 +51,29 @@ def enforce_buffers(graph: Graph) -> None:
         )
 
 
-def _needs(body: Body) -> Iterator[tuple[Op, Need]]:
+def single_buffered_tiles(graph: Graph) -> list[str]:
+    """A warning for each tile so large that the next cannot be loaded while it is in use."""
+    found: dict[tuple[str, str], str] = {}
+    for body in graph.bodies():
+        for op, (buffer, size, what) in _needs(body, reloaded=True):
+            if 2 * size > BUFFER_BYTES[buffer]:
+                holds = f"{buffer} holds {BUFFER_BYTES[buffer] // 1024} KB"
+                found.setdefault(
+                    (op.location, buffer),
+                    f"{op.location}: {what} takes {size / 1024:g} KB, and {holds}, "
+                    "so it cannot be double-buffered",
+                )
+    return list(found.values())
+
+
+def _needs(body: Body, *, reloaded: bool = False) -> Iterator[tuple[Op, Need]]:
+    """With `reloaded`, only the tiles that one task loads again and again: a matmul's operands."""
     ops = _live_ops(body)
     for op in ops:
         if "cube_tile" in op.attrs:  # PyPTO itself tiles the other ops that a matmul adds
             if op.opcode == "A_MUL_B":
-                yield from ((op, need) for need in _cube_needs(op))
-        elif op.opcode in _IN_PLACE | _OUT_OF_PLACE:
+                yield from ((op, need) for need in _cube_needs(op, reloaded))
+        elif op.opcode in _IN_PLACE | _OUT_OF_PLACE and not reloaded:
             written = op if "vector_tile" in op.attrs else _served_by(op, ops)
             yield from ((written, need) for need in _vector_needs(op, written))
 
@@ -79,7 +95,7 @@ def _live_ops(body: Body) -> list[Op]:
     return live[::-1]
 
 
-def _cube_needs(op: Op) -> Iterator[Need]:
+def _cube_needs(op: Op, reloaded: bool) -> Iterator[Need]:
     left, product = op.inputs[0], op.outputs[0]
     depth = left.shape[-2 if op.attrs["trans_a"] else -1]
     # A task makes one L0 tile of the product, so the L1 sizes of m and n are never used.
@@ -90,12 +106,17 @@ def _cube_needs(op: Op) -> Iterator[Need]:
     unit = max(chip.CUBE_EDGE, chip.BLOCK_BYTES // item)
     m, n = _round_up(m, chip.CUBE_EDGE), _round_up(n, unit)
     k, left_k, right_k = (_round_up(size, unit) for size in (k, left_k, right_k))
-    yield "L0A", m * k * item, f"a matmul's left tile of {m} x {k}"
-    yield "L0B", k * n * item, f"a matmul's right tile of {k} x {n}"
-    yield "L0C", m * n * 4, f"a matmul's product tile of {m} x {n}"
-    # Two tiles that fit only one at a time do compile: the task then loads them again and again.
-    yield "L1", m * left_k * item, f"a matmul's left tile of {m} x {left_k}"
-    yield "L1", right_k * n * item, f"a matmul's right tile of {right_k} x {n}"
+    if not reloaded or depth > k:
+        yield "L0A", m * k * item, f"a matmul's left tile of {m} x {k}"
+        yield "L0B", k * n * item, f"a matmul's right tile of {k} x {n}"
+    if not reloaded:
+        yield "L0C", m * n * 4, f"a matmul's product tile of {m} x {n}"
+        # Two tiles that fit only one at a time do compile: the task keeps loading them again.
+        yield "L1", m * left_k * item, f"a matmul's left tile of {m} x {left_k}"
+        yield "L1", right_k * n * item, f"a matmul's right tile of {right_k} x {n}"
+    elif depth > max(left_k, right_k):
+        pair = f"a matmul's pair of tiles, {m} x {left_k} and {right_k} x {n},"
+        yield "L1", (m * left_k + right_k * n) * item, pair
 
 
 def _vector_needs(op: Op, written: Op) -> Iterator[Need]:

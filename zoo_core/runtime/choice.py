@@ -1,0 +1,41 @@
+"""What every command starts with: which model, built how, and on which platform."""
+
+from typing import Any, NamedTuple
+
+from zoo_core.ascend.platforms import Platform, select_platform
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.parallel import follow_if_launched
+from zoo_core.runtime.source import PathOrName, Source, resolve
+
+
+class Choice(NamedTuple):
+    source: Source
+    build: Build
+    platform: Platform
+
+
+def choose(
+    model: PathOrName,
+    weights: PathOrName | None = None,
+    *,
+    revision: str | None = None,
+    plugin: str | None = None,
+    platform: str = "emu",
+    device: int | None = None,
+    published_weights: bool = False,
+    runs: bool = False,
+    **build_options: Any,
+) -> Choice:
+    """Checks the cheap options first, since finding the model may need the hub.
+
+    `runs` says that the model will run: under torchrun, all ranks but the first then follow it,
+    and never return. `published_weights` gives a bare name its weights from the hub.
+    """
+    build = Build(**build_options)
+    if runs:
+        follow_if_launched(build.tensor_parallel_size)
+    target = select_platform(platform, device)
+    source = resolve(
+        model, weights, revision, plugin_name=plugin, published_weights=published_weights
+    )
+    return Choice(source, build, target)
