@@ -101,11 +101,9 @@ def test_first_touches_come_from_memory_and_other_bytes_from_l2():
 
 
 def test_a_tile_that_cannot_be_double_buffered_gets_a_warning():
-    (warning,) = set(
-        w.split(": ")[1]
-        for w in zoo_core.profile(two_products, *products_of(16), depth=512).warnings
-    )
-    assert "takes 272 KB, and L1 holds 512 KB, so it cannot be double-buffered" in warning
+    warnings = zoo_core.profile(two_products, *products_of(16), depth=512).warnings
+    reason = "takes 272 KB, and L1 holds 512 KB, so it cannot be double-buffered"
+    assert [w.startswith(__file__) and w.endswith(reason) for w in warnings] == [True, True]
 
 
 def test_any_kernel_is_profiled_at_the_sizes_in_its_integers():
@@ -209,13 +207,13 @@ def test_bad_options(profile, arguments, message):
 
 
 def test_a_sweep_covers_the_grid_as_far_as_the_context_goes(profile, tmp_path):
-    arguments = ("--sweep", "--batch", 8, "--kernel", "decode_attention")
+    arguments = ("--sweep", "--batch", 8, "--kernel", "norm")
     points = json.loads(profile(*arguments, "--json")[1])["points"]
     assert [(p["batch"], p["context"]) for p in points] == [(8, 200), (8, 1000), (8, 1024)]
     ratios = [p["layers"][0]["estimate_cycles"] / p["layers"][0]["floor_cycles"] for p in points]
     out = profile(*arguments, "--plot", tmp_path / "sweep.svg")[1]
     assert ["8", *(f"{ratio:.2f}x" for ratio in ratios)] in map(str.split, out.splitlines())
-    assert f"worst {ratios[0]:.2f}x, at batch 8 and context 200" in out
+    assert f"Geometric mean {ratios[0]:.2f}x; worst {ratios[0]:.2f}x, at batch 8" in out
     assert "time over the floor" in (tmp_path / "sweep.svg").read_text()
 
 

@@ -8,7 +8,8 @@ import zoo_core
 from zoo_core import ZooError
 from zoo_core.ascend import emu
 from zoo_core.ascend.graph.call import Call
-from zoo_core.ascend.lowering import compile_fully
+from zoo_core.ascend.graph.child import run_in_child
+from zoo_core.ascend.graph.recording import record
 from zoo_core.ascend.platforms import select_platform
 
 # isort: split
@@ -123,12 +124,13 @@ def test_a_tracer_error_has_its_place_and_harms_no_later_kernel(capfd):
 
 def test_a_failed_pass_gives_the_reason_from_the_log():
     @pypto.frontend.jit()
-    def huge(x: pypto.Tensor([256, 512], F32), out: pypto.Tensor([256, 512], F32)):
-        pypto.set_vec_tile_shapes(256, 512)
-        out[:] = x * x
+    def huge(x: pypto.Tensor([56, 512], F32), out: pypto.Tensor([56, 512], F32)):
+        pypto.set_vec_tile_shapes(56, 512)
+        out[:] = x - pypto.amax(x, -1, True)  # too large only as the compiler lays it out
 
+    call = Call.bind(huge, torch.ones(56, 512), torch.ones(56, 512))
     with pytest.raises(ZooError, match=r"(?s)compiling kernel huge.*196608"):
-        compile_fully(Call.bind(huge, torch.ones(256, 512), torch.ones(256, 512)))
+        run_in_child(lambda _: record(call, "passes"), "compiling kernel huge")
 
 
 def test_npu_without_a_card_says_what_is_missing(monkeypatch):

@@ -83,7 +83,8 @@ def profile_calls(
     """
     header = precompiled_header("profiling")
     trace_ahead(call for _, call in launches)
-    keys, stems = [], {}
+    keys = []
+    stems: dict[object, Path] = {}
     groups: dict[object, dict[object, Call]] = defaultdict(dict)
     for name, call in launches:
         call = without_data(call)
