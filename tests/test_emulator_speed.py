@@ -12,7 +12,6 @@ from zoo_core.ascend.graph import recording
 from zoo_core.ascend.graph.call import Call
 from zoo_core.ascend.graph.ir import Loop, walk
 from zoo_core.ascend.platforms import Emu
-from zoo_core.ops import int8
 from zoo_core.ops.linear import linear
 
 
@@ -102,5 +101,7 @@ def test_weights_are_packed_only_if_that_loses_no_bit(size, tiny, packed):
 def test_int8_products_are_exact_past_fp32s_whole_numbers():
     x, weight = torch.randint(100, 128, (2, 16, 5000), dtype=torch.int8)
     out, ones = torch.empty(16, 16), torch.ones(16, 1)
-    Emu().launch(int8.int8_linear(5000, 16), x, ones, weight, ones.view(1, 16), out, 16)
+    Emu().launch(
+        linear(5000, 16, torch.bfloat16, int8=True), x, ones, weight, ones.view(1, 16), out, 16
+    )
     assert torch.equal(out, (x.long() @ weight.long().T).float())

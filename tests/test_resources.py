@@ -52,7 +52,7 @@ def test_absurd_sizes_are_refused(zoo, folder, key):
 
 def test_only_the_experts_reached_are_read_on_both_sides(tmp_path, monkeypatch):
     save_published(tmp_path, TINY_V32, num_hidden_layers=1, first_k_dense_replace=0)
-    monkeypatch.setattr("zoo_core.ops.experts._STREAM_ABOVE_BYTES", 0)
+    monkeypatch.setattr("zoo_core.layers.experts._STREAM_ABOVE_BYTES", 0)
     read = {SafetensorsCheckpoint: set(), StoredTensors: set()}
     for side, method in ((SafetensorsCheckpoint, "_stored"), (StoredTensors, "_read")):
 

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from zoo_core.runtime.engine.model import Completion
     from zoo_core.validation.report import Report
 
+_BUFFERS = {"l0a": "L0A KB", "l0b": "L0B KB", "l0c": "L0C KB", "l1": "L1 KB", "vector": "vector KB"}
+
 
 def built_for(built: Report | Description) -> str:
     ranks = f"{built.tensor_parallel_size} ranks" if built.tensor_parallel_size > 1 else None
@@ -60,14 +62,18 @@ def description(model: Description) -> None:
         "hidden size": f"{model.hidden_size:,}",
         "vocabulary": f"{model.vocabulary:,}",
         "context limit": f"{model.context_limit:,}",
-        "kernels": ", ".join(model.kernels),
     }
     table(["", ""], ((name, str(value)) for name, value in facts.items() if value))
+    say()
+    table(["kernel", "source"], model.kernel_sources.items())
 
 
 def compiled(kernels: list[Compiled], dumped_to: Path | None) -> None:
-    rows = ([kernel.name, kernel.stage, f"{kernel.seconds:.1f} s"] for kernel in kernels)
-    table(["kernel", "tiled for", "compile time"], rows)
+    def cells(kernel: Compiled) -> list[str]:
+        used = (f"{kernel.buffers[name] / 1024:,.0f}" for name in _BUFFERS)
+        return [kernel.name, kernel.stage, f"{kernel.seconds:.1f} s", *used]
+
+    table(["kernel", "tiled for", "compile time", *_BUFFERS.values()], map(cells, kernels))
     say()
     say(f"All {len(kernels)} went through every PyPTO pass. Nothing was run.", "bold green")
     if dumped_to:

@@ -61,8 +61,12 @@ class Signature:
 _signatures: WeakKeyDictionary[Kernel, Signature] = WeakKeyDictionary()
 
 
+def is_kernel(value: object) -> bool:
+    return isinstance(value, JitCallableWrapper)
+
+
 def signature_of(kernel: Kernel) -> Signature:
-    if not isinstance(kernel, JitCallableWrapper):
+    if not is_kernel(kernel):
         raise ZooError(f"{kernel!r} is not a kernel: decorate it with @pypto.frontend.jit")
     if kernel not in _signatures:
         function = kernel._original_func
