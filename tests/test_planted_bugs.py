@@ -1,7 +1,7 @@
 """Each bug must make `--validate` exit 1, and be placed in its layer and stage."""
 
 import pytest
-from support.bugs import first_failure, plant
+from support.bugs import first_failure, misread, plant
 
 OPS = "zoo_core.ops"
 # name: (what is edited, right, wrong), (the first wrong layer, stage, position)
@@ -19,7 +19,11 @@ BUGS = {
         (0, "attention", 1),
     ),
     "no q/k norm": (
-        (f"{OPS}.qkv:_positioned", "if eps is None", "if True"),
+        (
+            "zoo_qwen3.kernels.qk_norm_rope:_normed",
+            "x / pypto.sqrt(mean_square + eps) * weight",
+            "x",
+        ),
         (0, "attention", 1),
     ),
     "a mask off by one": (
@@ -50,14 +54,6 @@ BUGS = {
         (f"{OPS}.linear:swiglu", "x.shape[0], tile_rows", "x.shape[0] - 1, tile_rows"),
         (0, "mlp", 523),
     ),
-    "every layer loads the first's norm": (
-        (f"{OPS}.decoder:Decoder", "read(norm, ", 'read(norm.replace("1.post", "0.post"), '),
-        (1, "mlp", 0),
-    ),
-    "the head tied when it is not": (
-        ("zoo_core.plugin.layout:end_weights", "_HEAD in checkpoint", "False"),
-        (None, "head", 0),
-    ),
     "the greedy pick takes the worst": (
         (f"{OPS}.vocabulary:_first_maximum", "pypto.amax", "pypto.amin"),
         (None, "pick", 0),
@@ -71,13 +67,25 @@ def test_a_planted_bug_is_named(zoo, tiny, platform, monkeypatch, tmp_path, bug)
 
     edit, expected = BUGS[bug]
     plant(monkeypatch, tmp_path, *edit)
-    failure = first_failure(zoo, tiny, "--platform", platform)
-    assert (failure["layer"], failure["stage"], failure["position"]) == expected
+    layer, stage, position = expected
+    sizes = ("--layers", 1, "--prompt-len", 520 if position > 128 else 130)
+    failure = first_failure(zoo, tiny, *sizes, "--platform", platform)
+    assert (failure["layer"], failure["stage"], failure["position"]) == (layer, stage, position)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "expected"),
+    [("1.post", "0.post", (1, "mlp")), ("lm_head", "model.embed_tokens", (None, "head"))],
+)
+def test_a_tensor_loaded_in_place_of_another(zoo, tiny, monkeypatch, right, wrong, expected):
+    misread(monkeypatch, right, wrong)
+    failure = first_failure(zoo, tiny, "--prompt-len", 9)
+    assert (failure["layer"], failure["stage"], failure["position"]) == (*expected, 0)
 
 
 def test_a_fault_in_a_kernel_is_a_failure_with_its_line(zoo, tiny, monkeypatch, tmp_path):
     plant(monkeypatch, tmp_path, f"{OPS}.kv_cache:read_pages", "page * page_rows", "page * 1280")
-    status, out, _ = zoo("run", tiny, "--validate", "--platform", "emu")
+    status, out, _ = zoo("run", tiny, "--validate", "--prompt-len", 9, "--platform", "emu")
     assert status == 1
     assert "FAIL: first wrong at layer 0, stage attention: kernel prefill_attention" in out
     assert "planted_read_pages.py:" in out

@@ -7,16 +7,11 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from support.bugs import plant
+from support.bugs import misread
 from support.checkpoints import edit_json, edit_tensors, save_published
 from support.deepseek import TINY_V4
 
 SHORT = ("--validate", "--prompt-len", 12, "--batch", 2)
-SECOND_MLP_IS_WRONG = (
-    "zoo_core.ops.decoder:Decoder",
-    "read(norm, ",
-    'read(norm.replace("1.post", "0.post"), ',
-)
 
 
 def no_reference(monkeypatch):
@@ -26,10 +21,8 @@ def no_reference(monkeypatch):
 def test_a_failure_names_its_kernels_and_the_command_that_replays_it(
     zoo, folder, monkeypatch, tmp_path
 ):
-    import zoo_qwen3.model  # noqa: F401  (so that the planted bug reaches it)
-
     folder = folder.rename(tmp_path / "it's $(here)")
-    plant(monkeypatch, tmp_path, *SECOND_MLP_IS_WRONG)
+    misread(monkeypatch, "1.post", "0.post")
     status, out, _ = zoo("run", folder, *SHORT, "--seed", 3)
     assert status == 1
     assert "first wrong at layer 1, stage mlp, token 0 of sequence 0: relative L2 is" in out
@@ -52,7 +45,9 @@ def test_only_a_stage_that_exists(zoo, tiny, only):
 
 
 def test_goldens_replay_every_check_without_the_reference(zoo, tmp_path, monkeypatch):
-    folder = save_published(tmp_path / "v4", TINY_V4, num_hidden_layers=2, speculative="mtp")
+    folder = save_published(
+        tmp_path / "v4", TINY_V4, num_hidden_layers=1, compress_ratios=[4, 0], speculative="mtp"
+    )
     arguments = (*SHORT, "--speculative", "mtp", "--json")
     live = json.loads(zoo("run", folder, *arguments, "--save-data", tmp_path / "a/data")[1])
     no_reference(monkeypatch)
@@ -62,7 +57,7 @@ def test_goldens_replay_every_check_without_the_reference(zoo, tmp_path, monkeyp
     )
     status, out, _ = zoo("run", moved, *arguments, "--golden-data", data)
     assert (status, json.loads(out)["checks"]) == (0, live["checks"])
-    assert zoo("run", moved, *arguments, "--golden-data", data, "--only", "2:mlp")[0] == 0
+    assert zoo("run", moved, *arguments, "--golden-data", data, "--only", "1:mlp")[0] == 0
     assert list((tmp_path / "a").iterdir()) == []
 
 

@@ -20,8 +20,12 @@ W8A8 = Build(quantization="w8a8")
 
 
 def one_of_each_int8_kernel(calls):
-    names = ("int8_", "row_")
-    return {c.signature.name: c for _, c in calls if c.signature.name.startswith(names)}
+    ops = ((call.kernel.op, call) for _, call in calls)
+    return {
+        (op.name, op.sizes.get("residual")): call
+        for op, call in ops
+        if op.sizes.get("int8") or op.name.startswith("row_")
+    }
 
 
 def test_codes_and_scales_by_hand(platform):
@@ -46,6 +50,7 @@ def test_every_kernel_agrees_with_sim_and_survives_lowering(tmp_path):
         assert_sound(call)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stage", "batch"), [("decode", 16), ("prefill", 1)])
 def test_every_kernel_compiles_at_published_sizes(stage, batch):
     step = DryStep(dry_network(resolve("deepseek-v3.2"), W8A8), stage, batch, 512)

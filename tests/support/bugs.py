@@ -6,6 +6,8 @@ import json
 import sys
 from pathlib import Path
 
+from zoo_core.runtime.checkpoint.reader import SafetensorsCheckpoint
+
 
 def plant(monkeypatch, folder, target, right, wrong):
     """Replace the function or class `module:name`, wherever it is imported, by an edited copy."""
@@ -33,3 +35,13 @@ def first_failure(zoo, *arguments):
     report = json.loads(out)
     assert report["verdict"] == "fail"
     return report["first_failure"]
+
+
+def misread(monkeypatch, right, wrong):
+    """Have the loader read another tensor in place of each with `right` in its name."""
+    honest = SafetensorsCheckpoint.read
+
+    def read(self, name, dtype):
+        return honest(self, name.replace(right, wrong), dtype)
+
+    monkeypatch.setattr(SafetensorsCheckpoint, "read", read)
