@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PLATFORM ?= emu
 BIN := $(VENV)/bin
-PLUGINS := $(wildcard plugins/*)
+PLUGINS := $(wildcard plugins/* examples/*)
 INSTALLED := $(VENV)/installed
 PYTEST := $(BIN)/pytest --platform $(PLATFORM) --numprocesses $(if $(filter npu,$(PLATFORM)),0,2) --dist worksteal
 

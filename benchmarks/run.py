@@ -12,6 +12,7 @@ BENCHMARKS = {
     "w8a8": "w8a8:loss",
     "limits": "calibrate:limits",
     "validation": "validation:named_models",
+    "mutants": "validation:mutants",
     "memory": "validation:large_checkpoints",
 }
 

@@ -51,6 +51,7 @@ class Comparison(Observer):
         self._held: dict[Part, dict[str, Tensor]] = {}
         self._layer = lru_cache(maxsize=None if trial.twin else 1)(self._read_layer)
         self._launched: set[Kernel] = set()
+        self._touched: set[int] = set()
         self._first_to_launch: dict[frozenset[Kernel], Target] = {}
         self.target = Target(None, "embedding")
         self._choices: SelectionJudge | None = None
@@ -60,6 +61,7 @@ class Comparison(Observer):
     def launching(self, name: str, call: Call) -> None:
         self._judge.kernels[name] = call.signature.source
         self._launched.add(call.kernel)
+        self._touched.update(map(_address, call.tensors))
         self._tracker.launched(name, call)
 
     def selected(self, name: str, indices: Tensor) -> None:
@@ -137,7 +139,7 @@ class Comparison(Observer):
 
     def _enter(self, target: Target) -> None:
         self.target, self._judge.kernels, self._choices = target, {}, None
-        self._launched = set()
+        self._launched, self._touched = set(), set()
 
     def _weights(self, part: Part) -> dict[str, Tensor]:
         if part not in self._held:
@@ -177,9 +179,14 @@ class Comparison(Observer):
         return metrics.stage_limit(target.stage, self._precision(target), self._trial.trained)
 
     def _outputs(
-        self, draft: bool, run: Callable[[Step, Tensor], Tensor]
+        self,
+        draft: bool,
+        run: Callable[[Step, Tensor], Tensor],
+        wanted: Callable[[str], bool] = lambda phase: True,
     ) -> Iterator[tuple[PlannedStep, Tensor]]:
         for step, planned in self._steps[draft]:
+            if not wanted(planned.phase):
+                return
             self._rows, self._branches = planned.reference_rows, []
             yield planned, run(step, planned.reference_rows).cpu()
 
@@ -221,6 +228,7 @@ class Comparison(Observer):
         return self._outputs(
             self._is_draft(target.layer),
             lambda step, rows: stage(place(given[rows]), weights, caches, step),
+            partial(self._is_worth_running, target, caches),
         )
 
     def _stage(self, target: Target, hasty: bool) -> Iterator[Check]:
@@ -250,14 +258,17 @@ class Comparison(Observer):
             rows = max(rows, int(step.rows.max()) + 1)
             if hasty and tallies.past_a_fixed_limit(step) and not all(c.passed for c in checks()):
                 break
-            if step.before_the_long_ones and self._repeats_a_stage(target):
-                break
         self._tracker.chose(expected.selections, self._judge.kernels)
         yield from checks()
 
-    def _repeats_a_stage(self, target: Target) -> bool:
+    def _is_worth_running(self, target: Target, caches: dict[str, Tensor], phase: str) -> bool:
+        """Short steps show whether a stage is like an earlier one, and whether it has a cache."""
+        if phase == "short":
+            return True
         first = self._first_to_launch.setdefault(frozenset(self._launched), target)
-        return first != target and target.layer not in self._trial.unlike
+        if first != target and target.layer not in self._trial.unlike:
+            return False
+        return phase != "long" or any(_address(c) in self._touched for c in caches.values())
 
     def _chain(self, target: Target, hidden: Tensor, caches: dict[str, Tensor]) -> Tensor:
         assert target.layer is not None
@@ -317,3 +328,7 @@ class Comparison(Observer):
 
     def _logits_of(self, prefix: str, reference: Reference) -> Tensor:
         return self._side(reference, prefix).logits
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

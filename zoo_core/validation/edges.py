@@ -1,6 +1,6 @@
 """The twin's workloads. Short sequences come first, so that a replay meets most faults early."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 from zoo_core.plugin.step import PAGE_SIZE, random_tokens
@@ -33,37 +33,42 @@ def edge_workload(context: int, vocabulary: int, seed: int) -> Workload:
         (_CROWD_PROMPTS[n % len(_CROWD_PROMPTS)], *(int(n < batch) for batch in _BATCHES))
         for n in range(_CROWD)
     ]
-    waiting = (0,) * len(_BATCHES)
-    short = [*crowd, *((0, *waiting, *sizes) for sizes in _CHUNKS)]
-    texts = [n % _CROWD_TEXTS for n in range(len(short))] + [0, _CROWD_TEXTS]
-    return _workload(short, [_BIG_CHUNKS, _page_by_page(context)], texts, context, vocabulary, seed)
+    short = [*crowd, *((0, *[0] * len(_BATCHES), *sizes) for sizes in _CHUNKS)]
+    longest = _page_by_page(context)
+    # Its last steps have a short sequence on each side.
+    beside = (*[0] * (len(longest) - len(_ENDING)), 5, *_ENDING[1:])
+    texts = [n % _CROWD_TEXTS for n in range(len(short))] + [0, 1, _CROWD_TEXTS, 2]
+    phases = {"short": short, "tall": [_BIG_CHUNKS], "long": [beside, longest, beside]}
+    return _workload(phases, texts, context, vocabulary, seed)
 
 
 def long_workload(context: int, vocabulary: int, seed: int) -> Workload:
     """Few steps, which reach a long context."""
     half = (context - len(_DECODES)) // 2
     short = [(PAGE_SIZE - 2, *_DECODES), (5, *_DECODES)]
-    return _workload(short, [(half, half, *_DECODES)], [0, 1, 2], context, vocabulary, seed)
+    phases = {"short": short, "tall": [(3 * PAGE_SIZE,)], "long": [(half, half, *_DECODES)]}
+    return _workload(phases, [0, 1, 2, 2], context, vocabulary, seed)
 
 
 def _workload(
-    short: Sequence[Sizes],
-    long: Sequence[Sizes],
+    phases: Mapping[str, Sequence[Sizes]],
     texts: Sequence[int],
     context: int,
     vocabulary: int,
     seed: int,
 ) -> Workload:
-    waiting = (0,) * max(map(len, short))
-    schedules = [
-        Schedule(text, [min(cut, context) for cut in accumulate(sizes, initial=0)])
-        for text, sizes in zip(texts, [*short, *((*waiting, *own) for own in long)], strict=True)
-    ]
+    """Each phase starts when the one before it is over."""
+    schedules: list[Schedule] = []
+    for phase, sequences in phases.items():
+        waiting = [0] * max((len(schedule.cuts) for schedule in schedules), default=0)
+        for sizes in sequences:
+            cuts = [min(cut, context) for cut in accumulate([*waiting, *sizes], initial=0)]
+            schedules.append(Schedule(texts[len(schedules)], cuts, phase))
     lengths = [
         max(schedule.cuts[-1] for schedule in schedules if schedule.text == text)
         for text in sorted(set(texts))
     ]
-    return Workload(random_tokens(lengths, vocabulary, seed), schedules, seed, len(short))
+    return Workload(random_tokens(lengths, vocabulary, seed), schedules, seed)
 
 
 def _page_by_page(context: int) -> list[int]:

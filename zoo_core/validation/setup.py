@@ -145,7 +145,11 @@ def twin_network(source: Source, model: Network, run: TwinRun) -> Network:
     logic = run == "logic"
     build = replace(model.build, dtype="float32", quantization=None) if logic else model.build
     make = partial(new_network, model.plugin, build=build, platform=model.platform)
-    return twin.twin_network(source, model, make, least_layers=2 if logic else 1)
+
+    def depth(network: Network) -> int:
+        return max(Survey(source, network).layers_needed(), 2 if logic else 1)
+
+    return twin.twin_network(source, model, make, depth)
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """What a model can launch, found by running its runner on shapes alone."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations
 
-from zoo_core.ascend.graph.call import Call
+from zoo_core.ascend.graph.call import Call, Kernel
 from zoo_core.ascend.graph.recording import trace, trace_ahead
 from zoo_core.errors import first_line
 from zoo_core.plugin.config import flattened
@@ -14,7 +14,7 @@ from zoo_core.runtime.network import Network
 from zoo_core.runtime.source import Source
 from zoo_core.validation.coverage.tracker import Tracker
 from zoo_core.validation.edges import LAST_CHUNK
-from zoo_core.validation.twin import LONGEST_REACH, firsts_in, thresholds
+from zoo_core.validation.twin import LONGEST_REACH, thresholds
 
 SHORTEST_REACH = 2048  # FP16 holds every position up to here
 _STRIDE = 1024
@@ -84,14 +84,30 @@ class Survey:
                 reach = max(reach, edge)
         return min(reach + LAST_CHUNK, limit)
 
+    def layers_needed(self) -> int:
+        """How many layers it takes to launch every kernel, and to meet every other difference."""
+        firsts = {kernel: layer for layer, own in reversed(self._kernels.items()) for kernel in own}
+        layers = {*firsts.values(), *self.layers_that_differ_unseen()}
+        if self.problem:
+            layers = {numbers[0] for numbers in self._dry.layers_by_kind().values()}
+        return 1 + max(layers.intersection(self._dry.layers))
+
     def layers_that_differ_unseen(self) -> set[int]:
         """The first of each kind that its kernels may not tell from an earlier one."""
-        kernels: dict[int | None, set[object]] = defaultdict(set)
-        for launch in self._step(Shape(1, 1), ends=False):
-            kernels[launch.layer].add(launch.call.kernel)
-        firsts = [numbers[0] for numbers in self._dry.layers_by_kind().values()]
-        alike = {b for a, b in combinations(firsts, 2) if kernels[a] == kernels[b]}
-        return alike | firsts_in(flattened(self._dry.spec.config).get("layer_types") or ())
+        alike = {
+            b for a, b in combinations(self._kernels, 2) if self._kernels[a] == self._kernels[b]
+        }
+        kinds = flattened(self._dry.spec.config).get("layer_types") or ()
+        return alike | {kinds.index(kind) for kind in kinds}
+
+    @cached_property
+    def _kernels(self) -> dict[int, set[Kernel]]:
+        """Those of the first layer of each kind."""
+        launches = list(self._step(Shape(1, 1), ends=False))
+        return {
+            layer: {launch.call.kernel for launch in launches if launch.layer == layer}
+            for layer, *_ in self._dry.layers_by_kind().values()
+        }
 
     def _step(self, shape: Shape, *, ends: bool = True) -> Iterator[Launch]:
         try:

@@ -6,7 +6,7 @@ this. The plugin has the last word: a change that it refuses is left out.
 
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -34,7 +34,7 @@ _WIDTHS = {
     re.compile(".*_rank"): 64,
 }
 _VOCABULARY = 1000
-_NORM_SPREAD, _BIAS_SPREAD = 16.0, 0.1
+_NORM_SPREAD, _BIAS_SPREAD = 20.0, 0.1
 # A norm's epsilon matters where a row's mean square is near it, and below that it lets a quiet row
 # stay quiet. So these reach the norms inside a stage too, and give soft attention beside sharp.
 _LOUDNESS = torch.tensor([1.0, 1e-3, 1.0, 2e-4, 1e-8, 1.0, 2e-4, 2e-7, 1.0, 2e-5, 1e-8])
@@ -66,20 +66,21 @@ def _integers(config: Mapping[str, Any], pattern: re.Pattern[str] | str) -> dict
 
 
 def twin_network(
-    source: Source, model: Network, build: Callable[[Config], Network], least_layers: int
+    source: Source,
+    model: Network,
+    build: Callable[[Config], Network],
+    depth: Callable[[Network], int],
 ) -> Network:
     """Try all the changes at once, and then each group that is still missing."""
     config = {
         k: None if k.endswith("_token_id") else v for k, v in flattened(source.config).items()
     }
+    config.pop("quantization_config", None)  # how weights are stored is for the model's own run
     if source.named and source.weights is None:  # some bring each kind of layer sooner
         kept = (key for key in source.named.reductions if not _AS_PUBLISHED.fullmatch(key))
         if sooner := {key: source.named.reductions[key] for key in kept}:
             model = build(config := config | sooner)
-    # Every kind of layer, by the plugin's account and by the config's.
-    firsts = firsts_in([model.runner.layer_kind(layer) for layer in model.layers])
-    last = max(firsts.union(*(firsts_in(config[key]) for key in _per_layer(config))))
-    config = with_depth(config, min(max(last + 1, least_layers), len(model.layers)))
+    config = with_depth(config, min(depth(model), len(model.layers)))
     network = None
     changes = [[_thinned(config, 1)], *([change] for change in _changes(config, 1)[:-1])]
     changes.append([_changes(config, scale)[-1] for scale in (1, 2, 4, 8)])
@@ -93,10 +94,6 @@ def twin_network(
     if (size := stored_elements(network.layout)) > _MOST_ELEMENTS:
         raise ZooError(f"it would still have {size:,} parameters")
     return network
-
-
-def firsts_in(kinds: Sequence[object]) -> set[int]:
-    return {kinds.index(kind) for kind in kinds}
 
 
 def _thinned(config: Config, scale: int) -> Config:
@@ -129,11 +126,15 @@ def _common_divisor(dims: list[int]) -> int:
 
 
 def _fewer_heads(config: Config, scale: int) -> Iterator[tuple[str, int]]:
-    """Four heads in two groups still tell a head from its group."""
-    for key, count in _integers(config, ".*heads|n_head|.*_groups").items():
-        own = key.endswith("key_value_heads") and count == config.get("num_attention_heads")
-        shared = re.search("key_(value_)?heads|_groups", key) and not own
-        yield key, min(count, (2 if shared else 4) * scale)
+    """Two of each. Where heads come in groups, four in two groups tell a head from its group."""
+    counts = _integers(config, ".*heads|n_head|.*_groups")
+    heads = counts.get("num_attention_heads")
+    grouped = any(
+        re.search("key_(value_)?heads", k) and n not in (1, heads) for k, n in counts.items()
+    )
+    for key, count in counts.items():
+        in_groups = grouped and not re.search("key_(value_)?heads|_groups", key)
+        yield key, min(count, (4 if in_groups else 2) * scale)
 
 
 def harsh(layout: Layout) -> Layout:

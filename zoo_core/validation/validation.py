@@ -162,11 +162,11 @@ class Validation:
                 trial = held.enter_context(
                     setup.twin_trial(self._source, network, run, self._settings)
                 )
+                held.enter_context(twin.small_arithmetic())
                 reference = held.enter_context(trial.reference())
             if reference is None:
                 return
-            with twin.small_arithmetic():
-                self._compare(trial, reference)
+            self._compare(trial, reference)
         published, lengths = flattened(self.model.spec.config), trial.workload.lengths
         reductions = [
             Reduction(key=key, published=published[key], used=used)

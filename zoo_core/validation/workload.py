@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.resources import files
 from itertools import accumulate, cycle, islice
 
@@ -19,6 +19,8 @@ class Schedule:
 
     text: int
     cuts: Sequence[int]
+    phase: str = "short"
+    """A twin goes on to "tall" steps, with many rows, and then to "long" sequences."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class PlannedStep:
     chunks: list[Chunk]
     rows: torch.Tensor  # where its tokens are among all the sequences'
     reference_rows: torch.Tensor  # and among all the texts'
-    before_the_long_ones: bool = False  # whether it is the short sequences' last
+    phase: str
 
 
 class Workload:
@@ -35,18 +37,10 @@ class Workload:
     The reference runs the texts. A model is causal, so many sequences can share one text.
     """
 
-    def __init__(
-        self,
-        texts: list[list[int]],
-        schedules: Sequence[Schedule],
-        seed: int,
-        short: int | None = None,
-    ) -> None:
-        """The first `short` sequences are over before the others start."""
+    def __init__(self, texts: list[list[int]], schedules: Sequence[Schedule], seed: int) -> None:
         self.texts = texts
         self.lengths = [schedule.cuts[-1] for schedule in schedules]
         self.tokens = [(n, p) for n, length in enumerate(self.lengths) for p in range(length)]
-        self._short = schedules[:short] if short else ()
         self.slots = len(schedules) + 1
         # Shuffled, and with page 0 left poisoned, so that a wrong page cannot hold the right data.
         self.pages = 1 + sum(map(pages_for, self.lengths))
@@ -73,10 +67,10 @@ class Workload:
                     tokens, slot = texts[schedule.text][start:end], self.slots - 1 - number
                     chunks.append(Chunk(tokens, start, self._block_tables[number], slot))
                     rows += range(first_rows[number] + start, first_rows[number] + end)
+                    phase = schedule.phase
             if chunks:
-                steps.append(PlannedStep(chunks, torch.tensor(rows), self.reference_rows[rows]))
-            if index == max((len(schedule.cuts) for schedule in self._short), default=0) - 2:
-                steps[-1] = replace(steps[-1], before_the_long_ones=True)
+                own = torch.tensor(rows), self.reference_rows[rows]
+                steps.append(PlannedStep(chunks, *own, phase))
         return steps
 
 

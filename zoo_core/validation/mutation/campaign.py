@@ -75,8 +75,8 @@ def run_campaign(source: Source, build: Build, count: int, seed: int) -> Outcome
     Survey(source, network).trace_ahead(SERVING)
     with (
         setup.twin_trial(source, network, "logic", settings) as trial,
-        trial.reference() as reference,
         twin.small_arithmetic(),
+        trial.reference() as reference,
     ):
         noise = Noise(trial.run_transformers, reference, network.spec.dtype)
         comparison = Comparison(trial, reference, noise, Tracker())
