@@ -56,6 +56,7 @@ class Settings:
     save_data: Path | None = None
     golden_data: Path | None = None
     twin: str | None = None
+    dump: Path | None = None
 
     def __post_init__(self) -> None:
         checked_seed(self.seed)
