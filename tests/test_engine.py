@@ -1,4 +1,4 @@
-"""Scheduling, prefix caching, stop strings, logprobs and chat formats."""
+"""Scheduling, prefix caching, stop strings and log-probabilities."""
 
 import pytest
 import torch
@@ -11,20 +11,18 @@ from support.checkpoints import (
     transformers_greedy,
     transformers_logits,
 )
-from support.deepseek import TINY_V4, TINY_V32
+from support.deepseek import TINY_V32
+from support.serving import load_tiny
 
 import zoo_core
-from zoo_core.discovery.registry import Registry
 from zoo_core.plugin.step import PAGE_SIZE
-from zoo_core.runtime.checkpoint.tokenizer import Tokenizer
 from zoo_core.runtime.engine.request import Request
 from zoo_core.runtime.engine.sampling import Sampling
 from zoo_core.runtime.engine.scheduler import Scheduler
-from zoo_core.runtime.engine.text import TextStream
 
 
-def finish(engine, prompts, max_tokens):
-    sampling = Sampling(max_tokens=max_tokens, ignore_eos=True)
+def finish(engine, prompts, max_tokens, **settings):
+    sampling = Sampling(max_tokens=max_tokens, ignore_eos=True, **settings)
     requests = [engine.request(prompt, sampling) for prompt in prompts]
     for request in requests:
         engine.scheduler.add(request)
@@ -35,7 +33,7 @@ def finish(engine, prompts, max_tokens):
 
 
 def test_preempted_and_prefix_sharing_requests_equal_the_reference(tiny, platform):
-    engine, text = zoo_core.load(tiny, platform=platform, dtype="float32")._engine, random_ids(300)
+    engine, text = load_tiny(tiny, platform)._engine, random_ids(300)
     engine.reserve(3, 3)
     prompts = [random_ids(126, seed=seed) for seed in (1, 2, 3)]
     assert [r.new_tokens for r in finish(engine, prompts, 5)] == transformers_greedy(
@@ -48,6 +46,25 @@ def test_preempted_and_prefix_sharing_requests_equal_the_reference(tiny, platfor
     assert [request.new_tokens for request in requests] == transformers_greedy(tiny, prompts, 3)
 
 
+def test_a_prompts_logprobs_come_a_few_rows_at_a_time_whatever_is_cached(
+    tiny, platform, monkeypatch
+):
+    engine, text = load_tiny(tiny, platform)._engine, random_ids(600)
+    engine.reserve(6, 2)
+    finish(engine, [text], 1)
+    logits, rows = engine.executor.logits, []
+    monkeypatch.setattr(engine.executor, "logits", lambda x: rows.append(len(x)) or logits(x))
+    _, scored = finish(engine, [text[200:327], text], 3, echo=True, logprobs=1)
+    assert engine.scheduler.preemptions > 0
+    assert max(rows) == 128
+    expected = transformers_logits(tiny, text)[:-1].log_softmax(1)
+    assert [entry.logprob for entry in scored.prompt_logprobs] == pytest.approx(
+        expected[range(599), text[1:]].tolist(), abs=1e-4
+    )
+    assert [[*entry.top] for entry in scored.prompt_logprobs] == expected.argmax(1, True).tolist()
+
+
+@pytest.mark.slow  # test_ranks.py does the same across ranks
 def test_a_shared_prefix_serves_the_mtp_layer_too(tmp_path, platform):
     sizes = {"vocab_size": 5, "num_hidden_layers": 1, "num_nextn_predict_layers": 1}
     save_published(tmp_path, TINY_V32, speculative="mtp", **sizes)
@@ -93,23 +110,9 @@ def test_every_request_reads_its_own_tokens_and_none_is_lost(sizes, pages, slots
     assert scheduler.pool.free == pages
 
 
-@given(st.text("abé😀", max_size=12), st.lists(st.text("abé", min_size=1, max_size=3), max_size=2))
-def test_a_stream_hands_out_no_part_of_a_stop_string(text, stops):
-    stream, pieces = TextStream(lambda ids: bytes(ids).decode(errors="replace"), stops), []
-    for byte in text.encode():
-        if not stream.stopped:
-            stream.add(byte)
-            pieces.append(stream.take())
-    stream.end()
-    ends = (text[:end] for end in range(len(text) + 1))
-    seen = next((start for start in ends if any(stop in start for stop in stops)), text)
-    expected = seen[: min((seen.find(stop) for stop in stops if stop in seen), default=None)]
-    assert "".join(pieces) + stream.take() == stream.text == expected
-
-
 def test_stop_strings_and_logprobs(folder, platform):
     save_byte_tokenizer(folder)
-    model = zoo_core.load(folder, platform=platform, dtype="float32")
+    model = load_tiny(folder, platform)
     (free,) = model.generate([[5, 6]], 30, 1.0, True, seed=1, logprobs=2)
     expected = transformers_logits(folder, [5, 6, *free.token_ids])[1:-1, :256].log_softmax(1)
     for entry, token, row in zip(free.logprobs, free.token_ids, expected, strict=True):
@@ -118,18 +121,3 @@ def test_stop_strings_and_logprobs(folder, platform):
     stop = next(char for char in free.text[5:] if char.isalnum())
     (stopped,) = model.generate([[5, 6]], 30, 1.0, True, seed=1, stop=stop)
     assert (stopped.text, stopped.finish_reason) == (free.text.partition(stop)[0], "stop")
-
-
-@pytest.mark.parametrize("config", [TINY_V32, TINY_V4], ids=["v3.2", "v4"])
-def test_deepseeks_chat_format_and_a_control_token_in_a_users_text(tmp_path, config):
-    names = ("begin\u2581of\u2581sentence", "end\u2581of\u2581sentence", "User", "Assistant")
-    start, end, user, assistant = controls = [f"<\uff5c{name}\uff5c>" for name in names]
-    saved = save_byte_tokenizer(tmp_path)
-    saved.add_tokens(controls)
-    saved.save_pretrained(tmp_path)
-    tokenizer = Tokenizer(tmp_path, Registry().serving(config["model_type"]).family.chat_template)
-    turns = [("system", "S"), ("user", "Q"), ("assistant", "A"), ("user", user)]
-    ids = tokenizer.encode_chat([{"role": role, "content": text} for role, text in turns])
-    expected = f"{start}S{user}Q{assistant}</think>A{end}{user}{user}{assistant}</think>"
-    assert saved.decode(ids) == expected
-    assert ids.count(saved.convert_tokens_to_ids(user)) == 2

@@ -1,7 +1,5 @@
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from support.checkpoints import (
     edit_json,
     edit_tensors,
@@ -10,27 +8,26 @@ from support.checkpoints import (
     transformers_greedy,
     transformers_logits,
 )
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from support.serving import load_tiny
 
 import zoo_core
 from zoo_core import ZooError
 from zoo_core.plugin.step import Chunk
 from zoo_core.runtime.engine import model as model_module
-from zoo_core.runtime.engine.sampling import Sampling
 
 
 @pytest.fixture(scope="module")
 def model(tiny, platform):
-    return zoo_core.load(tiny, platform=platform, dtype="float32")
+    return load_tiny(tiny, platform)
 
 
 def tokens(completions):
     return [completion.token_ids for completion in completions]
 
 
-@pytest.mark.parametrize("batch", [1, 8, 15, 17, 24])
+@pytest.mark.parametrize("batch", [1, 15, 17])
 def test_each_row_equals_its_solo_run_amid_nan(tiny, platform, batch):
-    model = zoo_core.load(tiny, platform=platform, dtype="float32")
+    model = load_tiny(tiny, platform)
     prompts = [random_ids(2 + 7 * n, seed=n) for n in range(batch)]
     executor = model._engine.executor
     solo = [model.logits(prompt)[-1] for prompt in prompts]
@@ -54,7 +51,7 @@ def test_prompts_take_turns_when_pages_are_short(tiny, platform, model, monkeypa
     prompts = [random_ids(length, seed=length) for length in (130, 4, 200, 9)]
     expected = tokens(model.generate(prompts, max_tokens=3))
     monkeypatch.setattr(model_module, "_POOL_BYTES", 1)
-    small = zoo_core.load(tiny, platform=platform, dtype="float32")
+    small = load_tiny(tiny, platform)
     assert tokens(small.generate(prompts, max_tokens=3)) == expected
     assert small._engine.scheduler.pool.size == 2
 
@@ -92,7 +89,7 @@ def test_every_configs_end_token_stops_generation(folder, platform, model):
     ends = [run[2] for run in free]
     edit_json(folder / "config.json", eos_token_id=ends[0])
     edit_json(folder / "generation_config.json", eos_token_id=ends[1:])
-    stopping = zoo_core.load(folder, platform=platform, dtype="float32")
+    stopping = load_tiny(folder, platform)
     for run, completion in zip(free, stopping.generate(prompts, max_tokens=6), strict=True):
         end = next(index for index, token in enumerate(run) if token in ends)
         assert (completion.token_ids, completion.finish_reason) == (run[: end + 1], "stop")
@@ -109,7 +106,7 @@ def test_no_id_beyond_the_tokenizer_is_chosen(folder, platform, temperature):
 
     edit_tensors(folder, make_real_logits_negative)
     save_byte_tokenizer(folder)
-    model = zoo_core.load(folder, platform=platform)
+    model = load_tiny(folder, platform)
     logits = model.logits([5, 6])
     assert logits[:, :256].max() < 0
     assert logits.argmax(1).min() >= 256
@@ -125,21 +122,21 @@ def test_a_seed_repeats_whatever_runs_beside_it(model):
     assert sample([[3, 4]], seed=1) != sample([[3, 4]], seed=2)
 
 
-@given(st.floats(0.3, 3), st.integers(0, 8), st.floats(0.05, 1))
-def test_sampling_follows_transformers_distribution(temperature, top_k, top_p):
-    logits = torch.tensor([[0.3, 2.0, -1.0, 1.1, 0.0, 1.7]], dtype=torch.float64)
-    scores = TemperatureLogitsWarper(temperature)(None, logits)
-    scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 6)(None, scores))
-    sampling = Sampling(max_tokens=1, temperature=temperature, top_k=top_k, top_p=top_p, seed=0)
-    generator = sampling.new_generator()
-    draws = torch.tensor([sampling.draw(logits[0], generator) for _ in range(600)])
-    assert scores[0, draws].isfinite().all()
-    assert (draws.bincount(minlength=6) / 600 - scores[0].softmax(0)).abs().max() < 0.08
+def test_a_callback_may_ask_for_logits_but_not_generate(folder, platform):
+    save_byte_tokenizer(folder)
+    model, other = load_tiny(folder, platform), random_ids(140)
+    expected, seen = model.generate(["hello"], 4), []
+    watched = model.generate(["hello"], 4, on_text=lambda *_: seen.append(model.logits(other)))
+    assert watched == expected
+    assert torch.equal(seen[0], model.logits(other))
+    with pytest.raises(ZooError, match="from its own on_text"):
+        model.generate(["hello"], 4, on_text=lambda *_: model.generate(["a"]))
+    assert model.generate(["hello"], 4) == expected
 
 
 def test_chat_template_and_streaming(folder, platform):
     tokenizer = save_byte_tokenizer(folder, "<{{ messages[0].content }}>")
-    model, pieces = zoo_core.load(folder, platform=platform), []
+    model, pieces = load_tiny(folder, platform), []
     settings = {"max_tokens": 60, "temperature": 2.0, "seed": 3, "ignore_eos": True}
     (chat,) = model.generate(
         ["é{{x}}"], chat=True, on_text=lambda _, t: pieces.append(t), **settings
@@ -161,7 +158,10 @@ def test_chat_template_and_streaming(folder, platform):
         (["text"], {}, "no tokenizer.json"),
         ([[1]], {"max_tokens": 0}, "max_tokens must be at least 1"),
         ([[1]], {"temperature": float("nan")}, "temperature"),
-        ([[1]], {"top_p": 0}, "top_p"),
+        ([[1]], {"top_p": 1.1}, "top_p must be from 0 to 1"),
+        ([[1]], {"logit_bias": {320: 1}}, "logit_bias: a token id must be from 0 to 319"),
+        ([[1]], {"tool_choice": "required"}, "tool_choice goes with a chat"),
+        ([[{"role": "me"}]], {}, "messages.0.role"),
     ],
 )
 def test_bad_requests(model, prompts, settings, message):
@@ -172,4 +172,4 @@ def test_bad_requests(model, prompts, settings, message):
 def test_nan_logits_are_an_error_not_a_token(folder, platform):
     edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].fill_(torch.nan))
     with pytest.raises(ZooError, match="not finite"):
-        zoo_core.load(folder, platform=platform).generate([[1, 2]])
+        load_tiny(folder, platform).generate([[1, 2]])

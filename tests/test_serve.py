@@ -2,35 +2,39 @@ import json
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 
 import httpx2
 import openai
 import pytest
+from support.chats import CLOCK
 from support.checkpoints import save_byte_tokenizer, save_checkpoint
-from support.serving import KEY, in_a_process, in_a_thread
+from support.serving import KEY, in_a_process, in_a_thread, load_tiny
 
-import zoo_core
+from zoo_core.serve import connection
 
 HELLO = [{"role": "user", "content": "héllo"}]
+QUESTIONS = [f"What is {n} plus {n + 7}?" for n in range(8)]
 ENDLESS = {"model": "tiny", "prompt": "a", "max_tokens": 900, "extra_body": {"ignore_eos": True}}
 
 
 @pytest.fixture(scope="module")
-def speaking(tmp_path_factory):
-    folder = save_checkpoint(tmp_path_factory.mktemp("speaking"), eos_token_id=300)
+def checkpoint(tmp_path_factory):
+    folder = save_checkpoint(tmp_path_factory.mktemp("checkpoint"), eos_token_id=300)
     save_byte_tokenizer(folder, "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}")
     return folder
 
 
 @pytest.fixture(scope="module")
-def model(speaking, platform):
-    return zoo_core.load(speaking, platform=platform, dtype="float32")
+def model(checkpoint, platform):
+    return load_tiny(checkpoint, platform)
 
 
 @pytest.fixture(scope="module")
-def engine(speaking, platform):
-    return zoo_core.load(speaking, platform=platform, dtype="float32")._engine
+def engine(checkpoint, platform):
+    return load_tiny(checkpoint, platform)._engine
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +94,11 @@ def test_an_answer_can_be_sent_back_as_a_turn(server):
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+BAD_CALL = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]
+OWN_TEMPLATE = {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}
+BAD_SCHEMA = {
+    "response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/nowhere"}}}
+}
 
 
 @pytest.mark.parametrize(
@@ -100,16 +109,25 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("completions", {"prompt": "a" * 2**21}, 413, "over the limit of 1,064,960 bytes"),
         ("completions", {"prompt": []}, 400, "the prompt is empty"),
         ("completions", {"prompt": [[999]]}, 400, "token id must be from 0 to 319"),
-        ("completions", {"prompt": ["a"] * 5}, 400, "5 prompts are more than --max-requests"),
-        ("completions", {"prompt": "a", "n": 2}, 400, "n is not supported, other than as 1"),
+        ("completions", {"prompt": ["a"] * 2, "n": 3}, 400, "6 choices are more than --max-req"),
+        ("completions", {"prompt": "a", "best_of": 2}, 400, "other than equal to n"),
+        ("completions", {"prompt": "a", "suffix": "b"}, 400, "not supported, other than as ''"),
+        ("completions", {"prompt": "a", "top_p": 2}, 400, "top_p must be from 0 to 1"),
+        ("completions", {"prompt": "a", "logit_bias": {"x": 1}}, 400, "logit_bias.x"),
+        ("completions", {"prompt": "a", "stop_token_ids": [320]}, 400, "from 0 to 319"),
         ("completions", {"prompt": "a", "best": 1}, 400, "best is not supported"),
         ("completions", {"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
-        ("completions", {"prompt": "a", "stop": ""}, 400, "stop"),
+        ("completions", {"prompt": "a", "stop": ["a"] * 17}, 400, "stop"),
         ("completions", {"prompt": "\ud800"}, 400, "JSON"),
         ("completions", {"prompt": "a", "model": "other"}, 404, "runs 'tiny', not 'other'"),
         ("completions", [], 400, "the body"),
         ("chat/completions", {"messages": IMAGE}, 400, "text only"),
-        ("chat/completions", {"messages": HELLO, "tools": [{}]}, 400, "tools is not supported"),
+        ("chat/completions", {"messages": HELLO, "tools": [{}]}, 400, "a tool must be"),
+        ("chat/completions", {"messages": HELLO, "tool_choice": "required"}, 400, "no tools"),
+        ("chat/completions", {"messages": HELLO, "tool_choice": CLOCK}, 400, "not one of the"),
+        ("chat/completions", {"messages": BAD_CALL}, 400, "arguments: not valid JSON"),
+        ("chat/completions", {"messages": HELLO, **OWN_TEMPLATE}, 400, "cannot set chat_template"),
+        ("chat/completions", {"messages": HELLO, **BAD_SCHEMA}, 400, "the schema cannot be used"),
         ("chat/completions", {"messages": HELLO, "top_logprobs": 1}, 400, "needs logprobs"),
         ("embeddings", {}, 404, "Not Found"),
     ],
@@ -165,10 +183,89 @@ def test_a_failed_step_answers_its_requests_and_the_server_stays_up(server, engi
     assert server.api.completions.create(model="tiny", prompt="a").usage.completion_tokens == 16
 
 
-def test_sigterm_drains_across_two_ranks(speaking, model):
+@contextmanager
+def raw_client(server):
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+        client.settimeout(60)
+        client.connect(("127.0.0.1", server.http.base_url.port))
+        yield client
+
+
+def raw_request(**body):
+    data = json.dumps(body)
+    headers = [f"Authorization: Bearer {KEY}", f"Content-Length: {len(data)}"]
+    headers += ["Host: zoo", "Content-Type: application/json"]
+    return "\r\n".join(["POST /v1/completions HTTP/1.1", *headers, "", data]).encode()
+
+
+@pytest.mark.parametrize(("sent", "answer"), [(0, b""), (30, b""), (-3, b"HTTP/1.1 408")])
+def test_a_request_that_does_not_arrive_is_given_up(server, monkeypatch, sent, answer):
+    monkeypatch.setattr(connection, "READ_SECONDS", 0.2)
+    with raw_client(server) as client:
+        client.sendall(raw_request(prompt="a")[:sent])
+        assert client.recv(12) == answer
+
+
+def test_a_long_answer_is_not_given_up(server, held, monkeypatch):
+    monkeypatch.setattr(connection, "READ_SECONDS", 0.2)
+    with raw_client(server) as client:
+        client.sendall(raw_request(prompt="a", max_tokens=2))
+        time.sleep(0.4)
+        held.set()
+        assert client.recv(12) == b"HTTP/1.1 200"
+
+
+@pytest.mark.parametrize("patience", [600, 0.2])
+def test_a_client_that_stops_reading_holds_neither_the_queue_nor_a_shutdown(
+    checkpoint, platform, monkeypatch, patience
+):
+    monkeypatch.setattr(connection, "WRITE_SECONDS", patience)
+    engine = load_tiny(checkpoint, platform)._engine
+    large = {"prompt": "a" * 200, "echo": True, "logprobs": 20, "max_tokens": 2, "stream": True}
+    with ExitStack() as sockets, in_a_thread(engine, most_requests=1, send_bytes=4096) as server:
+        stalled = sockets.enter_context(raw_client(server))
+        stalled.sendall(raw_request(**large))
+        assert stalled.recv(12) == b"HTTP/1.1 200"
+        server.wait_for(200, "zoo_tokens_total", kind="prompt")
+        assert server.api.completions.create(model="tiny", prompt="a", max_tokens=1).choices
+        if patience > 1:  # otherwise it is still connected, and the server must stop all the same
+            stalled.close()
+
+
+def ask_32_times(client, model):
+    """Every fifth client leaves after its first piece. The others get what they would alone."""
+
+    def ask(number, cancel=False):
+        messages = [{"role": "user", "content": QUESTIONS[number % 8]}]
+        call = {"model": model, "messages": messages, "seed": number % 8}
+        call |= {"max_tokens": 800 if cancel else 6, "extra_body": {"ignore_eos": True}}
+        with client.api.chat.completions.create(**call, stream=True) as stream:
+            pieces = (chunk.choices[0].delta.content for chunk in stream)
+            return next(filter(None, pieces)) if cancel else "".join(pieces)
+
+    alone = [ask(number) for number in range(8)]
+    cancels = [number % 5 == 0 for number in range(32)]
+    with ThreadPoolExecutor(32) as pool:
+        together = list(pool.map(ask, range(32), cancels))
+    client.wait_for(sum(cancels), "zoo_requests_total", outcome="cancelled")
+    assert client.metric("zoo_cache_pages_used") == 0
+    assert len(set(alone) - {""}) == 8
+    for number, (text, cancelled) in enumerate(zip(together, cancels, strict=True)):
+        assert text == alone[number % 8][: max(len(text), 1) if cancelled else None]
+
+
+def test_32_clients_get_what_they_would_alone_and_no_page_leaks(checkpoint, platform):
+    engine = load_tiny(checkpoint, platform)._engine
+    with in_a_thread(engine, cache_tokens=20 * 128, most_requests=32) as client:
+        ask_32_times(client, "tiny")
+
+
+@pytest.mark.slow
+def test_sigterm_drains_across_two_ranks(checkpoint, model):
     options = ("--platform", "emu", "--dtype", "float32", "--tensor-parallel-size", 2)
-    with in_a_process(speaking, *options) as (process, client):
-        call = {"model": str(speaking), "prompt": "a", "max_tokens": 60, "temperature": 0}
+    with in_a_process(checkpoint, *options) as (process, client):
+        call = {"model": str(checkpoint), "prompt": "a", "max_tokens": 60, "temperature": 0}
         stream = client.api.completions.create(**call, stream=True)
         first = next(stream)
         process.send_signal(signal.SIGTERM)
@@ -180,35 +277,17 @@ def test_sigterm_drains_across_two_ranks(speaking, model):
     assert "to test a deployment before the card is" in err
 
 
-def test_a_port_in_use_and_an_empty_key(zoo, speaking):
+def test_a_port_in_use_and_bad_options(zoo, checkpoint):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        status, _, err = zoo("serve", speaking, "--port", taken.getsockname()[1])
+        status, _, err = zoo("serve", checkpoint, "--port", taken.getsockname()[1])
     assert (status, "Address already in use" in err) == (2, True)
-    assert "--api-key must be" in zoo("serve", speaking, "--api-key", "")[2]
+    assert f"to 2147483648, not {10**20}" in zoo("serve", "a/b", "--cache-tokens", 10**20)[2]
+    assert "--api-key must be" in zoo("serve", checkpoint, "--api-key", "")[2]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
-def test_32_clients_get_what_they_would_alone_and_no_page_leaks(platform):
+def test_32_clients_of_smollm2(platform):
     options = ("--dtype", "float32", "--platform", platform, "--cache-tokens", 20 * 128)
-    questions = [f"What is {n} plus {n + 7}?" for n in range(8)]
     with in_a_process("smollm2-135m", *options) as (_, client):
-
-        def ask(number, cancel=False):
-            messages = [{"role": "user", "content": questions[number % 8]}]
-            call = {"model": "smollm2-135m", "messages": messages, "temperature": 0}
-            more = {"max_tokens": 500, "extra_body": {"ignore_eos": True}} if cancel else {}
-            with client.api.chat.completions.create(
-                **{**call, "max_tokens": 10, **more}, stream=True
-            ) as stream:
-                chunks = [next(stream)] if cancel else stream
-                return "".join(chunk.choices[0].delta.content for chunk in chunks)
-
-        alone = [ask(number) for number in range(8)]
-        cancels = [number % 5 == 0 for number in range(32)]
-        with ThreadPoolExecutor(32) as pool:
-            together = list(pool.map(ask, range(32), cancels))
-        client.wait_for(sum(cancels), "zoo_requests_total", outcome="cancelled")
-        assert client.metric("zoo_cache_pages_used") == 0
-    assert len(set(alone)) == 8
-    for number, (text, cancelled) in enumerate(zip(together, cancels, strict=True)):
-        assert text == alone[number % 8][: len(text) if cancelled else None]
+        ask_32_times(client, "smollm2-135m")

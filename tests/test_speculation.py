@@ -18,7 +18,7 @@ PROMPTS = [random_ids(length, seed=length, vocabulary=5) for length in (1, 10, 1
 NEW = 16
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(scope="module", params=[pytest.param("v3.2", marks=pytest.mark.slow), "v4"])
 def models(request, tmp_path_factory, platform):
     folder = tmp_path_factory.mktemp("mtp")
     save_published(folder, MODELS[request.param], speculative="mtp")
@@ -55,13 +55,15 @@ def test_greedy_output_is_unchanged_by_right_and_wrong_drafts(models, monkeypatc
     )
 
 
-def test_seeded_samples_and_stops_are_unchanged_too(models):
+def test_seeded_samples_penalties_and_stops_are_unchanged_too(models):
     _, plain, drafting = models
-    results = [m.generate(PROMPTS[:2], NEW, temperature=1.0, seed=4) for m in (plain, drafting)]
+    settings = {"temperature": 1.0, "seed": 4, "frequency_penalty": 0.5}
+    results = [m.generate(PROMPTS[:2], NEW, **settings) for m in (plain, drafting)]
     first, second = ([(c.token_ids, c.finish_reason) for c in result] for result in results)
     assert first == second
 
 
+@pytest.mark.slow  # the conformance kit does the same
 def test_the_mtp_layer_validates(models, platform):
     report = zoo_core.validate(
         models[0], None, platform, "float32", prompt_len=40, speculative="mtp"
@@ -70,6 +72,7 @@ def test_the_mtp_layer_validates(models, platform):
     assert report.checks[-1].stage == "draft logits"
 
 
+@pytest.mark.slow
 def test_the_acceptance_rate_is_reported(zoo, tmp_path):
     save_byte_tokenizer(save_published(tmp_path, TINY_V4, num_hidden_layers=1, speculative="mtp"))
     arguments = ("--prompt", "hi", "--raw", "--max-tokens", 4, "--speculative", "mtp")

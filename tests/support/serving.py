@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -12,6 +13,9 @@ import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+import zoo_core
+from zoo_core.runtime.engine.engine import Engine
+from zoo_core.runtime.engine.model import Model
 from zoo_core.serve.server import Server, bind, url_of
 
 KEY = "sesame"
@@ -37,9 +41,11 @@ class Client:
 
 
 @contextmanager
-def in_a_thread(engine, cache_tokens=1024, most_requests=4):
-    limits = {"cache_tokens": cache_tokens, "most_requests": most_requests}
+def in_a_thread(engine, cache_tokens=1024, most_requests=4, defaults=None, send_bytes=None):
+    limits = {"cache_tokens": cache_tokens, "most_requests": most_requests, "defaults": defaults}
     server, listener = Server(engine, ["tiny"], api_key=KEY, **limits), bind("127.0.0.1", 0)
+    if send_bytes:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, send_bytes)
     listener.listen()
     client, thread = Client(url_of(listener)), threading.Thread(target=server.run, args=[listener])
     thread.start()
@@ -47,7 +53,8 @@ def in_a_thread(engine, cache_tokens=1024, most_requests=4):
         yield client
     finally:
         server.drain()
-        thread.join()
+        thread.join(60)
+        assert not thread.is_alive(), "the server did not stop"
 
 
 @contextmanager
@@ -62,3 +69,13 @@ def in_a_process(*arguments):
             yield process, Client(found[0])
         finally:
             process.kill()
+
+
+_networks = {}
+
+
+def load_tiny(folder, platform):
+    """A checkpoint of TINY_QWEN3's sizes, in FP32. All share one set of traced kernels."""
+    if platform not in _networks:
+        _networks[platform] = zoo_core.load(folder, None, platform, "float32")._engine.network
+    return Model(Engine(_networks[platform], folder))

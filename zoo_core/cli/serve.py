@@ -1,12 +1,15 @@
 """`zoo serve`."""
 
 from contextlib import closing
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
 from zoo_core.cli import options, terminal
 from zoo_core.errors import ZooError
+from zoo_core.host.arguments import whole_number
+
+_MOST_CACHE_TOKENS = 2**31  # kernels find a token's row by an INT32
 
 
 def serve(
@@ -16,12 +19,14 @@ def serve(
     api_key: Annotated[
         str | None, Option(envvar="ZOO_API_KEY", help="Require this bearer token.")
     ] = None,
-    cache_tokens: Annotated[
-        int, Option(min=2, help="The size of the cache that requests share.")
-    ] = 32768,
+    cache_tokens: Annotated[int, Option(help="The size of the cache that requests share.")] = 32768,
     max_requests: Annotated[
         int, Option(min=1, help="Running and waiting together. More get 429.")
     ] = 256,
+    generation_config: Annotated[
+        Literal["auto", "none"],
+        Option(help="auto takes the default sampling settings from the checkpoint."),
+    ] = "none",
     weights: options.Weights = None,
     revision: options.Revision = None,
     platform: options.Platform = "auto",
@@ -35,7 +40,9 @@ def serve(
     """Serve a model over OpenAI's API."""
     if api_key is not None and not (api_key and all("!" <= char <= "~" for char in api_key)):
         raise ZooError("--api-key must be one or more ASCII characters, with no spaces")
+    whole_number("--cache-tokens", cache_tokens, 2, _MOST_CACHE_TOKENS)
     try:
+        from zoo_core.serve.schemas import checkpoint_defaults
         from zoo_core.serve.server import Server, bind, url_of
     except ModuleNotFoundError as error:
         raise ZooError(
@@ -55,9 +62,19 @@ def serve(
         source = resolve(model, weights, revision, plugin_name=plugin, published_weights=True)
         engine = start_engine(source, build, target)
     with closing(engine.network), listener:
-        limits = {"cache_tokens": cache_tokens, "most_requests": max_requests}
+        defaults = checkpoint_defaults(engine.folder) if generation_config == "auto" else {}
         with terminal.showing_progress():
-            server = Server(engine, [source.name, str(source.weights)], api_key=api_key, **limits)
+            server = Server(
+                engine,
+                [source.name, str(source.weights)],
+                api_key=api_key,
+                cache_tokens=cache_tokens,
+                most_requests=max_requests,
+                defaults=defaults,
+            )
+        if defaults:
+            listed = ", ".join(f"{name} {value}" for name, value in defaults.items())
+            terminal.warn(f"Defaults from generation_config.json: {listed}")
         if target.name != "npu":
             terminal.warn(
                 f"Platform {target.name} runs the kernels on the CPU. It is here to test a "

@@ -30,12 +30,12 @@ class Plugin:
     entry_point: str
     family: Family
     _manager: pluggy.PluginManager
-    _module: object
+    module: object
 
     def call(self, hook: str, **arguments: object) -> Any:
         if hook != "list_models":
             import zoo_core.ascend.graph  # noqa: F401  (imports pypto quietly, before the plugin does)
-        return _call_only(self._manager, self._module, hook, arguments)
+        return _call_only(self._manager, self.module, hook, arguments)
 
 
 def _call_only(

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Sequence
+from typing import TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -11,23 +12,34 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from zoo_core.errors import ZooError
-from zoo_core.runtime.engine.engine import PromptTooLong
+from zoo_core.host.arguments import ArgumentError
+from zoo_core.runtime.chat.answer import AnswerForm
+from zoo_core.runtime.chat.messages import Json, UnsupportedArgument
+from zoo_core.runtime.engine.engine import Prompt, PromptTooLong
+from zoo_core.runtime.engine.request import Request as EngineRequest
 from zoo_core.runtime.engine.sampling import Sampling
 from zoo_core.serve.errors import ApiError
-from zoo_core.serve.formats import ChatFormat, Format, Json, TextFormat
+from zoo_core.serve.formats import ChatFormat, Format, TextFormat
 from zoo_core.serve.reply import Reply
-from zoo_core.serve.schemas import Body, ChatBody, CompletionBody, Parsed, parse
-from zoo_core.serve.worker import Job, Worker
+from zoo_core.serve.schemas import Body, ChatBody, CompletionBody
+from zoo_core.serve.worker import Worker
+
+Parsed = TypeVar("Parsed", bound=Body)
 
 _BODY_BYTES, _BODY_BYTES_PER_TOKEN = 2**20, 16
 
 
 class Routes:
-    """`names` are those that a request may call the model by. Answers use the first."""
+    """`names` are those that a request may call the model by. Answers use the first.
 
-    def __init__(self, worker: Worker, names: Sequence[str], api_key: str | None) -> None:
+    `defaults` are sampling settings, for the requests that do not give their own.
+    """
+
+    def __init__(
+        self, worker: Worker, names: Sequence[str], api_key: str | None, defaults: Json
+    ) -> None:
         self._worker, self._engine = worker, worker.engine
-        self._names, self._api_key = names, api_key
+        self._names, self._api_key, self._defaults = names, api_key, defaults
         self._started = int(time.time())
 
     def app(self) -> FastAPI:
@@ -66,25 +78,38 @@ class Routes:
 
     async def completions(self, request: Request) -> Response:
         body = await self._read(request, CompletionBody)
-        self._worker.require_room(len(body.prompts))
-        prompts = await asyncio.to_thread(lambda: [self._engine.encode(p) for p in body.prompts])
-        return self._reply(body, prompts, body.sampling(), TextFormat)
+        self._worker.require_room(len(body.prompts) * body.n)
+        return Reply(self._worker, await asyncio.to_thread(self._completion, body))
 
     async def chat(self, request: Request) -> Response:
         body = await self._read(request, ChatBody)
-        self._worker.require_room(1)
-        prompt = await asyncio.to_thread(self._engine.encode_chat, body.turns)
-        return self._reply(body, [prompt], body.sampling(self._engine.context_limit), ChatFormat)
+        self._worker.require_room(body.n)
+        return Reply(self._worker, await asyncio.to_thread(self._chat, body))
 
-    def _reply(
-        self, body: Body, prompts: list[list[int]], sampling: Sampling, kind: type[Format]
-    ) -> Reply:
+    def _completion(self, body: CompletionBody) -> Format:
+        engine, samplings = self._engine, body.samplings(self._defaults)
+        prompts = [engine.encode(prompt) for prompt in body.prompts]
+        form = AnswerForm(schema=body.response_format.required_schema)
+        requests = [self._request(p, sampling, form) for p in prompts for sampling in samplings]
+        echoes = [self._text_of(prompt) for prompt in body.prompts if body.echo]
+        return TextFormat(self._names[0], engine, body, requests, echoes)
+
+    def _chat(self, body: ChatBody) -> Format:
+        samplings = body.samplings(self._defaults, self._engine.context_limit)
+        prompt, form = self._engine.encode_chat(body)
+        requests = [self._request(prompt, sampling, form) for sampling in samplings]
+        return ChatFormat(self._names[0], self._engine, body, requests)
+
+    def _request(self, prompt: list[int], sampling: Sampling, form: AnswerForm) -> EngineRequest:
+        if sampling.max_tokens and len(prompt) == self._engine.context_limit:
+            raise PromptTooLong(f"the prompt's {len(prompt)} tokens fill the whole context")
+        return self._engine.request(prompt, sampling, form)
+
+    def _text_of(self, prompt: Prompt) -> str:
+        if isinstance(prompt, str):
+            return prompt
         engine = self._engine
-        if (longest := max(map(len, prompts))) == engine.context_limit:
-            raise PromptTooLong(f"the prompt's {longest} tokens fill the whole context")
-        job = Job([engine.request(prompt, sampling) for prompt in prompts])
-        form = kind(self._names[0], engine, body.stream)
-        return Reply(self._worker, job, form, body.stream_options.include_usage)
+        return engine.tokenizer.decode(prompt, special=True) if engine.has_tokenizer else ""
 
     async def _authorise(self, request: Request) -> None:
         if self._api_key is None:
@@ -107,7 +132,7 @@ class Routes:
             received += part
             if len(received) > limit:
                 raise too_large
-        body = parse(schema, bytes(received))
+        body = schema.parse(bytes(received))
         self._require_served(body.model or self._names[0])
         return body
 
@@ -122,6 +147,9 @@ async def _error_response(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
     elif isinstance(error, PromptTooLong):
         error = ApiError(400, str(error), "context_length_exceeded")
+    elif isinstance(error, ArgumentError):
+        code = "unsupported_parameter" if isinstance(error, UnsupportedArgument) else None
+        error = ApiError(400, str(error), code, error.name)
     elif isinstance(error, ZooError | ClientDisconnect):
         error = ApiError(400, str(error))
     return (error if isinstance(error, ApiError) else ApiError(500, "internal error")).response()

@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import AsyncIterator
+from functools import partial
 
 import anyio
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from zoo_core.runtime.chat.messages import Json
 from zoo_core.serve.errors import ApiError
-from zoo_core.serve.formats import Format, Json
+from zoo_core.serve.formats import Format
 from zoo_core.serve.worker import Job, Piece, Worker
 
 _STREAM_HEADERS = [
@@ -18,16 +20,16 @@ _STREAM_HEADERS = [
 
 
 class Reply(Response):
-    def __init__(self, worker: Worker, job: Job, form: Format, stream_usage: bool) -> None:
+    def __init__(self, worker: Worker, form: Format) -> None:
         super().__init__()
-        self._worker, self._job, self._form, self._stream_usage = worker, job, form, stream_usage
+        self._worker, self._job, self._form = worker, Job(form.requests), form
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._worker.submit(self._job)
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(_cancel_on_disconnect, receive, tasks.cancel_scope)
-                if self._form.streamed:
+                if self._form.body.stream:
                     await self._stream(send)
                 else:
                     await (await self._whole())(scope, receive, send)
@@ -36,14 +38,15 @@ class Reply(Response):
             self._worker.release(self._job)
 
     async def _whole(self) -> Response:
-        requests = self._job.requests
-        joined = [Piece(index) for index in range(len(requests))]
+        joined = [Piece(index) for index in range(len(self._job.requests))]
         try:
             async for piece in self._job.pieces():
                 joined[piece.index].extend(piece)
         except ApiError as error:
             return error.response()
-        return JSONResponse(self._form.answer(joined, requests))
+        # Naming the tokens of long prompts takes a while, and other clients must not wait for it.
+        answer = partial(self._form.answer, joined, with_usage=True)
+        return await anyio.to_thread.run_sync(lambda: JSONResponse(answer()))
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -53,11 +56,12 @@ class Reply(Response):
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
     async def _events(self) -> AsyncIterator[Json]:
+        options = self._form.body.stream_options
         try:
             async for piece in self._job.pieces():
-                yield self._form.answer([piece])
-            if self._stream_usage:
-                yield self._form.answer([], self._job.requests)
+                yield self._form.answer([piece], with_usage=options.continuous_usage_stats)
+            if options.include_usage:
+                yield self._form.answer([], with_usage=True)
         except ApiError as error:
             yield error.body
 

@@ -1,85 +1,127 @@
-"""The requests that are understood. Anything that would be ignored is refused."""
+"""The requests that are understood. A field that zoo would have to ignore is refused."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field
 
-from zoo_core.runtime.checkpoint.tokenizer import Turn
-from zoo_core.runtime.engine.engine import TEXT_ONLY, Prompt
+from zoo_core.errors import ZooError
+from zoo_core.host.arguments import ArgumentError
+from zoo_core.runtime.chat.messages import Chat, Json, ResponseFormat, Strict, UnsupportedArgument
+from zoo_core.runtime.checkpoint.files import generation_config
+from zoo_core.runtime.engine.engine import Prompt
 from zoo_core.runtime.engine.sampling import MOST_LOGPROBS, Sampling
-from zoo_core.serve.errors import ApiError
 
 _MOST_STOPS, _LONGEST_STOP = 16, 256
-# Clients send these unasked. They are taken only at the value that changes nothing.
-_NEUTRAL: dict[str, object] = {
-    **dict.fromkeys(("n", "best_of", "repetition_penalty"), 1),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_p"), 0),
-    **dict.fromkeys(("echo", "store"), False),
-    "logit_bias": {},
-    "suffix": "",
-    "tools": [],
-    "tool_choice": "none",
-    "response_format": {"type": "text"},
-    # And these, in an earlier answer that is sent back as a turn.
-    "tool_calls": [],
-    "annotations": [],
+_COMPLETION_TOKENS = 16
+# The settings that a request and generation_config.json call by the same names as `Sampling`.
+_SETTINGS = {
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 }
 
-Count = Annotated[int, Field(ge=1)]
-TopCount = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
-Stop = Annotated[str, Field(min_length=1, max_length=_LONGEST_STOP)]
-Parsed = TypeVar("Parsed", bound="Body")
+
+def checkpoint_defaults(folder: Path) -> Json:
+    """The sampling settings in the checkpoint's generation_config.json."""
+    given = {name: value for name, value in generation_config(folder).items() if value is not None}
+    defaults = {name: given[name] for name in sorted(_SETTINGS & given.keys())}
+    if given.get("do_sample") is False:
+        defaults["temperature"] = 0
+    if defaults.get("top_k") == -1:
+        defaults["top_k"] = 0
+    if "max_new_tokens" in given:
+        defaults["max_tokens"] = given["max_new_tokens"]
+    try:
+        Sampling(**{"max_tokens": 1, **defaults})
+    except ZooError as error:
+        raise ZooError(f"{folder / 'generation_config.json'}: {error}") from error
+    return defaults
 
 
-class _Strict(pydantic.BaseModel, extra="forbid", strict=True):
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _drop_what_changes_nothing(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {k: v for k, v in fields.items() if v is not None and v != _NEUTRAL.get(k)}
+class StreamOptions(Strict):
+    ignored = frozenset({"include_obfuscation"})
 
-
-class StreamOptions(_Strict):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class Body(_Strict):
+class Body(Strict):
+    """`Sampling` checks the ranges of the sampling settings."""
+
+    ignored = frozenset(
+        {
+            *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
+            *("prompt_cache_key", "prompt_cache_retention", "prediction", "return_token_ids"),
+        }
+    )
+    neutral: ClassVar[Json] = {
+        **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), True),
+        **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), False),
+        "min_tokens": 0, "length_penalty": 1, "priority": 0, "suffix": "", "bad_words": [],
+    }
+
     model: str | None = None
-    max_tokens: Count | None = None
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=-1)
+    max_tokens: int | None = None
+    n: int = Field(1, ge=1)
+    best_of: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[Annotated[int, Field(strict=False)], float] = Field({})
     seed: int | None = None
-    stop: list[Stop] = Field([], max_length=_MOST_STOPS)
+    stop: list[Annotated[str, Field(max_length=_LONGEST_STOP)]] = Field([], max_length=_MOST_STOPS)
+    stop_token_ids: list[int] = Field([])
     ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat()
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: str | None = None
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        with cls.explained():
+            return cls.model_validate_json(body)
 
     @pydantic.field_validator("stop", mode="before")
     @classmethod
     def _listed(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
 
-    def _sampling(self, max_tokens: int, logprobs: int | None) -> Sampling:
-        return Sampling(
-            max_tokens=max_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=max(self.top_k, 0),
-            seed=None if self.seed is None else self.seed % 2**63,
-            ignore_eos=self.ignore_eos,
-            stop=self.stop,
-            logprobs=logprobs,
-        )
+    def _samplings(self, defaults: Mapping[str, Any], **own: Any) -> list[Sampling]:
+        """One for each of a prompt's `n` choices. As in vLLM, each has the next seed."""
+        if self.best_of not in (None, self.n):
+            raise UnsupportedArgument("best_of is not supported, other than equal to n", "best_of")
+        given = self.model_dump(include=_SETTINGS) | own
+        settings = {"temperature": 1.0, **defaults}
+        settings |= {name: value for name, value in given.items() if value is not None}
+        if self.top_k == -1:  # vLLM's other way to ask for no limit
+            settings["top_k"] = 0
+        return [
+            Sampling(
+                **settings,
+                logit_bias=self.logit_bias,
+                seed=None if self.seed is None else (self.seed + choice) % 2**63,
+                ignore_eos=self.ignore_eos,
+                stop=[stop for stop in self.stop if stop],
+                stop_token_ids=self.stop_token_ids,
+            )
+            for choice in range(self.n)
+        ]
 
 
 class CompletionBody(Body):
+    ignored = Body.ignored | {"parallel_tool_calls"}
+    neutral: ClassVar[Json] = Body.neutral | {"tools": [], "add_special_tokens": True}
+
     prompt: Any
-    logprobs: TopCount | None = None
+    logprobs: int | None = None
+    echo: bool = False
+    tool_choice: Literal["auto", "none"] = "none"
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -89,54 +131,27 @@ class CompletionBody(Body):
         )
         return self.prompt if several else [self.prompt]
 
-    def sampling(self) -> Sampling:
-        return self._sampling(self.max_tokens or 16, self.logprobs)
+    def samplings(self, defaults: Mapping[str, Any]) -> list[Sampling]:
+        own = {"max_tokens": self.max_tokens, "logprobs": self.logprobs, "echo": self.echo}
+        return self._samplings({"max_tokens": _COMPLETION_TOKENS, **defaults}, **own)
 
 
-class Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str
+class ChatBody(Body, Chat):
+    neutral: ClassVar[Json] = Body.neutral | {
+        **dict.fromkeys(("add_generation_prompt", "include_reasoning"), True),
+        **dict.fromkeys(("echo", "continue_final_message", "add_special_tokens"), False),
+        "modalities": ["text"], "verbosity": "medium", "functions": [], "function_call": "none",
+    }
 
-    @pydantic.field_validator("content", mode="before")
-    @classmethod
-    def _joined(cls, content: object) -> object:
-        if not isinstance(content, list):
-            return content
-        for part in content:
-            if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-                raise ValueError(f"a part is not text, and {TEXT_ONLY}")
-        return "\n".join(part["text"] for part in content)
-
-
-class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: Count | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: TopCount = 0
+    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
 
-    @property
-    def turns(self) -> list[Turn]:
-        roles = {"developer": "system"}
-        return [{"role": roles.get(m.role, m.role), "content": m.content} for m in self.messages]
-
-    def sampling(self, context_limit: int) -> Sampling:
+    def samplings(self, defaults: Mapping[str, Any], context_limit: int) -> list[Sampling]:
         if self.top_logprobs and not self.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        most = self.max_completion_tokens or self.max_tokens or context_limit
-        return self._sampling(most, self.top_logprobs if self.logprobs else None)
-
-
-def parse(schema: type[Parsed], body: bytes) -> Parsed:
-    try:
-        return schema.model_validate_json(body)
-    except pydantic.ValidationError as error:
-        raise _explained(error.errors()[0]) from error
-
-
-def _explained(problem: Mapping[str, Any]) -> ApiError:
-    param = ".".join(map(str, problem["loc"])) or None
-    if problem["type"] == "extra_forbidden":
-        only = f", other than as {_NEUTRAL[param]!r}" if param in _NEUTRAL else ""
-        return ApiError(400, f"{param} is not supported{only}", "unsupported_parameter", param)
-    cause = problem["msg"].removeprefix("Value error, ")
-    return ApiError(400, f"{param or 'the body'}: {cause}", param=param)
+            raise ArgumentError("top_logprobs needs logprobs to be true", "top_logprobs")
+        return self._samplings(
+            {"max_tokens": context_limit, **defaults},
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )

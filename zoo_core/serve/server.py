@@ -10,9 +10,11 @@ from zoo_core.errors import ZooError, first_line
 from zoo_core.host import progress
 from zoo_core.host.resources import require_memory
 from zoo_core.plugin.step import PAGE_SIZE, pages_for
+from zoo_core.runtime.chat.messages import Json
 from zoo_core.runtime.engine.engine import Engine
 from zoo_core.runtime.engine.sampling import Sampling
 from zoo_core.serve.app import Routes
+from zoo_core.serve.connection import Connection
 from zoo_core.serve.worker import Worker
 
 _DRAIN_SECONDS = 600
@@ -45,12 +47,14 @@ class Server:
         api_key: str | None,
         cache_tokens: int,
         most_requests: int,
+        defaults: Json | None = None,
     ) -> None:
         _reserve(engine, pages_for(cache_tokens), most_requests)
         _warm_up(engine)
         self.worker = Worker(engine, most_requests, self.drain)
         config = uvicorn.Config(
-            Routes(self.worker, names, api_key).app(),
+            Routes(self.worker, names, api_key, defaults or {}).app(),
+            http=Connection,
             log_level="warning",
             ws="none",
             timeout_graceful_shutdown=_DRAIN_SECONDS,

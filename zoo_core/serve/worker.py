@@ -10,6 +10,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from zoo_core.errors import first_line
+from zoo_core.runtime.chat.answer import Answer
 from zoo_core.runtime.engine.engine import Engine
 from zoo_core.runtime.engine.request import FinishReason, Request
 from zoo_core.runtime.engine.sampling import Logprobs
@@ -21,33 +22,40 @@ _IDLE_SECONDS = 0.5  # between looks at the other ranks
 
 @dataclass
 class Piece:
-    """What one of a call's prompts gained in a step."""
+    """What one of a call's choices gained in a step."""
 
     index: int
-    text: str = ""
+    answer: Answer = field(default_factory=Answer)
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
     def extend(self, later: "Piece") -> None:
-        self.text += later.text
+        self.answer.extend(later.answer)
         self.token_ids += later.token_ids
         self.logprobs += later.logprobs
         self.finish_reason = later.finish_reason
 
 
 class Job:
-    """The prompts of one HTTP call. Make it on the event loop."""
+    """The choices of one HTTP call. Make it on the event loop."""
 
     def __init__(self, requests: list[Request]) -> None:
         self.requests = requests
+        self.places = len(requests)
+        """In the queue. A request gives its place up when it ends, however slow its client is."""
         self.arrived = time.monotonic()
         self._loop = asyncio.get_running_loop()
         self._news: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
 
     def deliver(self, news: Piece | ApiError) -> None:
         if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._news.put_nowait, news)
+            self._loop.call_soon_threadsafe(self._receive, news)
+
+    def _receive(self, news: Piece | ApiError) -> None:
+        if isinstance(news, ApiError) or news.finish_reason:
+            self.places -= 1
+        self._news.put_nowait(news)
 
     async def pieces(self) -> AsyncIterator[Piece]:
         unfinished = len(self.requests)
@@ -74,25 +82,25 @@ class Worker(threading.Thread):
         self.fatal: Exception | None = None
         """Why no step can ever run again."""
         self._most_requests, self._on_fatal = most_requests, on_fatal
-        self._admitted = 0  # the event loop's
+        self._jobs: set[Job] = set()  # the event loop's
         self._listeners: dict[Request, _Listener] = {}  # this thread's
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
     def require_room(self, count: int) -> None:
         most = self._most_requests
         if count > most:
-            raise ApiError(400, f"{count} prompts are more than --max-requests, {most}")
-        if self._admitted + count > most:
+            raise ApiError(400, f"{count} choices are more than --max-requests, {most}")
+        if sum(job.places for job in self._jobs) + count > most:
             raise ApiError(429, f"the queue is full: --max-requests is {most}", "queue_full")
 
     def submit(self, job: Job) -> None:
         self.require_room(len(job.requests))
-        self._admitted += len(job.requests)
+        self._jobs.add(job)
         self._commands.put(partial(self._add, job))
 
     def release(self, job: Job) -> None:
         """Once for each job submitted. Whatever of it still runs is cancelled."""
-        self._admitted -= len(job.requests)
+        self._jobs.remove(job)
         self._commands.put(partial(self._cancel, job))
 
     def stop(self) -> None:
@@ -125,6 +133,8 @@ class Worker(threading.Thread):
         for index, request in enumerate(job.requests):
             self._listeners[request] = _Listener(job, index)
             self.engine.scheduler.add(request)
+            if request.done:  # it only echoes its prompt
+                self._report(request)
 
     def _cancel(self, job: Job) -> None:
         for request in filter(self._listeners.__contains__, job.requests):
@@ -144,12 +154,10 @@ class Worker(threading.Thread):
             message = f"the step failed: {first_line(request.error)}"
             logging.getLogger("uvicorn.error").error("%a", message)
             job.deliver(ApiError(500, message))
-        elif tokens := request.tokens[request.prompt_length + sent :]:
-            if not sent:
+        elif (tokens := request.tokens[request.prompt_length + sent :]) or request.done:
+            if tokens and not sent:
                 self.metrics.first_token.observe(time.monotonic() - job.arrived)
             listener.tokens_sent += len(tokens)
-            text, logprobs = (
-                request.stream.take() if request.stream else "",
-                request.logprobs[sent:],
-            )
-            job.deliver(Piece(listener.index, text, tokens, logprobs, request.finish_reason))
+            answer = request.stream.take() if request.stream else Answer()
+            logprobs = request.logprobs[sent:]
+            job.deliver(Piece(listener.index, answer, tokens, logprobs, request.finish_reason))

@@ -59,14 +59,3 @@ MODELS = [
         },
     )
 ]
-
-# The checkpoints ship a Python encoder and no template. This is its plain chat, without thinking.
-CHAT_TEMPLATE = (
-    "<\uff5cbegin\u2581of\u2581sentence\uff5c>"
-    "{% for turn in messages %}"
-    "{% if turn.role == 'user' %}"
-    "<\uff5cUser\uff5c>{{ turn.content }}<\uff5cAssistant\uff5c></think>"
-    "{% elif turn.role == 'assistant' %}{{ turn.content }}<\uff5cend\u2581of\u2581sentence\uff5c>"
-    "{% else %}{{ turn.content }}{% endif %}"
-    "{% endfor %}"
-)

@@ -50,6 +50,11 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def generation_config(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    return read_json(path) if path.exists() else {}
+
+
 def stop_ids(folder: Path) -> set[int]:
     """Every end token that either config names."""
     ids: set[int] = set()

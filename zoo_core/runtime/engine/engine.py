@@ -1,26 +1,32 @@
 """The one engine behind `Model.generate` and the server. One thread at a time may step it."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 
 import torch
 
 from zoo_core.errors import ZooError
 from zoo_core.host.arguments import whole_number
+from zoo_core.plugin.chat import ChatFormat
 from zoo_core.plugin.step import Chunk, pages_for
+from zoo_core.runtime.chat.answer import AnswerForm
+from zoo_core.runtime.chat.grammar import GrammarCompiler
+from zoo_core.runtime.chat.messages import TEXT_ONLY, Chat
+from zoo_core.runtime.chat.prompt import ChatEncoder
+from zoo_core.runtime.chat.stream import TextStream
 from zoo_core.runtime.checkpoint.files import stop_ids
-from zoo_core.runtime.checkpoint.tokenizer import Tokenizer, Turn, has_tokenizer
+from zoo_core.runtime.checkpoint.tokenizer import Tokenizer, has_tokenizer
 from zoo_core.runtime.engine import scheduler
 from zoo_core.runtime.engine.decoding import Decoding
 from zoo_core.runtime.engine.executor import Executor
 from zoo_core.runtime.engine.request import Request
 from zoo_core.runtime.engine.sampling import Sampling
-from zoo_core.runtime.engine.text import TextStream
 from zoo_core.runtime.network import Network
 
 Prompt = str | Sequence[int]
 
-TEXT_ONLY = "zoo runs text only: it takes no image, video or audio"
 _STATE_BYTES = 2 * 2**30
 
 
@@ -29,30 +35,44 @@ class PromptTooLong(ZooError):
 
 
 class Engine:
+    """Turns prompts into requests, and runs the scheduler's steps until they have their tokens."""
+
     def __init__(self, network: Network, folder: Path) -> None:
-        self.network = network
+        self.network, self.folder = network, folder
         self.context_limit = network.config.context_limit
-        self._folder = folder
-        template = network.plugin.family.chat_template
-        self._tokenizer = Tokenizer(folder, template) if has_tokenizer(folder) else None
+        family, vocabulary = network.plugin.family, network.config.vocab_size
+        named = family.chat_format
+        self._format: ChatFormat = resolve_name(named) if named else ChatFormat()
+        self._media_ids = {network.spec.config.get(key) for key in self._format.media_keys}
         self._stop_ids = {*stop_ids(folder), *network.config.end_tokens}
-        self._stop_ids |= self._tokenizer.end_tokens if self._tokenizer else set()
-        self._media_ids = {network.spec.config.get(f"{m}_token_id") for m in ("image", "video")}
+        self._tokenizer, self._candidates = None, vocabulary
+        if has_tokenizer(folder):
+            self._tokenizer = tokenizer = Tokenizer(folder)
+            tokenizer.template = tokenizer.template or family.chat_template
+            self._stop_ids |= tokenizer.end_tokens
+            self._candidates = min(tokenizer.size, vocabulary)
         self.executor = Executor(network, network.open(folder))
-        vocabulary = network.config.vocab_size
-        candidates = min(self._tokenizer.size, vocabulary) if self._tokenizer else vocabulary
-        self._decoding = Decoding(self.executor, candidates)
+        self._decoding = Decoding(self.executor, self._candidates)
         self.scheduler = self._new_scheduler(0, 0)
 
     @property
-    def speaks(self) -> bool:
+    def has_tokenizer(self) -> bool:
         return self._tokenizer is not None
 
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise ZooError(f"{self._folder} has no tokenizer.json, so it takes only token ids")
+            raise ZooError(f"{self.folder} has no tokenizer.json, so it takes only token ids")
         return self._tokenizer
+
+    @cached_property
+    def _chats(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer, self._format)
+
+    @cached_property
+    def _grammars(self) -> GrammarCompiler:
+        controls = self._chats.controls
+        return GrammarCompiler(self.tokenizer, controls, self._stop_ids, self._candidates)
 
     def slots_for(self, requests: int) -> int:
         """How many sequences to keep state for. The other requests wait."""
@@ -77,8 +97,9 @@ class Engine:
     def encode(self, prompt: Prompt) -> list[int]:
         return self.checked(self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
 
-    def encode_chat(self, turns: Sequence[Turn]) -> list[int]:
-        return self.checked(self.tokenizer.encode_chat(turns))
+    def encode_chat(self, chat: Chat) -> tuple[list[int], AnswerForm]:
+        tokens, form = self._chats.encode(chat)
+        return self.checked(tokens), form
 
     def checked(self, token_ids: Sequence[int]) -> list[int]:
         if isinstance(token_ids, str | bytes | Mapping) or not isinstance(token_ids, Iterable):
@@ -96,11 +117,18 @@ class Engine:
             )
         return tokens
 
-    def request(self, prompt: list[int], sampling: Sampling) -> Request:
+    def request(
+        self, prompt: list[int], sampling: Sampling, form: AnswerForm | None = None
+    ) -> Request:
+        sampling.check_ids(self.network.config.vocab_size)
+        form, stream, grammar = form or AnswerForm(), None, None
+        if form.must_call or form.schema is not None:
+            grammar = self._grammars.compile(form)
+        if self.has_tokenizer or sampling.stop:
+            stream = TextStream(self.tokenizer, prompt, sampling.stop, form)
+        ends = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._stop_ids)}
         limit = min(len(prompt) + sampling.max_tokens, self.context_limit)
-        speaks = self.speaks or sampling.stop
-        stream = TextStream(self.tokenizer.decode, sampling.stop) if speaks else None
-        return Request(list(prompt), sampling, limit, self._stop_ids, stream)
+        return Request(list(prompt), sampling, limit, ends, stream, grammar)
 
     def step(self) -> list[Request]:
         """Returns the requests that ran. If the step fails, they end with its error."""
@@ -115,12 +143,8 @@ class Engine:
         return list(chunks)
 
     def logits(self, tokens: list[int]) -> torch.Tensor:
-        """While idle: every position's, on the CPU."""
-        self.reserve(pages_for(len(tokens)), 1)
-        pool, size, executor = self.scheduler.pool, scheduler.STEP_TOKENS, self.executor
-        pages = pool.take(pages_for(len(tokens)))
+        """Every position's, on the CPU. It disturbs no request, so it may run between steps."""
+        pages, size, executor = range(pages_for(len(tokens))), scheduler.STEP_TOKENS, self.executor
         chunks = [Chunk(tokens[at : at + size], at, pages) for at in range(0, len(tokens), size)]
-        try:
+        with executor.own_caches(len(pages)):
             return torch.cat([executor.logits(executor.forward([c])).cpu() for c in chunks])
-        finally:
-            pool.release(pages)

@@ -1,6 +1,7 @@
 """A whole model held on the device, with its caches."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -24,6 +25,16 @@ class Executor:
     def allocate(self, pages: int, slots: int) -> None:
         self.caches = []  # so that the old and the new are never held together
         self.caches = [self.network.new_caches(n, pages, slots) for n in self.network.all_layers]
+
+    @contextmanager
+    def own_caches(self, pages: int) -> Iterator[None]:
+        """New caches for one sequence. Those of the running requests are back afterwards."""
+        held = self.caches
+        try:
+            self.allocate(pages, 1)
+            yield
+        finally:
+            self.caches = held
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Run one step, and return the last layer's output."""

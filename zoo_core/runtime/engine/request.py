@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from zoo_core.plugin.step import PAGE_SIZE, Chunk
+from zoo_core.runtime.chat.grammar import Grammar
+from zoo_core.runtime.chat.stream import TextStream
+from zoo_core.runtime.engine.sampler import Sampler
 from zoo_core.runtime.engine.sampling import Logprobs, Sampling
-from zoo_core.runtime.engine.text import TextStream
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(eq=False)
@@ -21,7 +23,10 @@ class Request:
     length_limit: int
     stop_ids: Collection[int]
     stream: TextStream | None
+    grammar: Grammar | None = None
     logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    """From the prompt's second token on, if they were asked for."""
     finish_reason: FinishReason | None = None
     error: Exception | None = None
     cached: int = 0
@@ -37,9 +42,8 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = self.length
-        self.generator = self.sampling.new_generator()
-        if self.length >= self.length_limit:
-            self.finish_reason = "length"
+        self.sampler = Sampler(self.sampling, self.tokens, self.grammar)
+        self.finish_if_full()
 
     @property
     def length(self) -> int:
@@ -52,6 +56,17 @@ class Request:
     @property
     def done(self) -> bool:
         return bool(self.finish_reason or self.error)
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits the prompt's log-probabilities still need."""
+        end = self.prompt_length - 1 if self.sampling.scores_prompt else 0
+        return range(len(self.prompt_logprobs), end)
+
+    def finish_if_full(self) -> None:
+        """A request that may add no token ends once its prompt is scored."""
+        if self.prompt_length >= self.length_limit and not self.unscored:
+            self.finish_reason = "length"
 
     def next_chunk(self, most: int) -> Chunk:
         tokens = self.tokens[self.cached : self.cached + most]
@@ -68,14 +83,15 @@ class Request:
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
-        if token in self.stop_ids and not self.sampling.ignore_eos:
-            self.finish_reason = "stop"
-        elif self.length >= self.length_limit:
+        stream, stopped = self.stream, token in self.stop_ids
+        if stream and not stopped:
+            stream.add(token)
+            stopped = stream.stopped or bool(self.grammar and self.grammar.finished)
+        if not stopped and self.length < self.length_limit:
+            return
+        if stream:
+            stream.end()
+        if not (stopped or (stream and stream.stopped)):
             self.finish_reason = "length"
-        if self.stream:
-            if self.finish_reason != "stop":
-                self.stream.add(token)
-            if self.finish_reason or self.stream.stopped:
-                self.stream.end()
-            if self.stream.stopped:
-                self.finish_reason = "stop"
+        else:
+            self.finish_reason = "tool_calls" if stream and stream.called_a_tool else "stop"

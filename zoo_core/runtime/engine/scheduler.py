@@ -75,8 +75,9 @@ class Scheduler:
         if not self.waiting or not self._free_slots:
             return False
         request = self.waiting[0]
-        # The last token always runs, for its logits.
-        shareable = request.length - 1 if self._share_prefixes else 0
+        # A token runs if its logits are needed, as the last one's always are.
+        needed_from = request.unscored.start if request.unscored else request.length - 1
+        shareable = needed_from if self._share_prefixes else 0
         shared = self.pool.share(request.page_keys(shareable, self._lookahead))
         needed = pages_for(request.length) - len(shared)
         if needed > self.pool.free:

@@ -58,9 +58,16 @@ class LeadNetwork(Network):
 
     def open(self, folder: Path, *, streaming: bool = False) -> Checkpoint:
         checkpoint, device = super().open(folder, streaming=streaming), self.platform.device
-        where = (self.platform.name, device.index, folder.absolute(), streaming)
-        plugin = (self.plugin.distribution, self.plugin.entry_point)
-        assignment = Assignment(*plugin, dict(self.spec.config), self.build, *where)
+        assignment = Assignment(
+            distribution=self.plugin.distribution,
+            entry_point=self.plugin.entry_point,
+            config=dict(self.spec.config),
+            build=self.build,
+            platform=self.platform.name,
+            first_device=device.index,
+            folder=folder.absolute(),
+            streaming=streaming,
+        )
         self._team, self._ended = Team(assignment, device), None
         self._stop = weakref.finalize(self, _dismiss, self._team)
         return checkpoint

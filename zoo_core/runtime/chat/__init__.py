@@ -1,0 +1,1 @@
+"""Chats: from messages to a prompt, and from new tokens to reasoning, text and tool calls."""
