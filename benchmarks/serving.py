@@ -3,21 +3,39 @@
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import openai
 import torch
 from emulator import best_seconds
 
+import zoo_core
+from zoo_core.plugin.config import flattened
 from zoo_core.plugin.step import random_tokens
+from zoo_core.runtime.engine.model import Model
 from zoo_core.runtime.engine.sampler import Sampler
 from zoo_core.runtime.engine.sampling import Sampling
+from zoo_core.runtime.source import resolve
+from zoo_core.testing import synthetic_checkpoint
 
 MODEL, CLIENTS, PROMPT, NEW, PREFIX = "smollm2-135m", 16, 16, 64, 1000
 BATCH, VOCABULARY = 16, 151_936
+SMALL = {"vocab_size": 1024, "hidden_size": 512, "num_attention_heads": 8}
+MODELS_WITH_STATE: dict[str, dict[str, Any]] = {
+    "qwen3.5-4b": {
+        "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"],
+        "intermediate_size": 1024, "linear_num_key_heads": 4, "linear_num_value_heads": 8,
+    },
+    "deepseek-v4-flash": {
+        "num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0], "num_hash_layers": 1,
+        "n_routed_experts": 8, "moe_intermediate_size": 256, "o_groups": 2,
+    },
+}
 SAMPLINGS: list[dict[str, Any]] = [
     {},
     {"top_p": 0.9},
@@ -67,6 +85,29 @@ def sampling() -> None:
                 sampler.choose(row)
             times.append(time.process_time() - started)
         print(f"Sampling with {settings}: {min(times) * 1e3:.0f} ms a step")
+
+
+def state_prefixes() -> None:
+    """The CPU time to a first token, for one layer of each kind at reduced widths."""
+    for name, changes in MODELS_WITH_STATE.items():
+        with tempfile.TemporaryDirectory() as folder:
+            config = flattened(resolve(name).config) | SMALL | changes
+            model = zoo_core.load(synthetic_checkpoint(Path(folder), config), platform="emu")
+            new, seen = [], []
+            for prompt in random_tokens([PREFIX + 1] * 3, 1000, 0):
+                (first, second) = (timed(model, prompt) for _ in range(2))
+                if first[1] != second[1]:
+                    raise SystemExit(f"{name}: the cached prefix changed the token")
+                new.append(first[0])
+                seen.append(second[0])
+        times = f"{min(new):.2f} s, {min(seen):.2f} s with the prefix cached"
+        print(f"{name}'s first token: {times}, {min(new) / min(seen):.1f} times")
+
+
+def timed(model: Model, prompt: list[int]) -> tuple[float, list[int]]:
+    started = time.process_time()
+    (completion,) = model.generate([prompt], 1)
+    return time.process_time() - started, completion.token_ids
 
 
 def serving() -> None:

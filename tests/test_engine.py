@@ -5,13 +5,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.checkpoints import (
+    TINY_QWEN3,
     random_ids,
     save_byte_tokenizer,
     save_published,
     transformers_greedy,
     transformers_logits,
 )
-from support.deepseek import TINY_V32
+from support.deepseek import TINY_V4, TINY_V32
 from support.serving import load_tiny
 
 import zoo_core
@@ -19,6 +20,7 @@ from zoo_core.plugin.step import PAGE_SIZE
 from zoo_core.runtime.engine.request import Request
 from zoo_core.runtime.engine.sampling import Sampling
 from zoo_core.runtime.engine.scheduler import Scheduler
+from zoo_core.runtime.engine.snapshots import Snapshots
 
 
 def finish(engine, prompts, max_tokens, **settings):
@@ -75,14 +77,49 @@ def test_a_shared_prefix_serves_the_mtp_layer_too(tmp_path, platform):
     assert (second.tokens, second.accepted) == (first.tokens, first.accepted)
 
 
+TINY_QWEN3_5 = {
+    **TINY_QWEN3,
+    "model_type": "qwen3_5_text", "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 32, "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [TINY_QWEN3_5, pytest.param(TINY_V4 | {"num_hidden_layers": 3}, marks=pytest.mark.slow)],
+    ids=["qwen3.5", "v4"],
+)
+def test_a_model_with_state_resumes_from_a_snapshot(tmp_path, platform, config):
+    save_published(tmp_path, config, quantized=False)
+    engine, text = zoo_core.load(tmp_path, None, platform, "float32")._engine, random_ids(270)
+    engine.reserve(8, 1)
+    # The third parts from the first where there is no snapshot yet, and leaves one for the fourth.
+    prompts = [text, [*text[:260], 9], *([*text[:130], *[end] * 130] for end in (8, 9))]
+    requests = [finish(engine, [prompt], 2, logprobs=0)[0] for prompt in prompts]
+    assert [request.reused for request in requests] == [0, 256, 0, 128]
+    for request in requests[1::2]:
+        rows = engine.logits(request.tokens)[-3:-1].log_softmax(1)
+        assert request.new_tokens == rows.argmax(1).tolist()
+        logprobs = [entry.logprob for entry in request.logprobs]
+        assert logprobs == pytest.approx(rows.amax(1).tolist(), abs=1e-4)
+
+
 @given(
     st.lists(st.tuples(st.integers(0, 1), st.integers(1, 600), st.integers(1, 150)), max_size=8),
     st.integers(6, 9),
     st.integers(1, 4),
     st.sets(st.integers(0, 20)),
+    st.none() | st.integers(0, 3),
 )
-def test_every_request_reads_its_own_tokens_and_none_is_lost(sizes, pages, slots, cancel_at):
-    scheduler = Scheduler(pages, slots, share_prefixes=True, drafting=False)
+def test_every_request_reads_its_own_tokens_and_none_is_lost(sizes, pages, slots, cancel_at, spare):
+    """With `spare` slots for snapshots, the model's state is the list of the tokens that it saw."""
+    state, snapshots = {}, None
+    if spare is not None:
+        spares = range(slots, slots + spare)
+        snapshots = Snapshots(spares, lambda source, target: state.update({target: state[source]}))
+    scheduler = Scheduler(pages, slots, drafting=False, snapshots=snapshots)
     requests = [
         Request([kind] * length, Sampling(max_tokens=new), length + new, (), None)
         for kind, length, new in sizes
@@ -97,6 +134,9 @@ def test_every_request_reads_its_own_tokens_and_none_is_lost(sizes, pages, slots
             for position, token in enumerate(chunk.token_ids, chunk.start):
                 cache[chunk.pages[position // PAGE_SIZE], position % PAGE_SIZE] = token
             assert cache[chunk.pages].flatten()[: chunk.end].tolist() == request.tokens[: chunk.end]
+            if snapshots:
+                state[chunk.slot] = [*(state[chunk.slot] if chunk.start else ()), *chunk.token_ids]
+                assert state[chunk.slot] == request.tokens[: chunk.end]
             request.cached = chunk.end
             if chunk.end == request.length:
                 request.append(2 + requests.index(request))

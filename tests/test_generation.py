@@ -10,7 +10,6 @@ from support.checkpoints import (
 )
 from support.serving import load_tiny
 
-import zoo_core
 from zoo_core import ZooError
 from zoo_core.plugin.step import Chunk
 from zoo_core.runtime.engine import model as model_module
@@ -71,16 +70,14 @@ def test_the_last_token_moves_no_earlier_logit(tiny, model):
         assert not torch.equal(first[-1], second[-1])
 
 
-def test_the_context_limit(folder, platform):
-    edit_json(folder / "config.json", max_position_embeddings=256)
-    model = zoo_core.load(folder, platform=platform)
-    completions = model.generate([random_ids(250), random_ids(256)], 16, ignore_eos=True)
+def test_the_context_limit(model):
+    completions = model.generate([random_ids(1021), random_ids(1024)], 16, ignore_eos=True)
     assert [(len(c.token_ids), c.finish_reason) for c in completions] == [
-        (6, "length"),
+        (3, "length"),
         (0, "length"),
     ]
-    with pytest.raises(ZooError, match="257 tokens, past the model's context limit of 256"):
-        model.generate([random_ids(257)])
+    with pytest.raises(ZooError, match="1025 tokens, past the model's context limit of 1024"):
+        model.generate([random_ids(1025)])
 
 
 def test_every_configs_end_token_stops_generation(folder, platform, model):

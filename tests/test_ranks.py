@@ -63,7 +63,7 @@ def test_mtp_in_w8a8_across_ranks_behind_the_server_equals_one_rank(tmp_path, co
         answers = [server.http.post("/v1/completions", json=body).json() for _ in range(2)]
         assert server.metric("zoo_tokens_total", kind="accepted") == 2 * expected.accepted
     assert [a["choices"][0]["token_ids"] for a in answers] == [expected.token_ids] * 2
-    assert answers[1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 128 or config is TINY_V4
+    assert answers[1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 128
 
 
 @pytest.mark.slow

@@ -27,32 +27,37 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(checkpoint, platform):
-    """The server's own: use it only between requests."""
     return load_tiny(checkpoint, platform)
 
 
 @pytest.fixture(scope="module")
-def server(model):
-    with in_a_thread(model._engine, most_requests=8) as client:
+def engine(checkpoint, platform):
+    return load_tiny(checkpoint, platform)._engine
+
+
+@pytest.fixture(scope="module")
+def server(engine):
+    with in_a_thread(engine, most_requests=8) as client:
         yield client
 
 
 @pytest.fixture
-def says(model, monkeypatch):
-    """Make the model favour this text, each time that it is asked."""
-    engine = model._engine
+def says(engine, server, monkeypatch):
+    """Make the server and `generate` favour this text, each time that they are asked."""
 
     def script(text):
         tokens = cycle(engine.tokenizer.encode(text + END))
         one_hot = torch.eye(320).to(engine.network.platform.device)
-        monkeypatch.setattr(engine.executor, "logits", lambda _: 99 * one_hot[[next(tokens)]])
+        monkeypatch.setattr(
+            type(engine.executor), "logits", lambda *_: 99 * one_hot[[next(tokens)]]
+        )
 
     return script
 
 
 @pytest.fixture
-def prompts(model, monkeypatch):
-    engine, seen = model._engine, []
+def prompts(engine, monkeypatch):
+    seen = []
 
     def request(prompt, *rest, make=engine.request):
         seen.append(engine.tokenizer.decode(prompt, special=True))
@@ -139,11 +144,11 @@ def test_fields_that_change_nothing_are_taken(server, fields):
 )
 def test_sampling_settings_apply_as_in_generate(server, model, settings):
     def tokens(**more):
-        answer = complete(server, prompt="aaaa", seed=3, max_tokens=24, ignore_eos=True, **more)
+        answer = complete(server, prompt="aaaa", seed=3, max_tokens=12, ignore_eos=True, **more)
         return answer["choices"][0]["token_ids"]
 
     assert tokens(**settings) != tokens(**dict([*settings.items()][1:]))
-    (expected,) = model.generate(["aaaa"], 24, 1.0, True, seed=3, **settings)
+    (expected,) = model.generate(["aaaa"], 12, 1.0, True, seed=3, **settings)
     assert tokens(**settings) == expected.token_ids
 
 

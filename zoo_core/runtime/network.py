@@ -108,6 +108,14 @@ class Network:
             for name, cache in caches
         }
 
+    def copy_state(self, caches: Sequence[Tensors], source: int, target: int) -> None:
+        """Copy what every layer keeps for the sequence in one slot to another slot."""
+        for layer, held in enumerate(caches):
+            for name, cache in self.runner.caches(layer).items():
+                if rows := cache.rows_per_sequence:
+                    by_slot = held[name].unflatten(0, (-1, rows))
+                    by_slot[target] = by_slot[source]
+
     def cache_bytes(self, pages: int, sequences: int) -> int:
         caches = (
             cache for layer in self.all_layers for cache in self.runner.caches(layer).values()

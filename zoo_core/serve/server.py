@@ -83,7 +83,8 @@ class Server:
 def _reserve(engine: Engine, pages: int, requests: int) -> None:
     network = engine.network
     if network.platform.device.type == "cpu":
-        size = network.cache_bytes(pages, engine.slots_for(requests))
+        slots = engine.slots_for(requests) + engine.snapshots_for(pages)
+        size = network.cache_bytes(pages, slots)
         require_memory(size, f"a cache of {pages * PAGE_SIZE:,} tokens (--cache-tokens)")
     engine.reserve(pages, requests)
     # Any one request then fits, so none can wait for ever.

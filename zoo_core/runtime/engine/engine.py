@@ -23,11 +23,13 @@ from zoo_core.runtime.engine.decoding import Decoding
 from zoo_core.runtime.engine.executor import Executor
 from zoo_core.runtime.engine.request import Request
 from zoo_core.runtime.engine.sampling import Sampling
+from zoo_core.runtime.engine.snapshots import Snapshots
 from zoo_core.runtime.network import Network
 
 Prompt = str | Sequence[int]
 
 _STATE_BYTES = 2 * 2**30
+_SNAPSHOT_BYTES = 2**30
 
 
 class PromptTooLong(ZooError):
@@ -80,19 +82,26 @@ class Engine:
             return min(requests, max(1, _STATE_BYTES // each))
         return scheduler.STEP_TOKENS
 
+    def snapshots_for(self, pages: int) -> int:
+        """How many copies of a sequence's state to keep for the prefix cache."""
+        each = self.network.cache_bytes(0, 1)
+        return min(pages, _SNAPSHOT_BYTES // each) if each else 0
+
     def reserve(self, pages: int, requests: int) -> None:
         """While idle, make the caches at least this large. Growing them drops what they hold."""
         held, slots = (self.scheduler.pool.size, self.scheduler.slots), self.slots_for(requests)
         if pages > held[0] or slots > held[1]:
-            sizes = max(pages, held[0]), max(slots, held[1])
+            pages, slots = max(pages, held[0]), max(slots, held[1])
             self.scheduler = self._new_scheduler(0, 0)
-            self.executor.allocate(*sizes)
-            self.scheduler = self._new_scheduler(*sizes)
+            self.executor.allocate(pages, slots + self.snapshots_for(pages))
+            self.scheduler = self._new_scheduler(pages, slots)
 
     def _new_scheduler(self, pages: int, slots: int) -> scheduler.Scheduler:
-        # Pages alone cannot resume a model that also keeps state for each sequence.
-        stateless, drafting = not self.network.cache_bytes(0, 1), self.network.spec.drafting
-        return scheduler.Scheduler(pages, slots, share_prefixes=stateless, drafting=drafting)
+        snapshots, drafting = None, self.network.spec.drafting
+        if self.network.cache_bytes(0, 1):
+            spare = range(slots, slots + self.snapshots_for(pages))
+            snapshots = Snapshots(spare, self.executor.copy_state)
+        return scheduler.Scheduler(pages, slots, drafting=drafting, snapshots=snapshots)
 
     def encode(self, prompt: Prompt) -> list[int]:
         return self.checked(self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)

@@ -26,6 +26,9 @@ class Executor:
         self.caches = []  # so that the old and the new are never held together
         self.caches = [self.network.new_caches(n, pages, slots) for n in self.network.all_layers]
 
+    def copy_state(self, source: int, target: int) -> None:
+        self.network.copy_state(self.caches, source, target)
+
     @contextmanager
     def own_caches(self, pages: int) -> Iterator[None]:
         """New caches for one sequence. Those of the running requests are back afterwards."""

@@ -32,6 +32,8 @@ class Request:
     cached: int = 0
     reused: int = 0
     """How many of the prompt's tokens came from the prefix cache."""
+    fork: int = 0
+    """Where its prompt parts from an earlier one's. Later prompts are likely to part there too."""
     pages: list[int] = field(default_factory=list)
     slot: int = 0
     draft: int | None = None

@@ -115,6 +115,9 @@ class Follower:
     def new_caches(self, number: int, layer: int, pages: int, sequences: int) -> None:
         self._held[number] = self._network.new_caches(layer, pages, sequences)
 
+    def copy_state(self, numbers: Sequence[int], source: int, target: int) -> None:
+        self._network.copy_state([self._held[number] for number in numbers], source, target)
+
     def run_layers(
         self, numbers: Mapping[int, tuple[int, int]], hidden: Tensor, chunks: Sequence[Chunk]
     ) -> None:

@@ -5,7 +5,7 @@ Whatever touches a layer is repeated on the other ranks. The embedding and the h
 
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
@@ -120,6 +120,10 @@ class LeadNetwork(Network):
     def new_caches(self, layer: int, pages: int, sequences: int) -> Tensors:
         with self._together("new_caches", number := next(self._numbers), layer, pages, sequences):
             return self._numbered(number, super().new_caches(layer, pages, sequences))
+
+    def copy_state(self, caches: Sequence[Tensors], source: int, target: int) -> None:
+        with self._together("copy_state", [_number(held) for held in caches], source, target):
+            super().copy_state(caches, source, target)
 
     def run_layers(self, held: Held, hidden: Tensor, step: Step) -> Tensor:
         numbers = {layer: (_number(w), _number(c)) for layer, (w, c) in held.items()}
