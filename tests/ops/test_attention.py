@@ -1,13 +1,14 @@
 import pytest
 import torch
-from support.kernels import launcher
 from torch.nn import functional
 
 from zoo_core.ops import attention
-from zoo_core.ops.qkv import turn_heads, write_cache
+from zoo_core.ops.attention import Softmax
+from zoo_core.ops.kv_cache import store_rows
+from zoo_core.ops.qkv import qk_rope, write_cache
 from zoo_core.plugin.step import PAGE_SIZE, Chunk, Step, pages_for
 
-CPU = torch.device("cpu")
+CPU, FP32 = torch.device("cpu"), torch.float32
 
 
 def scattered_step(spans):
@@ -23,57 +24,58 @@ def rows_in_cache(chunk):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "tile_keys"),
-    [(8, 8, 16, 512), (14, 2, 48, 1664), (16, 1, 32, 1664)],
+    ("heads", "kv_heads", "dim", "tile_keys", "how"),
+    [
+        (3, 3, 16, 512, Softmax(0.3)),
+        (14, 2, 48, 1664, Softmax(0.3)),
+        (4, 1, 32, 1664, Softmax(0.3, softcap=2.0, sinks=True)),
+        (2, 1, 16, 512, Softmax(0.3, window=1)),
+        (6, 2, 24, 512, Softmax(0.3, window=100, sinks=True)),
+        (2, 1, 16, 512, Softmax(0.3, window=700, softcap=2.0)),
+    ],
 )
-def test_paged_attention_reads_nothing_but_its_sequence(platform, heads, kv_heads, dim, tile_keys):
-    step = scattered_step([(0, 1), (511, 1), (512, 1), (1700, 1), (0, 129), (450, 200), (1020, 7)])
-    shape = (heads, kv_heads, dim, 0.3, torch.float32)
-    kernels = {"d": attention.decode_attention(*shape), "p": attention.prefill_attention(*shape)}
-    launch = launcher(kernels, platform)
-    keys, values = torch.full((2, 48 * PAGE_SIZE, kv_heads * dim), torch.nan)
-    queries, expected = torch.randn(len(step.positions), heads, dim), []
-    for chunk, first in zip(step.chunks, step.first_rows, strict=True):
-        k, v = torch.randn(2, chunk.end, kv_heads, dim)
-        keys[rows_in_cache(chunk)], values[rows_in_cache(chunk)] = k.flatten(1), v.flatten(1)
-        q = queries[first : first + len(chunk.token_ids)]
-        visible = torch.arange(chunk.end) <= torch.arange(chunk.start, chunk.end)[:, None]
-        by_head = (x.transpose(0, 1) for x in (q, k, v))
-        mixed = functional.scaled_dot_product_attention(
-            *by_head, visible, scale=0.3, enable_gqa=True
+def test_paged_attention_reads_nothing_but_its_sequence(
+    check, heads, kv_heads, dim, tile_keys, how
+):
+    step = scattered_step([(0, 1), (511, 1), (512, 1), (1700, 1), (0, 129), (450, 140), (1020, 7)])
+    caches = torch.full((2, 48 * PAGE_SIZE, kv_heads * dim), torch.nan)
+    for chunk in step.chunks:
+        caches[:, rows_in_cache(chunk)] = torch.randn(2, chunk.end, kv_heads * dim)
+    queries = torch.randn(len(step.positions), heads, dim)
+    out, paged = torch.full_like(queries, torch.nan), (*caches, step.block_table)
+    mask, sinks = attention.causal_mask(CPU), [torch.randn(heads, 1)] if how.sinks else []
+    sizes, masks = (heads, kv_heads, dim, how, FP32), [mask] if how.window else []
+    inputs = queries.view(-1, dim), *paged, step.decode_tiles, *masks, *sinks
+    check(attention.decode_attention(*sizes), *inputs, out.view(-1, dim), tile_keys=tile_keys)
+    inputs = queries.flatten(1), *paged, step.prefill_tiles(attention.PREFILL_TOKENS), mask, *sinks
+    check(attention.prefill_attention(*sizes), *inputs, out.flatten(1))
+    if not (how.softcap or how.sinks):  # so that the naive version is checked too
+        chunk = step.chunks[-1]
+        k, v = caches[:, rows_in_cache(chunk)].view(2, -1, kv_heads, dim).transpose(1, 2)
+        back = torch.arange(chunk.start, chunk.end)[:, None] - torch.arange(chunk.end)
+        visible = (back >= 0) & (back < (how.window or chunk.end))
+        expected = functional.scaled_dot_product_attention(
+            queries[-7:].transpose(0, 1), k, v, visible, scale=0.3, enable_gqa=True
         )
-        expected.append(mixed.transpose(0, 1))
-    out, paged = torch.full_like(queries, torch.nan), (keys, values, step.block_table)
-    launch(
-        "d",
-        queries.view(-1, dim),
-        *paged,
-        step.decode_tiles,
-        out.view(-1, dim),
-        tile_keys=tile_keys,
-    )
-    tiles, mask = step.prefill_tiles(attention.PREFILL_TOKENS), attention.causal_mask(CPU)
-    launch("p", queries.flatten(1), *paged, tiles, mask, out.flatten(1))
-    torch.testing.assert_close(out, torch.cat(expected), atol=2e-5, rtol=0)
+        torch.testing.assert_close(out[-7:], expected.transpose(0, 1), atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("eps", [None, 0.1])
-def test_rope_and_cache_writes_only_its_slots(platform, eps):
+@pytest.mark.parametrize(("eps", "rope_dim"), [(None, 48), (0.1, 20), (None, 0)])
+def test_qk_rope(check, eps, rope_dim):
+    qkv, turn = torch.randn(20, 10, 48), torch.randn(20, 1, rope_dim // 2)
+    angles = [torch.cat([turn.cos(), turn.cos(), -turn.sin(), turn.sin()], -1)] if rope_dim else []
+    weights = [torch.randn(1, 8, 48)] if eps else []
+    queries, _ = check(qk_rope(6, 2, 48, rope_dim, eps, FP32), qkv, *weights, *angles)
+    if rope_dim == 48:
+        turned = torch.complex(*qkv[:, :6].chunk(2, -1)) * torch.polar(torch.ones_like(turn), turn)
+        torch.testing.assert_close(queries, torch.cat([turned.real, turned.imag], -1))
+
+
+def test_cache_writes_touch_only_their_slots(check):
     step = scattered_step([(120, 19), (3, 1)])
-    kernels = {
-        "rope": turn_heads(6, 2, 48, 48, eps, torch.float32),
-        "write": write_cache(480, 96, torch.float32),
-    }
-    launch = launcher(kernels, platform)
-    qkv, weights, turn = torch.randn(20, 10, 48), torch.randn(1, 8, 48), torch.randn(20, 1, 24)
-    angles = torch.cat([turn.cos(), turn.cos(), -turn.sin(), turn.sin()], -1)
-    keys, values = torch.full((2, 48 * PAGE_SIZE, 96), torch.nan)
-    queries, turned_keys = launch("rope", qkv, weights, angles)
-    launch("write", turned_keys.flatten(1), qkv.flatten(1), step.slots, keys, values)
-    x = qkv[:, :8] if eps is None else functional.rms_norm(qkv[:, :8], [48], eps=eps) * weights
-    turned = torch.complex(x[..., :24], x[..., 24:]) * torch.polar(torch.ones_like(turn), turn)
-    expected = torch.cat([turned.real, turned.imag], -1)
-    torch.testing.assert_close(queries, expected[:, :6])
-    torch.testing.assert_close(keys[step.slots[0]], expected[:, 6:].flatten(1))
-    assert torch.equal(values[step.slots[0]], qkv[:, 8:].flatten(1))
-    assert keys.isfinite().sum() == values.isfinite().sum() == 20 * 96
+    caches = torch.full((2, 48 * PAGE_SIZE, 96), torch.nan)
+    check(
+        write_cache(480, 96, FP32), torch.randn(20, 96), torch.randn(20, 480), step.slots, *caches
+    )
+    moves = torch.tensor([[4, 0], [4, 9], [0, 3]], dtype=torch.int32)
+    check(store_rows(37, FP32), torch.randn(5, 37), moves, torch.zeros(10, 37))

@@ -1,44 +1,72 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
-from support.kernels import launcher
 from torch.nn import functional
 
 from zoo_core.ascend.platforms import select_platform
-from zoo_core.ops import GatedMlp, RoutedExperts, grouping, selection
+from zoo_core.layers import RoutedExperts
+from zoo_core.ops import grouping, int8, selection
+from zoo_core.ops.activations import sigmoid
+from zoo_core.ops.expert_matmuls import expert_down, expert_swiglu
+from zoo_core.ops.routing import routing_weights
 from zoo_core.plugin import Spec
 from zoo_core.runtime.launcher import BoundKernels
 
 
 @pytest.mark.parametrize("count", [1, 13, 600])
-def test_top_keys_merges_every_stretch_and_ignores_hidden_keys(platform, count):
-    launch = launcher({"top": selection.top_keys(count)}, platform)
+def test_top_keys_merges_every_stretch_and_ignores_hidden_keys(check, count):
     lengths, width = [1, 5, 512, 513, 1500, 2048] * 3, 2048
     scores = -9.0 - torch.rand(len(lengths), width).argsort()  # distinct: a tie has no one order
     for row, length in enumerate(lengths):
         scores[row, length:] = torch.nan
     ids, counts = torch.arange(float(width))[None], torch.tensor(lengths).float()[:, None]
-    chosen = launch("top", scores, ids, counts)
+    chosen = check(selection.top_keys(count), scores, ids, counts)
     for row, length in enumerate(lengths):
         expected = scores[row, :length].topk(min(count, length)).indices
         assert chosen[row, : len(expected)].tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize(("pairs", "experts"), [(1, 6), (33, 16), (700, 256)])
-def test_sort_by_expert_is_a_stable_sort(platform, pairs, experts):
-    launch = launcher({"sort": grouping.sort_by_expert(experts)}, platform)
+def test_sort_by_expert_is_a_stable_sort(check, pairs, experts):
     picks = torch.randint(experts, (pairs, 1), dtype=torch.int32)
-    rows, (starts, counts) = launch("sort", picks, *grouping.sorting_tables(experts).values())
-    assert rows.flatten().tolist() == picks.flatten().argsort(stable=True).argsort().tolist()
-    assert counts.tolist() == picks.flatten().bincount(minlength=experts).tolist()
-    assert starts.tolist() == (counts.cumsum(0) - counts).tolist()
+    check(grouping.sort_by_expert(experts), picks, *grouping.sorting_tables(experts).values())
+
+
+def test_index_scores(check):
+    visible = torch.tensor([[0, 1], [1, 33], [1, 530]], dtype=torch.int32)
+    table, cache = torch.randperm(34).view(2, 17).int(), torch.randn(34 * 32, 24)
+    inputs = torch.randn(15, 24), torch.randn(15, 1), cache, table, visible
+    check(selection.index_scores(5, 24, torch.float32, 4), *inputs, torch.zeros(3, 1024))
+
+
+def test_routing_dispatch_and_combine(check):
+    picks, rows = torch.rand(19, 7).topk(3).indices.int(), torch.randperm(57).view(19, 3).int()
+    kernel = routing_weights(7, 3, sigmoid, normalize=True, gain=2.5, naive_score=torch.sigmoid)
+    weights, x = check(kernel, torch.randn(19, 7), picks), torch.randn(19, 50)
+    check(grouping.dispatch(50, 3, torch.float32), x, rows, torch.zeros(57, 50))
+    check(grouping.combine(50, 3), x, torch.randn(57, 50), rows, weights)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_expert_matmuls(check, quantized):
+    def operand(rows, width, *scales_shape):
+        values = torch.randn(rows, width) / 4
+        codes, scales = int8.quantized_weights(values)
+        return (codes, scales.view(scales_shape)) if quantized else (values,)
+
+    extents = torch.tensor([[0, 17, 17], [17, 0, 3]], dtype=torch.int32)
+    stacks = *operand(900, 72, 1, -1), *operand(900, 72, 1, -1)
+    kernel = expert_swiglu(72, 300, torch.float32, 0.7, quantized)
+    check(kernel, *operand(20, 72, -1, 1), *stacks, extents, tile_rows=16)
+    kernel = expert_down(72, 300, torch.float32, quantized)
+    check(kernel, *operand(20, 300, -1, 1), *operand(216, 300, 1, -1), extents, tile_rows=16)
 
 
 @pytest.mark.parametrize("tokens", [1, 90])
 def test_routed_experts_read_only_the_chosen(platform, monkeypatch, tokens):
-    monkeypatch.setattr("zoo_core.ops.experts._LARGEST_STACK_BYTES", 4 * 200 * 72 * 4)
-    experts = RoutedExperts(
-        GatedMlp(72, 200, Spec({}, torch.float32), limit=0.7), count=6, chosen=2
-    )
+    monkeypatch.setattr("zoo_core.layers.experts._LARGEST_STACK_BYTES", 4 * 200 * 72 * 4)
+    experts = RoutedExperts(72, 200, 6, 2, Spec({}, torch.float32), limit=0.7)
     launch = BoundKernels(experts.kernels(), select_platform(platform))
     gate, up, down = (
         torch.randn(6, 200, 72) / 8,
@@ -49,14 +77,14 @@ def test_routed_experts_read_only_the_chosen(platform, monkeypatch, tokens):
         stack[[0, 4]] = torch.nan
     picks = torch.tensor([1, 2, 3, 5])[torch.rand(tokens, 4).topk(2).indices].int()
     x, base, shares = torch.randn(tokens, 72), torch.randn(tokens, 72), torch.rand(tokens, 2)
-    stacks = {"expert_gate": gate, "expert_up": up, "expert_down": down}
-    weights = {
-        f"{name}_{first}": launch.place(stack[first : first + 3].flatten(0, 1))
-        for name, stack in stacks.items()
-        for first in (0, 3)
-    }
-    weights |= {name: launch.place(t) for name, t in grouping.sorting_tables(6).items()}
-    result = experts(launch, *map(launch.place, (x, base, picks, shares)), weights)
+    stacks = {"gate_proj": gate, "up_proj": up, "down_proj": down}
+    stored = {f"{n}.{name}.weight": s[n] for name, s in stacks.items() for n in range(6)}
+    checkpoint = SimpleNamespace(
+        streaming=False, stack=lambda names, dtype: torch.cat([stored[name] for name in names])
+    )
+    weights = {name: launch.place(t) for name, t in experts.weights(checkpoint).items()}
+    assert experts.banks == [range(3), range(3, 6)]
+    result = experts.bind(launch, weights, {})(*map(launch.place, (x, base, picks, shares)))
     gated, plain = (torch.einsum("tkih,th->tki", stack[picks], x) for stack in (gate, up))
     inner = functional.silu(gated.clamp(max=0.7)) * plain.clamp(-0.7, 0.7)
     expected = base + torch.einsum("tkhi,tki,tk->th", down[picks], inner, shares)

@@ -3,7 +3,7 @@ import pytest
 import zoo_core
 from zoo_core.testing import Conformance
 
-TINY = {"vocab_size": 256, "n_positions": 2048, "n_embd": 96, "n_layer": 2, "n_head": 4}
+TINY = {"vocab_size": 256, "n_positions": 512, "n_embd": 96, "n_layer": 2, "n_head": 4}
 
 
 class TestConformance(Conformance):

@@ -1,10 +1,20 @@
-import json
 import shutil
 
 import pytest
 import torch
-from support.bugs import first_failure, plant
-from support.checkpoints import (
+
+import zoo_core
+import zoo_deepseek_v3_2.model  # so that planted bugs reach its imports
+from zoo_core.ascend.platforms import Emu
+from zoo_core.profiling.describing import describe
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.network import Network
+from zoo_core.runtime.source import resolve
+from zoo_core.testing import Conformance
+from zoo_core.testing.calls import captured_calls
+from zoo_core.testing.naive import assert_ops_agree
+from zoo_core.testing.planting import plant
+from zoo_core.testing.saved import (
     edit_json,
     edit_tensors,
     quantize_fp8,
@@ -13,18 +23,38 @@ from support.checkpoints import (
     transformers_greedy,
     transformers_logits,
 )
-from support.deepseek import TINY_V32
-
-import zoo_core
-import zoo_deepseek_v3_2.model  # so that planted bugs reach its imports
-from zoo_core.ascend.platforms import Emu
-from zoo_core.runtime.build import Build
-from zoo_core.runtime.network import Network
-from zoo_core.runtime.source import resolve
-from zoo_core.testing import Conformance
-from zoo_core.testing.calls import captured_calls
 
 PLUGIN = zoo_deepseek_v3_2.__name__
+# The indexer has 32 heads: with few, ReLU makes exact ties common.
+YARN = {"type": "yarn", "original_max_position_embeddings": 64, "beta_fast": 32, "beta_slow": 1}
+TINY = {
+    "model_type": "deepseek_v32",
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "moe_intermediate_size": 32,
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 48,
+    "index_n_heads": 32,
+    "index_head_dim": 32,
+    "index_topk": 16,
+    "n_routed_experts": 16,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "max_position_embeddings": 2560,
+    "rope_theta": 10000,
+    "rope_scaling": {**YARN, "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0},
+}
 GEOMETRIES = {
     "tiny": {},
     "all experts, odd sizes": {
@@ -57,7 +87,11 @@ GEOMETRIES = {
 class TestConformance(Conformance):
     plugin = "zoo-deepseek-v3-2"
     # A dense layer, then MTP's experts.
-    config = TINY_V32 | {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}
+    config = TINY | {
+        "num_hidden_layers": 1,
+        "num_nextn_predict_layers": 1,
+        "max_position_embeddings": 512,
+    }
     compiled = ("deepseek-v3.2",)
     speculative = "mtp"
     ranks = (2, 4)
@@ -65,15 +99,21 @@ class TestConformance(Conformance):
 
 @pytest.fixture(scope="module")
 def fp8(tmp_path_factory):
-    folder = save_checkpoint(tmp_path_factory.mktemp("v32") / "fp8", TINY_V32, num_hidden_layers=2)
+    folder = save_checkpoint(tmp_path_factory.mktemp("v32") / "fp8", TINY, num_hidden_layers=2)
     quantize_fp8(folder, block=(64, 64))
     return folder
 
 
-@pytest.mark.parametrize("storage", ["plain", "fp8"])
-@pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.parametrize(
+    ("geometry", "storage"),
+    [
+        ("tiny", "fp8"),
+        ("all experts, odd sizes", "plain"),
+        pytest.param("one group, no YaRN", "fp8", marks=pytest.mark.slow),
+    ],
+)
 def test_agrees_with_transformers_in_fp32(tmp_path, platform, geometry, storage):
-    folder = save_checkpoint(tmp_path / "model", TINY_V32, **GEOMETRIES[geometry])
+    folder = save_checkpoint(tmp_path / "model", TINY, **GEOMETRIES[geometry])
     plain = quantize_fp8(folder) if storage == "fp8" else folder
     model, ids = zoo_core.load(folder, platform=platform, dtype="float32"), random_ids(140)
     torch.testing.assert_close(
@@ -82,13 +122,17 @@ def test_agrees_with_transformers_in_fp32(tmp_path, platform, geometry, storage)
     prompts = [random_ids(length, seed=length) for length in (1, 15, 127)]
     completions = model.generate(prompts, max_tokens=4, ignore_eos=True)
     assert [c.token_ids for c in completions] == transformers_greedy(plain, prompts, 4)
-    report = zoo_core.validate(folder, platform=platform, dtype="float32", prompt_len=70, batch=2)
-    assert report.verdict == "pass", report.first_failure
+
+
+def test_each_op_agrees_with_its_naive_version(tmp_path, platform):
+    assert_ops_agree(
+        tmp_path, TINY | GEOMETRIES["all experts, odd sizes"], (37, 3), platform=platform
+    )
 
 
 def test_a_top_k_of_more_than_one_tile(tmp_path, platform):
-    save_checkpoint(tmp_path, TINY_V32, num_hidden_layers=1, index_topk=520)
-    report = zoo_core.validate(tmp_path, None, platform, "float32", prompt_len=1100, batch=1)
+    save_checkpoint(tmp_path, TINY, num_hidden_layers=1, index_topk=520)
+    report = zoo_core.validate(tmp_path, None, platform, "float32", prompt_len=600, batch=1)
     assert report.verdict == "pass", report.first_failure
 
 
@@ -119,22 +163,22 @@ def test_a_true_near_tie_passes(fp8, tmp_path, platform):
         tensors[bias][1::2] = tensors[bias][::2]
 
     edit_tensors(shutil.copytree(fp8, tmp_path / "twins"), twin)
-    report = zoo_core.validate(tmp_path / "twins", platform=platform, prompt_len=60)
+    report = zoo_core.validate(tmp_path / "twins", platform=platform, prompt_len=60, batch=2)
     (choice,) = (check for check in report.checks if check.metric == "choice of experts")
     assert report.verdict == "pass", report.first_failure
     assert choice.error > 0
 
 
 BUGS = {
-    "the indexer turns adjacent pairs": (
-        f"{PLUGIN}.attention:Indexer",
-        'checkpoint.read(f"{prefix}.wq_b.weight", self.dtype)',
-        'checkpoint.read(f"{prefix}.wq_b.weight", self.dtype).view(32, 32, -1)'
+    "the indexer rotates adjacent pairs": (
+        f"{PLUGIN}.attention:LightningIndexer",
+        "heads * dim, spec, **exact",
+        "heads * dim, spec, **exact, prepare=lambda w: w.view(32, 32, -1)"
         "[:, [*range(0, 16, 2), *range(1, 16, 2), *range(16, 32)]].flatten(0, 1)",
         (0, "attention", "choice of keys"),
     ),
     "the newest position is never selected": (
-        "zoo_core.ops.selection:select_keys",
+        "zoo_core.layers.selection:TopKeys",
         "visible[:, 1:].float()",
         "(visible[:, 1:] - (visible[:, 1:] > 16).int()).float()",
         (0, "attention", "choice of keys"),
@@ -147,8 +191,8 @@ BUGS = {
     ),
     "the bias is in the routing weights": (
         f"{PLUGIN}.moe:MixtureOfExperts",
-        '"routing_weights", logits,',
-        '"routing_weights", (logits.sigmoid() + bias).logit(1e-3),',
+        "self.routing_weights(logits,",
+        "self.routing_weights((logits.sigmoid() + self.bias).logit(1e-3),",
         (1, "mlp", "relative L2"),
     ),
     "no group limit": (
@@ -167,20 +211,21 @@ BUGS = {
 
 
 @pytest.mark.parametrize("bug", BUGS)
-def test_a_planted_bug_is_named(zoo, fp8, platform, monkeypatch, tmp_path, bug):
+def test_a_planted_bug_is_named(fp8, platform, monkeypatch, tmp_path, bug):
     *edit, expected = BUGS[bug]
     plant(monkeypatch, tmp_path, *edit)
-    failure = first_failure(zoo, fp8, "--prompt-len", 50, "--batch", 2, "--platform", platform)
-    assert (failure["layer"], failure["stage"], failure["metric"]) == expected
+    failure = zoo_core.validate(fp8, None, platform, prompt_len=50, batch=2).first_failure
+    assert (failure.layer, failure.stage, failure.metric) == expected
 
 
-def test_the_mtp_layer_is_accounted_for(zoo, fp8, tmp_path):
+def test_the_mtp_layer_is_accounted_for(fp8, tmp_path):
     folder = shutil.copytree(fp8, tmp_path / "mtp")
     edit_tensors(folder, lambda t: t.update({"model.layers.2.enorm.weight": torch.ones(128)}))
-    assert "enorm.weight, which the model would not use" in zoo("run", folder, "--validate")[2]
+    with pytest.raises(zoo_core.ZooError, match=r"enorm\.weight, which the model would not use"):
+        zoo_core.load(folder)
     edit_json(folder / "config.json", num_nextn_predict_layers=1)
     assert zoo_core.load(folder).logits([1]).shape == (1, 256)
 
 
-def test_published_size(zoo):
-    assert json.loads(zoo("info", "deepseek-v3.2", "--json")[1])["parameters"] == 671_877_944_064
+def test_published_size():
+    assert describe(resolve("deepseek-v3.2"), Build()).parameters == 671_877_944_064

@@ -24,7 +24,7 @@ _HEAVY_TILE = 64  # entries: 8,192 tokens at the published ratio
 class WindowedAttention(Module):
     """What the kinds share: low-rank queries, one row a token as key and value, grouped outputs."""
 
-    layer_type = SLIDING
+    name, layer_type = "window", SLIDING
 
     def __init__(self, c: DeepseekV4Config, spec: Spec) -> None:
         width, dim, dtype, shard = c.hidden_size, c.head_dim, spec.dtype, spec.ranks.shard
@@ -81,8 +81,6 @@ class WindowedAttention(Module):
 
 
 class SlidingAttention(WindowedAttention):
-    name = "window"
-
     def __init__(self, c: DeepseekV4Config, spec: Spec) -> None:
         super().__init__(c, spec)
         self.window_attention = window_attention(c, self.heads, spec.dtype)

@@ -13,18 +13,17 @@ from zoo_deepseek_v4.hyper import HyperConnection, HyperHead
 from zoo_deepseek_v4.moe import MixtureOfExperts
 
 _MTP = "mtp.0"
-_ATTENTIONS: dict[Attention, Any] = {
-    SLIDING: attention.SlidingAttention,
-    SPARSE: attention.CompressedSparseAttention,
-    HEAVY: attention.HeavilyCompressedAttention,
-}
 
 
 class DeepseekV4Layer(Layer):
     def __init__(self, c: DeepseekV4Config, spec: Spec, kind: Attention, hashed: bool) -> None:
         self.attn_norm = RMSNorm(c.hidden_size, c.rms_norm_eps, spec)
         self.hc_attn = HyperConnection(c, "hc_attn").stored_as("")
-        self.attn = _ATTENTIONS[kind](c, spec)
+        self.attn = {
+            SLIDING: attention.SlidingAttention,
+            SPARSE: attention.CompressedSparseAttention,
+            HEAVY: attention.HeavilyCompressedAttention,
+        }[kind](c, spec)
         self.ffn_norm = RMSNorm(c.hidden_size, c.rms_norm_eps, spec)
         self.hc_ffn = HyperConnection(c, "hc_ffn").stored_as("")
         self.ffn = MixtureOfExperts(c, spec, hashed)

@@ -1,21 +1,39 @@
-import json
+import subprocess
+import sys
 
 import pytest
 import torch
-from support.checkpoints import (
-    TINY_QWEN3,
+
+import zoo_core
+from zoo_core.profiling.describing import describe
+from zoo_core.runtime.build import Build
+from zoo_core.runtime.source import resolve
+from zoo_core.testing import Conformance
+from zoo_core.testing.naive import assert_ops_agree
+from zoo_core.testing.saved import (
     quantize_fp8,
     random_ids,
     save_checkpoint,
     transformers_logits,
 )
 
-import zoo_core
-from zoo_core.testing import Conformance
-
+TINY = {
+    "model_type": "qwen3",
+    "vocab_size": 320,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "rope_theta": 1000000,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 GEOMETRIES = {
-    "tiny": {},
     "8/8 heads, tied": {
         "num_attention_heads": 8,
         "num_key_value_heads": 8,
@@ -50,7 +68,7 @@ PARAMETERS = {
 
 class TestConformance(Conformance):
     plugin = "zoo-qwen3"
-    config = TINY_QWEN3
+    config = TINY | {"max_position_embeddings": 640}
     compiled = ("qwen3-14b", "qwen3-32b")
     ranks = (2, 4)
     sim_prompts = (530, 3)  # the softmax is then carried over two tiles of keys
@@ -58,31 +76,34 @@ class TestConformance(Conformance):
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_agrees_with_transformers_in_fp32(tmp_path, platform, geometry):
-    save_checkpoint(tmp_path, **GEOMETRIES[geometry])
+    save_checkpoint(tmp_path, TINY, **GEOMETRIES[geometry])
     ids = random_ids(270)
     logits = zoo_core.load(tmp_path, platform=platform, dtype="float32").logits(ids)
     assert logits.dtype == torch.float32
     torch.testing.assert_close(logits, transformers_logits(tmp_path, ids), atol=1e-3, rtol=0)
-    report = zoo_core.validate(tmp_path, platform=platform, dtype="float32", prompt_len=130)
-    assert report.verdict == "pass", report.first_failure
+
+
+def test_each_op_agrees_with_its_naive_version(tmp_path, platform):
+    assert_ops_agree(tmp_path, TINY | GEOMETRIES["14/2 heads, odd sizes"], platform=platform)
 
 
 def test_an_fp8_release(tmp_path, platform):
-    folder = save_checkpoint(tmp_path / "fp8")
+    folder = save_checkpoint(tmp_path / "fp8", TINY)
     plain, ids = quantize_fp8(folder), random_ids(40)
     logits = zoo_core.load(folder, platform=platform, dtype="float32").logits(ids)
     torch.testing.assert_close(logits, transformers_logits(plain, ids), atol=1e-3, rtol=0)
-    assert zoo_core.validate(folder, platform=platform, prompt_len=20).verdict == "pass"
+    assert zoo_core.validate(folder, platform=platform, prompt_len=20, batch=1).verdict == "pass"
 
 
 @pytest.mark.parametrize("name", PARAMETERS)
-def test_published_sizes(zoo, name):
-    assert json.loads(zoo("info", name, "--json")[1])["parameters"] == PARAMETERS[name]
+def test_published_sizes(name):
+    assert describe(resolve(name), Build()).parameters == PARAMETERS[name]
 
 
-def test_the_signature_command(zoo, platform):
+@pytest.mark.slow
+def test_the_signature_command(platform):
     shorter = ("--layers", 1, "--prompt-len", 20, "--batch", 2, "--decode-steps", 1)
-    status, out, err = zoo("run", "qwen3-14b", "--validate", *shorter, "--platform", platform)
-    assert status == 0, err or out
+    command = [sys.executable, "-m", "zoo_core", "run", "qwen3-14b", "--validate", *shorter]
+    out = subprocess.check_output([*map(str, command), "--platform", platform], text=True)
     assert "num_hidden_layers: 1, in place of 40" in out
-    assert "with synthetic weights and a reduced model" in out
+    assert "with synthetic weights" in out

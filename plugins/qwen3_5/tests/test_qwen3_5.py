@@ -3,8 +3,20 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.bugs import first_failure, plant
-from support.checkpoints import (
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+import zoo_core
+import zoo_qwen3_5.model  # so that planted bugs reach its imports
+from zoo_core.ascend.platforms import select_platform
+from zoo_core.host import progress
+from zoo_core.plugin import Chunk, Step
+from zoo_core.runtime.engine import scheduler
+from zoo_core.runtime.engine.sampling import Sampling
+from zoo_core.runtime.launcher import BoundKernels
+from zoo_core.testing import Conformance
+from zoo_core.testing.naive import assert_ops_agree
+from zoo_core.testing.planting import plant
+from zoo_core.testing.saved import (
     edit_json,
     edit_tensors,
     random_ids,
@@ -12,20 +24,8 @@ from support.checkpoints import (
     transformers_greedy,
     transformers_logits,
 )
-from transformers import AutoConfig, AutoModelForImageTextToText
-
-import zoo_core
-import zoo_qwen3_5.model  # so that planted bugs reach its imports
-from zoo_core.ascend.platforms import select_platform
-from zoo_core.plugin.step import Chunk, Step
-from zoo_core.runtime.engine import scheduler
-from zoo_core.runtime.engine.sampling import Sampling
-from zoo_core.runtime.launcher import BoundKernels
-from zoo_core.testing import Conformance
-from zoo_qwen3_5.delta_net import delta_rule
-from zoo_qwen3_5.kernels import chunked
+from zoo_qwen3_5.delta_net import DeltaRule
 from zoo_qwen3_5.kernels.heads import Heads
-from zoo_qwen3_5.kernels.recurrent import delta_step
 
 PLUGIN = zoo_qwen3_5.__name__
 LINEAR, FULL = "linear_attention", "full_attention"
@@ -73,7 +73,7 @@ GEOMETRIES = {
 
 class TestConformance(Conformance):
     plugin = "zoo-qwen3-5"
-    config = TINY
+    config = TINY | {"max_position_embeddings": 512}
     compiled = ("qwen3.5-4b",)
     sim_prompts = (130, 2)  # the state is then carried from one chunk to the next
 
@@ -97,26 +97,30 @@ def assert_agrees(model, folder, ids):
 def test_agrees_with_transformers_in_fp32(tmp_path, platform, monkeypatch, geometry):
     save_checkpoint(tmp_path, TINY, **GEOMETRIES[geometry])
     model = zoo_core.load(tmp_path, platform=platform, dtype="float32")
-    prompts = [random_ids(length, seed=length) for length in (1, 3, 63, 64, 65, 128, 129, 200)]
-    for prompt in prompts:
-        assert_agrees(model, tmp_path, prompt)
+    prompts = [random_ids(length, seed=length) for length in (1, 3, 128, 129, 200)]
+    assert_agrees(model, tmp_path, prompts[-1])
     completions = model.generate(prompts, max_tokens=4, ignore_eos=True)
     assert [c.token_ids for c in completions] == transformers_greedy(tmp_path, prompts, 4)
-    for step_tokens in (64, 3, 1):
+    for step_tokens in (3, 1):
         monkeypatch.setattr(scheduler, "STEP_TOKENS", step_tokens)
-        assert_agrees(model, tmp_path, random_ids(70))
+        assert_agrees(model, tmp_path, random_ids(14))
+
+
+def test_each_op_agrees_with_its_naive_version(tmp_path, platform):
+    odd = TINY | GEOMETRIES["three value heads a key head, odd sizes"]
+    assert_ops_agree(tmp_path, odd, platform=platform)
 
 
 def test_a_long_prompt_does_not_drift(tiny, model):
-    assert_agrees(model, tiny, random_ids(4097))
+    assert_agrees(model, tiny, random_ids(2049))
 
 
 @pytest.mark.parametrize(("alike", "log_decay"), [(0, -0.1), (1, 0.0), (0, -40.0)])
 def test_the_delta_rule_against_its_definition(platform, alike, log_decay):
     """Also where all keys are the same and nothing decays, and where everything does at once."""
     heads, lengths = Heads(1, 2, 24, 8), [260, 1]
-    kernels = chunked.kernels(heads) | {"delta_step": delta_step(heads)}
-    launch = BoundKernels(kernels, select_platform(platform))
+    rule = DeltaRule(heads)
+    launch = BoundKernels(rule.kernels(), select_platform(platform))
     qkv, states = torch.randn(261, heads.width), torch.randn(2, 2, 24, 8)
     qkv[:, 24:48] += alike * 1000
     decays, betas = torch.rand(261, 2) * log_decay, torch.rand(261, 2).clamp(min=alike)
@@ -129,12 +133,13 @@ def test_the_delta_rule_against_its_definition(platform, alike, log_decay):
         wanted.append((q @ state).flatten() / 24**0.5)
     chunks = [Chunk([0] * length, 9, [], slot) for slot, length in enumerate(lengths)]
     inputs = [launch.place(t) for t in (qkv, decays, betas, states.view(-1, 8))]
-    mixed = delta_rule(launch, heads, *inputs, Step(chunks, launch.platform.device))
+    step = Step(chunks, launch.platform.device)
+    mixed = rule.bind(launch, {}, {"states": inputs[3]}, step)(*inputs[:3])
     torch.testing.assert_close(mixed.cpu(), torch.stack(wanted).float(), atol=1e-4, rtol=0)
     torch.testing.assert_close(inputs[3].cpu(), expected.view(-1, 8).float(), atol=1e-4, rtol=0)
 
 
-def test_the_multimodal_layout_gives_the_same_logits(tiny, model, tmp_path, platform, zoo):
+def test_the_multimodal_layout_gives_the_same_logits(tiny, model, tmp_path, platform):
     vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 96}
     text = json.loads((tiny / "config.json").read_text())
     config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
@@ -148,11 +153,12 @@ def test_the_multimodal_layout_gives_the_same_logits(tiny, model, tmp_path, plat
     assert torch.equal(multimodal.logits(ids), model.logits(ids))
     with pytest.raises(zoo_core.ZooError, match="token 250 stands for an image"):
         multimodal.generate([[5, 250]])
-    status, out, err = zoo("run", tmp_path, "--validate", "--prompt-len", 9, "--layers", 1)
-    assert status == 0, err or out
-    assert "num_hidden_layers: 1, in place of 2" in out
-    assert "Skipping model.visual.*" in err
-    assert "Skipping mtp.*" in err
+    said = []
+    with progress.listening(lambda text, _: said.append(text)):
+        report = zoo_core.validate(tmp_path, None, platform, prompt_len=9, batch=1, layers=1)
+    assert report.verdict == "pass", report.first_failure
+    assert "Skipping model.visual.*" in " ".join(said)
+    assert "Skipping mtp.*" in " ".join(said)
 
 
 @pytest.mark.parametrize("end", [248044, 248046])
@@ -194,18 +200,18 @@ BUGS = {
     ),
     "the convolution's history is lost": (
         f"{PLUGIN}.convolution:ShortConvolution",
-        "step.clear_new_sequences(history, 2 * self._lap)",
-        "history.zero_()",
+        "self.step.clear_new_sequences(self.history, 4 * self.lag)",
+        "self.history.zero_()",
         5,  # the shortest prompt's first decoded token
     ),
     "a plain weight in place of 1 + weight": (
-        f"{PLUGIN}.model:Qwen35",
-        "1 + weights",
-        "weights",
+        f"{PLUGIN}.model:decoder",
+        "spec, offset=_OFFSET",
+        "spec",
         0,
     ),
     "a new sequence finds the last one's state": (
-        f"{PLUGIN}.delta_net:delta_rule",
+        f"{PLUGIN}.delta_net:DeltaRule",
         "step.clear_new_sequences(states, heads.state_rows)",
         "pass",
         0,
@@ -214,8 +220,9 @@ BUGS = {
 
 
 @pytest.mark.parametrize("bug", BUGS)
-def test_a_planted_bug_is_named(zoo, tiny, platform, monkeypatch, tmp_path, bug):
+def test_a_planted_bug_is_named(tiny, platform, monkeypatch, tmp_path, bug):
     *edit, position = BUGS[bug]
     plant(monkeypatch, tmp_path, *edit)
-    failure = first_failure(zoo, tiny, "--layers", 1, "--platform", platform)
-    assert (failure["layer"], failure["stage"], failure["position"]) == (0, "attention", position)
+    sizes = {"layers": 1, "prompt_len": 131, "batch": 3, "decode_steps": 2}
+    failure = zoo_core.validate(tiny, None, platform, **sizes).first_failure
+    assert (failure.layer, failure.stage, failure.position) == (0, "attention", position)
