@@ -1,11 +1,14 @@
 """The rules on imports that import-linter cannot express."""
 
+import ast
 import re
+from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 CORE = sorted(ROOT.glob("zoo_core/**/*.py"))
 PLUGINS = sorted(ROOT.glob("plugins/*/zoo_*/**/*.py"))
+EXAMPLE = ROOT / "examples" / "gpt2"
 
 
 def matching(pattern, paths):
@@ -21,3 +24,26 @@ def test_the_core_names_no_family():
 def test_only_ascend_touches_pyptos_private_names():
     others = [path for path in CORE + PLUGINS if "ascend" not in path.parts]
     assert matching(r"pypto_impl|pypto\._|frontend\.parser|kernel\._", others) == []
+
+
+def test_plugins_import_only_public_names():
+    """import-linter holds the packages. This holds each name to its module's `__all__`."""
+    private = []
+    for path in [*PLUGINS, *EXAMPLE.glob("zoo_*/*.py"), *ROOT.glob("zoo_core/**/package/*.py.in")]:
+        for node in ast.walk(ast.parse(path.read_text().replace("$", ""))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("zoo_core"):
+                public = {*getattr(import_module(node.module), "__all__", ()), "layers"}
+                private += [f"{path}: {a.name}" for a in node.names if a.name not in public]
+    assert private == []
+
+
+def test_every_plugin_has_the_same_files_and_tests_that_stand_alone():
+    for package in [*ROOT.glob("plugins/*/zoo_*"), EXAMPLE / "zoo_gpt2"]:
+        files = {path.stem for path in package.glob("*.py")}
+        assert files >= {"__init__", "published", "config", "model", "reference"}, package
+    assert matching(r"(from|import) support", sorted(ROOT.glob("plugins/*/tests/*.py"))) == []
+
+
+def test_the_example_is_short():
+    files = [*EXAMPLE.rglob("*.py"), EXAMPLE / "pyproject.toml"]
+    assert 50 < sum(len(path.read_text().splitlines()) for path in files) <= 150

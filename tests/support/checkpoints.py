@@ -4,6 +4,15 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from zoo_core.testing import saved
+from zoo_core.testing.saved import (  # noqa: F401
+    edit_json,
+    edit_tensors,
+    quantize_fp8,
+    random_ids,
+    save_published,
+    transformers_greedy,
+    transformers_logits,
+)
 
 TINY_QWEN3 = {
     "model_type": "qwen3",

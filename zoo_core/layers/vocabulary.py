@@ -11,8 +11,6 @@ from zoo_core.ops.linear import linear
 from zoo_core.ops.vocabulary import embedding
 from zoo_core.plugin import DecoderConfig, Spec, matrix
 
-_EMBEDDING = "model.embed_tokens"
-
 
 class Embedding(Module):
     """The step's tokens -> their rows of the table `name`, times `scale`, in FP32.
@@ -27,7 +25,7 @@ class Embedding(Module):
         self,
         config: DecoderConfig,
         spec: Spec,
-        name: str = _EMBEDDING,
+        name: str = "model.embed_tokens",
         *,
         scale: float = 1.0,
         positions: str | None = None,
@@ -63,7 +61,7 @@ class Head(Module):
         norm: Module | None = None,
         name: str = "lm_head",
         *,
-        tied_to: str = _EMBEDDING,
+        tied_to: str = "model.embed_tokens",
         softcap: float | None = None,
     ) -> None:
         vocabulary, width = config.vocab_size, config.hidden_size

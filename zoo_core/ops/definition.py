@@ -94,6 +94,11 @@ def op(define: Callable[Sizes, Op]) -> Callable[Sizes, Kernel]:
     return kernel_for
 
 
+def forget_kernels() -> None:
+    """Have `op` make new kernels from now on, which see any edits to the code that they call."""
+    _kernels.clear()
+
+
 def _local(annotation: Any, rows: Any) -> Tile:
     shape = [size if type(size) is int else rows for size in annotation.shape]
     return pypto.tensor(shape, annotation.dtype)

@@ -66,9 +66,9 @@ def save_published(
     return folder
 
 
-def transformers_logits(folder: Path, token_ids: Sequence[int]) -> Any:
+def transformers_logits(folder: Path, token_ids: Sequence[int], **options: Any) -> Any:
     """FP32 logits by transformers' own loader, and not by zoo's reference."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
     with torch.no_grad():
         return model(torch.tensor([token_ids])).logits[0]
 

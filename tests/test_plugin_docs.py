@@ -1,0 +1,27 @@
+"""The plugin guide shows real code, and the API reference is current."""
+
+import re
+import runpy
+from importlib import import_module
+from pathlib import Path
+
+DOCS = Path(__file__).parent.parent / "docs"
+API = runpy.run_path(DOCS / "make_api.py")
+
+
+def test_the_guides_code_is_in_the_files_that_it_links_to():
+    guide = (DOCS / "plugins.md").read_text()
+    shown = re.findall(r"\]\((\S+)\)\n\n```(?:py|toml)\n(.*?)```", guide, re.DOTALL)
+    assert len(shown) == len(re.findall(r"```(?:py|toml)\n", guide)) > 5
+    for path, code in shown:
+        assert code in (DOCS / path).read_text(), f"plugins.md no longer shows {path} as it is"
+
+
+def test_the_api_reference_is_current():
+    assert API["PAGE"].read_text() == API["page"](), "run python docs/make_api.py"
+
+
+def test_every_public_name_has_a_docstring():
+    names = [(m, name) for m in API["public_modules"]() for name in import_module(m).__all__]
+    found = {f"{module}:{name}": API["find"](module, name) for module, name in names}
+    assert [n for n, (home, _, text) in found.items() if not text and "released" not in home] == []
