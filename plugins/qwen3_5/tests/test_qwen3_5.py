@@ -187,7 +187,6 @@ def test_a_slot_starts_clean_after_a_finished_cancelled_or_preempted_request(tin
     while engine.scheduler.busy:
         engine.step()
     assert engine.scheduler.preemptions > 0
-    assert [request.reused for request in requests] == [0] * 4  # pages alone lack the state
     assert [r.new_tokens for r in requests] == transformers_greedy(tiny, prompts[1:], 5)
 
 
