@@ -3,6 +3,7 @@
 import json
 import random
 from functools import cache
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -234,6 +235,23 @@ def test_no_text_of_a_users_becomes_a_control_token(family, name, marked):
     assert controls == harmless_controls
     assert controls.count(USER) == {"v3.2": 1, "v4": 2}.get(name, 0)
     assert text == harmless.replace("@", typed)
+
+
+def test_a_model_with_no_format_takes_only_forced_calls(family):
+    encoder = ChatEncoder(family("qwen3").tokenizer, ChatFormat())
+    chat = {"messages": ASK, "tools": [CLOCK]}
+    assert encoder.encode(Chat.model_validate(chat | {"tool_choice": "required"}))[1].must_call
+    with pytest.raises(ZooError, match="cannot read its tool calls"):
+        encoder.encode(Chat.model_validate(chat))
+
+
+def test_a_tokenizer_in_plain_utf8_is_not_rewritten(tmp_path, monkeypatch):
+    save_chat_tokenizer(tmp_path)
+    written, write = [], Path.write_text
+    monkeypatch.setattr(Path, "write_text", lambda p, *a: written.append(p.name) or write(p, *a))
+    assert Tokenizer(tmp_path).encode(END) == [256]
+    assert "tokenizer_config.json" in written
+    assert "tokenizer.json" not in written
 
 
 def test_reasoning_that_a_client_left_in_an_earlier_answer_reaches_the_template(family):

@@ -16,17 +16,21 @@ ASK = "Question: {{question}}\nAnswer:"
 TASKS = {
     "choice": {
         "output_type": "multiple_choice",
-        "doc_to_text": ASK, "doc_to_choice": "choices", "doc_to_target": "answer",
+        "doc_to_text": ASK,
+        "doc_to_choice": "choices",
+        "doc_to_target": "answer",
         "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
     },
     "perplexity": {
         "output_type": "loglikelihood_rolling",
-        "doc_to_text": "", "doc_to_target": ASK + " {{choices | join(', or ')}}.",
+        "doc_to_text": "",
+        "doc_to_target": ASK + " {{choices | join(', or ')}}.",
         "metric_list": [{"metric": "word_perplexity"}, {"metric": "bits_per_byte"}],
     },
     "generation": {
         "output_type": "generate_until",
-        "doc_to_text": ASK, "doc_to_target": "{{choices[answer]}}",
+        "doc_to_text": ASK,
+        "doc_to_target": "{{choices[answer]}}",
         "generation_kwargs": {"until": ["\n", "."], "max_gen_toks": 8, "do_sample": False},
         "metric_list": [{"metric": "exact_match"}],
     },
@@ -68,6 +72,5 @@ def test_lm_eval_gets_the_scores_of_its_transformers_back_end(tmp_path, monkeypa
         scores, answers = evaluate(
             "local-completions", model="smollm2-135m", tokenizer=SMOLLM2, base_url=url
         )
-    print(scores, expected_scores, answers, sep="\n")
     assert scores == pytest.approx(expected_scores, rel=1e-4)
     assert answers == pytest.approx(expected_answers, abs=1e-3)

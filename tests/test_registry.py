@@ -2,12 +2,14 @@ import json
 import sys
 from importlib.metadata import EntryPoint
 from importlib.resources import files
+from pathlib import Path
 from types import ModuleType
 
+import pluggy
 import pytest
 
 import zoo_llama
-from zoo_core import Family, NamedModel, ZooError, hookimpl
+from zoo_core import Family, NamedModel, ZooError, hookimpl, hookspecs
 from zoo_core.discovery.registry import Registry
 
 HOOKS = ["checkpoint_layout", "build_kernels", "load_weights", "reference_forward", "runner_for"]
@@ -31,6 +33,14 @@ def test_only_the_owner_is_called(plugin):
     registry = Registry([plugin("first", "a"), plugin("second", "b")])
     assert registry.named("A")[0].call("build_kernels", spec=None) == "first"
     assert registry.serving("second").call("build_kernels", spec=None) == "second"
+
+
+def test_a_new_hook_breaks_no_plugin(plugin, monkeypatch):
+    new = pluggy.HookspecMarker("zoo")(firstresult=True)(lambda spec: None)
+    monkeypatch.setattr(hookspecs, "tile_choices", new, raising=False)
+    registry = Registry([plugin("older")])
+    assert registry.broken == []
+    assert registry.plugins[0].call("tile_choices", spec=None) is None
 
 
 def test_a_broken_plugin_harms_no_other(plugin):
@@ -86,4 +96,6 @@ def test_a_known_model_type_names_the_package_to_install():
 
 def test_the_list_of_known_plugins_has_all_of_ours():
     known = json.loads((files("zoo_core.discovery") / "known_plugins.json").read_text())
-    assert known == {t: p.distribution for p in Registry().plugins for t in p.family.model_types}
+    folders = (Path(__file__).parents[1] / "plugins").iterdir()
+    ours = [Registry().only(f"zoo-{folder.name}").plugins[0] for folder in folders]
+    assert known == {t: plugin.distribution for plugin in ours for t in plugin.family.model_types}

@@ -7,7 +7,14 @@ from typing import Literal
 import pydantic
 import pytest
 import torch
-from support.chats import CLOCK, END, START, WEATHER, save_chat_tokenizer
+from support.chats import (
+    CLOCK,
+    END,
+    START,
+    WEATHER,
+    save_chat_tokenizer,
+    save_sentencepiece_tokenizer,
+)
 from support.checkpoints import edit_json, save_checkpoint, transformers_logits
 from support.serving import in_a_thread, load_tiny
 
@@ -105,6 +112,15 @@ def test_echo_streamed_and_without_logprobs_and_of_the_whole_context(server):
     )
 
 
+def test_with_sentencepiece_the_first_space_is_kept(folder, platform):
+    saved = save_sentencepiece_tokenizer(folder)
+    bias = {saved.convert_tokens_to_ids("\u2581a"): 100}
+    with in_a_thread(load_tiny(folder, platform)._engine) as server:
+        answer = complete(server, prompt="ab", max_tokens=2, logit_bias=bias, echo=True, logprobs=0)
+    (choice,) = answer["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("ab a a", [0, 1, 2, 4])
+
+
 def test_a_completions_top_logprobs_include_the_sampled_token(server):
     found = complete(server, prompt="a", logprobs=1, temperature=2, seed=0)["choices"][0][
         "logprobs"
@@ -181,7 +197,7 @@ def test_each_streamed_choice_has_its_role_and_usage_can_be_continuous(server):
     assert [chunk.usage.completion_tokens for chunk in (*chunks, last)] == [1, 2, 3, 4, 4]
 
 
-def test_the_checkpoints_defaults_yield_to_a_requests_own(folder):
+def test_the_checkpoints_defaults_yield_to_a_requests_own(folder, platform):
     path = folder / "generation_config.json"
     edit_json(path, temperature=0.6, top_k=20, top_p=None, max_new_tokens=99, do_sample=True)
     defaults = checkpoint_defaults(folder)
@@ -191,7 +207,13 @@ def test_the_checkpoints_defaults_yield_to_a_requests_own(folder):
     (own,) = ChatBody.parse(body).samplings(defaults, 1024)
     assert (own.temperature, own.top_k, own.max_tokens) == (0, 0, 5)
     edit_json(path, do_sample=False)
-    assert checkpoint_defaults(folder)["temperature"] == 0
+    tiny = load_tiny(folder, platform)
+    (greedy,) = tiny.generate([[5]], 6)
+    with in_a_thread(tiny._engine, defaults=checkpoint_defaults(folder)) as server:
+        assert (
+            complete(server, prompt=[5], max_tokens=6)["choices"][0]["token_ids"]
+            == greedy.token_ids
+        )
     edit_json(path, top_p=7)
     with pytest.raises(zoo_core.ZooError, match=r"generation_config\.json: top_p must be"):
         checkpoint_defaults(folder)
@@ -219,6 +241,15 @@ def test_reasoning_comes_apart_from_the_answer(server, model, says):
     thoughts = []
     (completion,) = model.generate([ASK], 99, on_reasoning=lambda _, text: thoughts.append(text))
     assert (completion.reasoning_content, completion.text, thoughts) == ("Why?", "So.", [*"Why?"])
+
+
+def test_zoo_run_shows_the_reasoning_on_stderr(zoo, model, says, monkeypatch):
+    monkeypatch.setattr("zoo_core.api.load", lambda *_, **__: model)
+    says("<think>\nWhy?\n</think>\n\nSo.")
+    assert zoo("run", "tiny", "--prompt", "Hi") == (0, "So.\n", "Why?\n\n")
+    says("<think>")
+    assert zoo("run", "tiny", "--prompt", "Hi", "--no-thinking") == (0, "<think>\n", "")
+    assert "which --raw skips" in zoo("run", "tiny", "--prompt", "Hi", "--thinking", "--raw")[2]
 
 
 def test_tool_calls_go_to_the_client_and_come_back_with_their_results(server, model, says, prompts):

@@ -1,5 +1,7 @@
 """`zoo run`: validate, generate or compile."""
 
+import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,7 +15,7 @@ from zoo_core.errors import ZooError
 
 _VALIDATE, _GENERATE, _COMPILE = "Validate", "Generate", "Compile"
 _RUNNING = ("platform", "device", "seed")
-_GENERATING = (*_RUNNING, "max_tokens", "temperature", "top_p", "top_k", "raw")
+_GENERATING = (*_RUNNING, "max_tokens", "temperature", "top_p", "top_k", "raw", "thinking")
 # What each mode takes, beyond the model, its weights and its dtype.
 _MODE_OPTIONS = {
     "validate": (
@@ -30,7 +32,7 @@ _MODE_OPTIONS = {
     ),
     "prompt": _GENERATING,
     "prompt_file": _GENERATING,
-    "compile_only": ("platform", "dump_passes"),
+    "compile_only": ("platform", "dump_passes", "dump_code"),
 }
 
 
@@ -71,16 +73,23 @@ def run(
     prompt_file: Annotated[
         Path | None, _option(_GENERATE, "Answer this file's text.", metavar="FILE")
     ] = None,
-    max_tokens: Annotated[int, _option(_GENERATE, "The most new tokens.", min=1)] = 128,
-    temperature: Annotated[float, _option(_GENERATE, "0 is greedy.", min=0)] = 0.0,
+    max_tokens: Annotated[int, _option(_GENERATE, "The most new tokens.")] = 128,
+    temperature: Annotated[float, _option(_GENERATE, "0 is greedy.")] = 0.0,
     top_p: Annotated[float, _option(_GENERATE, "Sample within this much probability.")] = 1.0,
-    top_k: Annotated[int, _option(_GENERATE, "Sample among this many; 0 is all.", min=0)] = 0,
+    top_k: Annotated[int, _option(_GENERATE, "Sample among this many; 0 is all.")] = 0,
     raw: Annotated[bool, _option(_GENERATE, "Use no chat template.", "--raw")] = False,
+    thinking: Annotated[
+        bool | None,
+        _option(_GENERATE, "Switch the model's reasoning on or off.", "--thinking/--no-thinking"),
+    ] = None,
     compile_only: Annotated[
         bool, _option(_COMPILE, "Lower every kernel. Needs no weights.", "--compile-only")
     ] = False,
     dump_passes: Annotated[
         Path | None, _option(_COMPILE, "Keep each pass's graphs here.", metavar="DIR")
+    ] = None,
+    dump_code: Annotated[
+        Path | None, _option(_COMPILE, "Keep each task's device C++ here.", metavar="DIR")
     ] = None,
     weights: options.Weights = None,
     revision: options.Revision = None,
@@ -140,13 +149,22 @@ def run(
     if prompt is not None:
         from zoo_core.runtime.engine.sampling import Sampling
 
+        if raw and thinking is not None:
+            raise ZooError(
+                "--thinking and --no-thinking go to the chat template, which --raw skips"
+            )
         sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
         Sampling(max_tokens=max_tokens, seed=seed, **sampling)  # refuse before any download
         with terminal.showing_progress():
             loaded = zoo_core.load(model, weights, **where)
-        on_text = None if json else lambda _, text: terminal.stream(text)
         (completion,) = loaded.generate(
-            [prompt], max_tokens, seed=seed, chat=not raw, on_text=on_text, **sampling
+            [prompt],
+            max_tokens,
+            seed=seed,
+            chat=not raw,
+            chat_template_kwargs=None if thinking is None else {"enable_thinking": thinking},
+            **sampling,
+            **({} if json else _streaming()),
         )
         if json:
             fields = {k: v for k, v in asdict(completion).items() if k != "logprobs"}
@@ -154,19 +172,29 @@ def run(
         else:
             render.end_of_completion(completion)
         return
-    from zoo_core.ascend.platforms import select_platform
-    from zoo_core.profiling.compiling import compile_model
-    from zoo_core.runtime.build import Build
-    from zoo_core.runtime.source import resolve
+    from zoo_core.cli.compile import compile_only as compile_kernels
 
-    select_platform(platform)  # lowering is the same on all, but one that is missing is an error
-    with terminal.showing_progress():
-        source = resolve(model, weights, revision, plugin_name=plugin)
-        kernels = compile_model(source, Build(**build), dump_passes)
-    if json:
-        terminal.print_json({"model": source.name, "kernels": [asdict(k) for k in kernels]})
-    else:
-        render.compiled(kernels, dump_passes)
+    compile_kernels(model, weights, where, dump_passes=dump_passes, dump_code=dump_code, json=json)
+
+
+def _streaming() -> dict[str, Any]:
+    """The answer goes to stdout, and the reasoning before it to stderr."""
+    line_is_open = False
+
+    def on_reasoning(_: int, text: str) -> None:
+        nonlocal line_is_open
+        line_is_open = True
+        with redirect_stdout(sys.stderr):
+            terminal.stream(text)
+
+    def on_text(_: int, text: str) -> None:
+        nonlocal line_is_open
+        if line_is_open:
+            print("\n", file=sys.stderr)
+            line_is_open = False
+        terminal.stream(text)
+
+    return {"on_reasoning": on_reasoning, "on_text": on_text}
 
 
 def _check_mode(context: typer.Context) -> None:

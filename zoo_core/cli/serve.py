@@ -50,16 +50,24 @@ def serve(
             "in zoo's checkout, run pip install '.[serve]'"
         ) from error
     from zoo_core.api import start_engine
-    from zoo_core.ascend.platforms import select_platform
-    from zoo_core.runtime.build import Build
-    from zoo_core.runtime.parallel import follow_if_launched
-    from zoo_core.runtime.source import resolve
+    from zoo_core.runtime.choice import choose
 
-    build = Build(dtype, speculative, quantization, tensor_parallel_size)
-    follow_if_launched(tensor_parallel_size)
-    target, listener = select_platform(platform, device), bind(host, port)
     with terminal.showing_progress():
-        source = resolve(model, weights, revision, plugin_name=plugin, published_weights=True)
+        source, build, target = choose(
+            model,
+            weights,
+            revision=revision,
+            plugin=plugin,
+            platform=platform,
+            device=device,
+            published_weights=True,
+            runs=True,
+            dtype=dtype,
+            speculative=speculative,
+            quantization=quantization,
+            tensor_parallel_size=tensor_parallel_size,
+        )
+        listener = bind(host, port)
         engine = start_engine(source, build, target)
     with closing(engine.network), listener:
         defaults = checkpoint_defaults(engine.folder) if generation_config == "auto" else {}
