@@ -6,6 +6,8 @@ from pkgutil import resolve_name
 
 BENCHMARKS = {
     "cycles": "cycles:cycles",
+    "sweep": "cycles:sweep",
+    "silicon": "silicon:calibration",
     "emulator": "emulator:against_transformers",
     "sim": "emulator:against_sim",
     "serving": "serving:serving",

@@ -81,7 +81,9 @@ def test_the_logic_run_places_a_bug(zoo, platform, monkeypatch, tmp_path, bug):
     edit, (stage, earliest) = BUGS[bug]
     plant(monkeypatch, tmp_path, *edit)
     arguments = ("--twin", "logic", "--only", f"0:{stage}", "--platform", platform)
-    failure = failed(zoo, "qwen3-0.6b", *arguments)["first_failure"]
+    report = failed(zoo, "qwen3-0.6b", *arguments)
+    failure = report["first_failure"]
+    print(bug, report["wrong_op"], report["warnings"])
     assert (failure["layer"], failure["stage"], failure["twin"]) == (0, stage, "logic")
     assert earliest <= failure["position"] < earliest + 512
 

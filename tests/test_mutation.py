@@ -19,7 +19,7 @@ def test_faults_are_caught_and_a_blind_validation_lets_them_survive(zoo, short, 
         found = json.loads(out)
         assert (status, found["tried"]) == (0, 16)
         assert found["caught"] + len(found["survivors"]) == 16
-        return found["survivors"]
+        return [one for one in found["survivors"] if "never runs" not in one["change"]]
 
     few = outcome()
     monkeypatch.setattr(metrics, "LOGIC_LIMIT", 1e30)

@@ -51,6 +51,8 @@ def _page(report: Report) -> str:
         _table(verdict.facts(report)),
     ]
     failure = report.first_failure
+    if report.wrong_op:
+        parts += [f"<p>{escape(verdict.wrong_op(report.wrong_op))}</p>"]
     if report.replay:
         parts += [f"<p>Replay it with:</p><pre>{escape(report.replay)}</pre>"]
     judged = [check for check in report.checks if check.limit and check._row_errors]

@@ -10,7 +10,7 @@ from zoo_core.cli.render import built_for
 from zoo_core.cli.terminal import say, table
 
 if TYPE_CHECKING:
-    from zoo_core.validation.report import Check, Coverage, Report, Twin, Uncovered
+    from zoo_core.validation.report import Check, Coverage, Report, Twin, Uncovered, WrongOp
 
 CHECK_HEADINGS = ["run", "layer", "stage", "measure", "worst", "limit", "noise", ""]
 UNCOVERED_HEADINGS = ["not covered", "source", ""]
@@ -42,6 +42,8 @@ def show(report: Report) -> None:
     for warning in report.warnings:
         say(warning, "yellow")
     say(verdict(report), "bold red" if failure else "bold green")
+    if report.wrong_op:
+        say(wrong_op(report.wrong_op))
     if report.replay:
         say(f"Replay it with: {report.replay}")
 
@@ -92,6 +94,10 @@ def verdict(report: Report) -> str:
     *others, last = [name for name, applies in caveats.items() if applies] or [""]
     listed = f"{', '.join(others)} and {last}" if others else last
     return f"{text}, with {listed}" if listed else text
+
+
+def wrong_op(op: WrongOp) -> str:
+    return f"The first wrong op is {op.kernel} ({op.source}): {op.where}."
 
 
 def _failure(check: Check) -> str:

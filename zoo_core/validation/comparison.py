@@ -17,6 +17,7 @@ from zoo_core.reference import Reference, StageReference
 from zoo_core.runtime.launcher import Observer
 from zoo_core.validation import logits, metrics
 from zoo_core.validation.coverage.tracker import Tracker
+from zoo_core.validation.inspection import Inspector
 from zoo_core.validation.judge import Judge, Measure, Target
 from zoo_core.validation.noise import Noise
 from zoo_core.validation.report import Check
@@ -51,6 +52,7 @@ class Comparison(Observer):
         self._held: dict[Part, dict[str, Tensor]] = {}
         self._layer = lru_cache(maxsize=None if trial.twin else 1)(self._read_layer)
         self._launched: set[Kernel] = set()
+        self._inspector: Inspector | None = None
         self._touched: set[int] = set()
         self._first_to_launch: dict[frozenset[Kernel], Target] = {}
         self.target = Target(None, "embedding")
@@ -63,6 +65,8 @@ class Comparison(Observer):
         self._launched.add(call.kernel)
         self._touched.update(map(_address, call.tensors))
         self._tracker.launched(name, call)
+        if self._inspector:
+            self._inspector.launching(name, call)
 
     def selected(self, name: str, indices: Tensor) -> None:
         if self._choices:
@@ -88,6 +92,13 @@ class Comparison(Observer):
                 return not all(check.passed for check in self._alone(target, hasty=True))
             except KernelError:
                 return True
+
+    def inspect(self, target: Target) -> Inspector:
+        """Run a wrong stage again, as far as its first wrong step, an op at a time."""
+        progress.status("Looking for the wrong op")
+        self.checks, self._inspector = False, Inspector(self._network.platform)
+        self.fails(target)
+        return self._inspector
 
     def _fault(self, error: KernelError) -> Check:
         """A fault stops at a line. Run on without the checks, to see which token it spoils."""
@@ -188,6 +199,8 @@ class Comparison(Observer):
             if not wanted(planned.phase):
                 return
             self._rows, self._branches = planned.reference_rows, []
+            if self._inspector:
+                self._inspector.other_choice = None
             yield planned, run(step, planned.reference_rows).cpu()
 
     def _joined(self, outputs: Iterator[tuple[PlannedStep, Tensor]]) -> Tensor:

@@ -10,6 +10,25 @@ FORMAT_VERSION = 1
 TwinRun = Literal["logic", "precision"]
 
 
+@dataclass(frozen=True)
+class WrongOp:
+    """The first op of a wrong stage that differs from its naive version, or that faults."""
+
+    kernel: str
+    source: str
+    output: str | None = None
+    rows: list[int] | None = None
+    columns: list[int] | None = None
+    """The first and the last that are wrong, with the output seen as a matrix."""
+
+    @property
+    def where(self) -> str:
+        if not (self.rows and self.columns):
+            return "it faults"
+        rows, columns = (f"{first} to {last}" for first, last in (self.rows, self.columns))
+        return f"{self.output} is wrong in rows {rows}, columns {columns}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Check:
     """One measure of one stage, over all the tokens."""
@@ -124,6 +143,8 @@ class Report:
     """Where the reference's outputs were replayed from, if transformers did not run."""
     replay: str | None = None
     """After a failure, the command that runs just that stage again."""
+    wrong_op: WrongOp | None = None
+    """After a failure, the op that caused it, if one op did."""
     twins: list[Twin] = field(default_factory=list)
     coverage: Coverage | None = None
     """None on a platform other than `emu`, where ops cannot be watched."""

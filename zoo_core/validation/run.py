@@ -9,6 +9,7 @@ from typing import Any
 
 from zoo_core.ascend.platforms import Platform
 from zoo_core.plugin.config import flattened
+from zoo_core.profiling.outputs import prepare_folder
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.checkpoint.hub import Repository
 from zoo_core.runtime.source import Source
@@ -22,6 +23,8 @@ from zoo_core.validation.workload import ragged_lengths
 def run_validation(source: Source, platform: Platform, settings: Settings) -> Report:
     if settings.save_data:
         goldens.check_destination(settings.save_data)
+    if settings.dump:
+        prepare_folder(settings.dump)
     validation = Validation(source, platform, settings)
     validation.run()
     published = flattened(source.named.config if source.named else source.config)
@@ -46,6 +49,7 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
         checks=validation.checks,
         only=settings.only,
         golden_data=str(settings.golden_data) if settings.golden_data else None,
+        wrong_op=validation.wrong_op,
         twins=validation.twins,
         coverage=validation.coverage(),
         warnings=validation.warnings,

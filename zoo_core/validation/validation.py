@@ -19,8 +19,11 @@ from zoo_core.validation.comparison import Comparison
 from zoo_core.validation.coverage.goals import Goal
 from zoo_core.validation.coverage.tracker import Tracker
 from zoo_core.validation.coverage.watched import WatchedEmu
+from zoo_core.validation.dump import write_dump
+from zoo_core.validation.inspection import Inspector
+from zoo_core.validation.judge import Target
 from zoo_core.validation.noise import Noise
-from zoo_core.validation.report import Check, Coverage, Reduction, Twin, TwinRun
+from zoo_core.validation.report import Check, Coverage, Reduction, Twin, TwinRun, WrongOp
 from zoo_core.validation.survey import Shape, Survey
 from zoo_core.validation.trial import Trial
 
@@ -37,6 +40,7 @@ class Validation:
         self.checks: list[Check] = []
         self.twins: list[Twin] = []
         self.warnings: list[str] = []
+        self.wrong_op: WrongOp | None = None
         self.trained = False
         self._longest = 0
         self._twin_networks = self._plan_twins()
@@ -73,17 +77,18 @@ class Validation:
         launches = self._survey()
         if not self._settings.twin:
             self._run_model()
-        if self._settings.is_default and not self._a_stage_is_wrong:
+        if self._settings.is_default and not self._wrong_stage:
             self._enforce_rules(launches)
         for run, network in self._twin_networks.items():
-            if not self._a_stage_is_wrong:
+            if not self._wrong_stage:
                 self._run_twin(network, run)
         # A wrong stage says more than the wrong logits that follow from it.
         self.checks.sort(key=lambda check: not check.passed and check.stage.endswith("logits"))
 
     @property
-    def _a_stage_is_wrong(self) -> bool:
-        return any(not check.passed and not check.stage.endswith("logits") for check in self.checks)
+    def _wrong_stage(self) -> Check | None:
+        wrong = (c for c in self.checks if not c.passed and not c.stage.endswith("logits"))
+        return next(wrong, None)
 
     def _survey(self) -> list[survey.Launch]:
         """Every specialisation that the whole, published model can launch."""
@@ -178,8 +183,29 @@ class Validation:
 
     def _compare(self, trial: Trial, reference: Reference) -> None:
         noise = Noise(trial.run_transformers, reference, trial.network.spec.dtype)
-        self.checks += Comparison(trial, reference, noise, self._tracker).run()
+        comparison = Comparison(trial, reference, noise, self._tracker)
+        self.checks += comparison.run()
         self._longest = max(self._longest, *trial.workload.lengths)
+        if failure := self._wrong_stage:
+            self._find_the_op(
+                comparison.inspect(Target(failure.layer, failure.stage)), failure, trial
+            )
+
+    def _find_the_op(self, inspector: Inspector, failure: Check, trial: Trial) -> None:
+        choice = inspector.other_choice if failure.metric.startswith("choice") else None
+        if finding := inspector.wrong or choice:
+            self.wrong_op = finding.op
+            if self._settings.dump:
+                write_dump(self._settings.dump, finding, trial.network)
+        elif unchecked := ", ".join(sorted(inspector.without_naive)):
+            self.warnings.append(
+                f"No op was found wrong, but these have no naive version: {unchecked}."
+            )
+        else:
+            self.warnings.append(
+                "Each op agrees with its naive version, so look at the weights and tables that the "
+                "ops are given, and at the order of the ops."
+            )
 
     def coverage(self) -> Coverage | None:
         if not self._watching:
@@ -194,7 +220,7 @@ class Validation:
         return self._tracker.coverage(self._why_missed)
 
     def _why_missed(self, goal: Goal) -> str | None:
-        if not any(one.run == "logic" for one in self.twins) or self._a_stage_is_wrong:
+        if not any(one.run == "logic" for one in self.twins) or self._wrong_stage:
             return None
         if goal.kind == "value":
             return "no value does, from rows of any size and with large weights"

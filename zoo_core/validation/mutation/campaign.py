@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any
@@ -21,6 +21,8 @@ from zoo_core.runtime.network import Network
 from zoo_core.runtime.source import Source
 from zoo_core.validation import setup, twin
 from zoo_core.validation.comparison import Comparison
+from zoo_core.validation.coverage.goals import Goal
+from zoo_core.validation.coverage.probe import Probe
 from zoo_core.validation.coverage.tracker import Tracker
 from zoo_core.validation.judge import Target
 from zoo_core.validation.mutation.faults import Fault, faults_in
@@ -49,22 +51,33 @@ class Outcome:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
 
+class _Seen:
+    """Where a graph ran with no fault, and which of its paths."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.targets: dict[Target, None] = {}
+        self.taken: set[Goal] = set()
+        self.probe = Probe(graph, set(), self.taken)
+
+
 class _MutableEmu(Emu):
-    """Runs a mutant in place of the graph that it was made from, and notes where graphs run."""
+    """Runs a mutant in place of the graph that it was made from."""
 
     def __init__(self) -> None:
         self.mutant: dict[Graph, Program] = {}
-        self.ran: dict[Graph, dict[Target, None]] = defaultdict(dict)
+        self.seen: dict[Graph, _Seen] = {}
         self.target: Callable[[], Target] | None = None
 
     def run(self, call: Call, checks: bool = False) -> None:
         graph = trace(call)
-        if self.target:
-            self.ran[graph][self.target()] = None
         if graph in self.mutant:
             self.mutant[graph].run(call.tensors)
-        else:
-            super().run(call, checks)
+            return
+        super().run(call, checks)
+        if self.target:
+            seen = self.seen.get(graph) or self.seen.setdefault(graph, _Seen(graph))
+            seen.targets[self.target()] = None
+            seen.probe.follow(call.tensors)
 
 
 def run_campaign(source: Source, build: Build, count: int, seed: int) -> Outcome:
@@ -87,23 +100,30 @@ def run_campaign(source: Source, build: Build, count: int, seed: int) -> Outcome
                 "`zoo run --validate` says more"
             )
         emu.target = None
-        chosen = list(islice(_shuffled(list(emu.ran), seed), count))
+        chosen = list(islice(_shuffled(emu.seen, seed), count))
         survivors: list[Survivor] = []
         for number, (graph, fault) in enumerate(chosen, start=1):
             progress.status(f"Mutant {number} of {len(chosen)}: {len(survivors)} survived so far")
             emu.mutant = {graph: Program(fault.plant(), True)}
-            if not any(map(comparison.fails, emu.ran[graph])):
+            if not fault.runs:
+                change = f"{fault.change}, in a path that never runs"
+                survivors.append(Survivor(graph.name, fault.source, change))
+            elif not any(map(comparison.fails, emu.seen[graph].targets)):
                 survivors.append(Survivor(graph.name, fault.source, fault.change))
     return Outcome(source.name, seed, len(chosen), len(chosen) - len(survivors), survivors)
 
 
-def _shuffled(graphs: list[Graph], seed: int) -> Iterator[tuple[Graph, Fault]]:
-    """Each kind of fault on each line of each kernel gets a turn, before any gets a second."""
+def _shuffled(graphs: Mapping[Graph, _Seen], seed: int) -> Iterator[tuple[Graph, Fault]]:
+    """Each kind of fault on each line of each kernel gets a turn, before any gets a second.
+
+    PyPTO copies a line into each path through its loop. The copies that run are preferred.
+    """
     sites: dict[tuple[str, str, str], list[tuple[Graph, Fault]]] = defaultdict(list)
-    for graph in graphs:
-        for fault in faults_in(pruned(graph)):
+    for graph, seen in graphs.items():
+        for fault in faults_in(pruned(graph), seen.taken):
             sites[graph.name, fault.source, fault.kind].append((graph, fault))
-    generator, turns = random.Random(seed), list(sites.values())
+    generator = random.Random(seed)
+    turns = [[pair for pair in site if pair[1].runs] or site[:1] for site in sites.values()]
     while turns := [faults for faults in turns if faults]:
         generator.shuffle(turns)
         yield from (faults.pop(generator.randrange(len(faults))) for faults in turns)

@@ -1,11 +1,12 @@
 """The faults that can be planted in a graph. Each keeps its types and shapes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from zoo_core.ascend.graph.ir import Apply, Body, Graph, Loop, Node, Op, walk, with_nodes
+from zoo_core.ascend.graph.ir import Apply, Body, Graph, Loop, Node, Op, with_nodes
 from zoo_core.validation.coverage.expressions import value_range
+from zoo_core.validation.coverage.goals import Goal, branch_goal
 
 _ORDERED = ("SUB", "DIV", "CMP", "A_MUL_B", "POW")
 _PLUMBING = ("VIEW", "ASSEMBLE", "RESHAPE", "REGISTER_COPY", "CAST", "EXPAND")
@@ -18,18 +19,29 @@ class Fault:
     source: str
     kind: str
     change: str
+    runs: bool
     plant: Callable[[], Graph]
 
 
-def faults_in(graph: Graph) -> Iterator[Fault]:
-    for node in walk(graph.nodes):
-        if isinstance(node, Loop):
-            for kind, change, loop in _loop_faults(node):
-                yield Fault(node.location, kind, change, partial(_with_node, graph, node, loop))
-            continue
-        for op in node.ops:
-            for kind, change, wrong in _op_faults(op):
-                yield Fault(op.location, kind, change, partial(_with_op, graph, node, op, wrong))
+def faults_in(graph: Graph, taken: Collection[Goal]) -> Iterator[Fault]:
+    """`taken` holds the paths through its loops that have run."""
+
+    def within(nodes: Iterable[Node], runs: bool) -> Iterator[Fault]:
+        for node in nodes:
+            if isinstance(node, Loop):
+                for kind, change, loop in _loop_faults(node):
+                    plant = partial(_with_node, graph, node, loop)
+                    yield Fault(node.location, kind, change, runs, plant)
+                for branch in node.branches:
+                    entered = not branch.conditions or branch_goal(graph, node, branch) in taken
+                    yield from within(branch.nodes, runs and entered)
+            else:
+                for op in node.ops:
+                    for kind, change, wrong in _op_faults(op):
+                        plant = partial(_with_op, graph, node, op, wrong)
+                        yield Fault(op.location, kind, change, runs, plant)
+
+    return within(graph.nodes, True)
 
 
 def _loop_faults(loop: Loop) -> Iterator[tuple[str, str, Loop]]:
