@@ -18,7 +18,7 @@ SLOW = [
     r"in_fp32\[(pro's order|one group|equal heads|.*odd sizes-plain|tiny-plain)",
     r"right_and_wrong_drafts\[.*512",
     r"examples_run\[(usage|serving)",
-    r"an_idle_server_ends|two_runs_share_a_cache",
+    r"two_runs_share_a_cache",
 ]
 
 
@@ -53,6 +53,24 @@ def platform(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _shared_traces(monkeypatch):
+    """Each validation would trace its kernels afresh. `plant` renews those that it changes."""
+    monkeypatch.setattr("zoo_core.validation.run.forget_kernels", lambda: None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keep the user's cache folder clean, but share its calculator, which is slow to build."""
+    from zoo_core.host.cache import cache_dir
+
+    folder = tmp_path_factory.mktemp("cache")
+    (folder / "calculator").symlink_to(cache_dir("calculator"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ZOO_CACHE_DIR", str(folder))
+        yield
 
 
 @pytest.fixture

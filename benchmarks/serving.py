@@ -28,12 +28,19 @@ BATCH, VOCABULARY = 16, 151_936
 SMALL = {"vocab_size": 1024, "hidden_size": 512, "num_attention_heads": 8}
 MODELS_WITH_STATE: dict[str, dict[str, Any]] = {
     "qwen3.5-4b": {
-        "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"],
-        "intermediate_size": 1024, "linear_num_key_heads": 4, "linear_num_value_heads": 8,
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "intermediate_size": 1024,
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 8,
     },
     "deepseek-v4-flash": {
-        "num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0], "num_hash_layers": 1,
-        "n_routed_experts": 8, "moe_intermediate_size": 256, "o_groups": 2,
+        "num_hidden_layers": 3,
+        "compress_ratios": [0, 4, 128, 0],
+        "num_hash_layers": 1,
+        "n_routed_experts": 8,
+        "moe_intermediate_size": 256,
+        "o_groups": 2,
     },
 }
 SAMPLINGS: list[dict[str, Any]] = [

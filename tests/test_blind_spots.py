@@ -83,7 +83,6 @@ def test_the_logic_run_places_a_bug(zoo, platform, monkeypatch, tmp_path, bug):
     arguments = ("--twin", "logic", "--only", f"0:{stage}", "--platform", platform)
     report = failed(zoo, "qwen3-0.6b", *arguments)
     failure = report["first_failure"]
-    print(bug, report["wrong_op"], report["warnings"])
     assert (failure["layer"], failure["stage"], failure["twin"]) == (0, stage, "logic")
     assert earliest <= failure["position"] < earliest + 512
 

@@ -79,10 +79,13 @@ def test_a_shared_prefix_serves_the_mtp_layer_too(tmp_path, platform):
 
 TINY_QWEN3_5 = {
     **TINY_QWEN3,
-    "model_type": "qwen3_5_text", "head_dim": 64,
+    "model_type": "qwen3_5_text",
+    "head_dim": 64,
     "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 32, "linear_value_head_dim": 16,
-    "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
 }
 
 

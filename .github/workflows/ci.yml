@@ -17,6 +17,8 @@ jobs:
         command: [.ci/run, make test-all]
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # the tests run the released plugins, from their commit
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

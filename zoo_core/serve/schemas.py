@@ -59,7 +59,11 @@ class Body(Strict):
     neutral: ClassVar[Json] = {
         **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), True),
         **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), False),
-        "min_tokens": 0, "length_penalty": 1, "priority": 0, "suffix": "", "bad_words": [],
+        "min_tokens": 0,
+        "length_penalty": 1,
+        "priority": 0,
+        "suffix": "",
+        "bad_words": [],
     }
 
     model: str | None = None
@@ -140,7 +144,10 @@ class ChatBody(Body, Chat):
     neutral: ClassVar[Json] = Body.neutral | {
         **dict.fromkeys(("add_generation_prompt", "include_reasoning"), True),
         **dict.fromkeys(("echo", "continue_final_message", "add_special_tokens"), False),
-        "modalities": ["text"], "verbosity": "medium", "functions": [], "function_call": "none",
+        "modalities": ["text"],
+        "verbosity": "medium",
+        "functions": [],
+        "function_call": "none",
     }
 
     max_completion_tokens: int | None = Field(None, ge=1)

@@ -2,5 +2,6 @@
 
 from zoo_core.testing.checkpoints import synthetic_checkpoint
 from zoo_core.testing.conformance import Conformance
+from zoo_core.testing.naive import assert_op_agrees, assert_ops_agree
 
-__all__ = ["Conformance", "synthetic_checkpoint"]
+__all__ = ["Conformance", "assert_op_agrees", "assert_ops_agree", "synthetic_checkpoint"]

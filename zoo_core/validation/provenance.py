@@ -19,7 +19,7 @@ _IMPORT = re.compile(rb"^\s*(?:from|import) (?:[^(\n]*\([^)]*\)|.*)", re.M)
 
 def reference_files(plugin: Plugin) -> list[Path]:
     """The plugin's hooks, its modules that use a reference, and those that they import."""
-    module = inspect.getmodule(plugin._module)
+    module = inspect.getmodule(plugin.module)
     assert module
     hooks, package = Path(module.__file__ or ""), sys.modules[module.__name__.partition(".")[0]]
     modules = [

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import Any
 
 from zoo_core.ascend.platforms import Platform
+from zoo_core.ops.definition import forget_kernels
 from zoo_core.plugin.config import flattened
 from zoo_core.profiling.outputs import prepare_folder
 from zoo_core.runtime.build import Build
@@ -25,6 +26,7 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
         goldens.check_destination(settings.save_data)
     if settings.dump:
         prepare_folder(settings.dump)
+    forget_kernels()  # the verdict is on the code as it is now, even if it was patched in memory
     validation = Validation(source, platform, settings)
     validation.run()
     published = flattened(source.named.config if source.named else source.config)
