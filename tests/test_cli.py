@@ -89,8 +89,8 @@ def test_an_unreachable_hub_points_to_weights():
 
 def test_an_unexpected_error_is_not_a_failed_validation(zoo, tiny, monkeypatch):
     monkeypatch.delenv("ZOO_DEBUG", raising=False)
-    monkeypatch.setattr("zoo_core.reference.streamed_model", lambda *_: 1 / 0)
-    status, _, err = zoo("run", tiny, "--validate")
+    monkeypatch.setattr("zoo_core.reference.streaming._empty_model", lambda *_: 1 / 0)
+    status, _, err = zoo("run", tiny, "--validate", "--prompt-len", 3)
     assert status == 2
     assert "ZeroDivisionError" in err
 
@@ -130,7 +130,7 @@ def test_doctor_runs_a_kernel_and_gives_each_fix(zoo, monkeypatch):
     assert (status, found["versions"]["pypto"], found["versions"]["cann"]) == (0, "0.2.0", None)
     assert [platform["works"] for platform in found["platforms"].values()] == [True, True, False]
     assert "install CANN" in found["platforms"]["npu"]["fix"]
-    monkeypatch.setattr("zoo_core.ascend.Emu.run", lambda self, call: None)
+    monkeypatch.setattr("zoo_core.ascend.emu.Emu.run_alone", lambda *_: None)
     assert "emu: does not work: a small kernel gave wrong values" in zoo("doctor")[1]
 
 

@@ -41,7 +41,8 @@ def test_the_commands_that_are_too_slow_to_run_here_parse():
 def test_every_option_is_documented():
     text = "".join(page.read_text() for page in DOCS)
     options = {flag for command in COMMANDS.values() for p in command.params for flag in p.opts}
-    assert [flag for flag in options if flag.startswith("--") and flag not in text] == []
+    documented = set(re.findall(r"--[\w-]+", text))
+    assert {flag for flag in options if flag.startswith("--")} - documented == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -6,7 +6,9 @@ import subprocess
 import sys
 import tarfile
 import zipfile
+from pathlib import Path
 
+import torch
 from support.pages import ROOT, run_page
 
 PROJECTS = [ROOT, *sorted(ROOT.glob("plugins/*"))]
@@ -44,6 +46,14 @@ def repository(folder):
     return f"git+{folder.as_uri()}"
 
 
+def borrow_dependencies(venv):
+    """Installing torch again takes minutes, so only `make test-all` starts from nothing."""
+    (own,) = venv.glob("lib/*/site-packages")
+    for package in Path(torch.__file__).parent.parent.iterdir():
+        if "zoo" not in package.name and not (own / package.name).exists():
+            (own / package.name).symlink_to(package)
+
+
 def test_wheels_the_plugin_guide_and_a_git_url_install_and_validate(
     tmp_path, monkeypatch, request, tiny
 ):
@@ -52,7 +62,7 @@ def test_wheels_the_plugin_guide_and_a_git_url_install_and_validate(
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     quick = "not slow" in request.config.getoption("markexpr")
     if quick:
-        monkeypatch.setenv("PYTEST_ADDOPTS", "-k 'not (compiles or with_sim or ranks or w8a8)'")
+        monkeypatch.setenv("PYTEST_ADDOPTS", "-k 'hooks or light or from_pretrained'")
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     programs = tmp_path / "venv/bin"
     zoo = programs / "zoo"
@@ -63,7 +73,10 @@ def test_wheels_the_plugin_guide_and_a_git_url_install_and_validate(
     def plugins():
         return {p["name"]: p["status"] for p in json.loads(run(zoo, "plugins", "--json"))}
 
-    pip("install", "--no-compile", "torch==2.13.0")
+    if quick:
+        borrow_dependencies(tmp_path / "venv")
+    else:
+        pip("install", "--no-compile", "torch==2.13.0")
     pip("install", "--no-compile", "--find-links", built(tmp_path / "dist"), "zoo-qwen3")
     assert plugins() == {"zoo-qwen3": "ok"}
     assert "PASS" in run(zoo, "run", tiny, *SHORT, cwd=tmp_path)
