@@ -8,8 +8,18 @@ from support import op_cases
 from support.op_cases import CASES, F16, F32, I8, I32, p
 
 import zoo_core
+from zoo_core.ascend.graph.call import Call
+from zoo_core.ascend.graph.recording import trace_ahead
 
 
+@pytest.fixture(scope="module")
+def _all_cases_traced():
+    """Together they cost one fork, not one each."""
+    tensors = torch.empty(3, 8, 32, device="meta")
+    trace_ahead(Call.bind(op_cases.kernel_for(case), *tensors) for case in CASES.values())
+
+
+@pytest.mark.usefixtures("_all_cases_traced")
 @pytest.mark.parametrize("name", CASES)
 def test_every_op_agrees_with_sim(name):
     emulated = op_cases.run(CASES[name], "emu")

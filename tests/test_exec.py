@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from zoo_core.ascend.chip import CYCLES_PER_MICROSECOND
 from zoo_core.ascend.graph.forking import fork
+from zoo_core.ascend.timing.stitches import LAUNCH_CYCLES
 from zoo_core.cli import main
 
 PRELUDE = """\
@@ -81,6 +83,21 @@ def test_checks_stop_at_an_output_that_nobody_wrote(zoo_exec):
     status, _, err = zoo_exec("--checks", "script.py", script=script)
     assert status == 1
     assert "script.py:7: out[8, 0] was never written" in err
+
+
+def test_a_profile_ends_with_each_kernels_simulated_time(zoo_exec):
+    script = """
+        for _ in range(3):
+            double(torch.ones(64, 32, device="npu"), torch.empty(64, 32, device="npu"))
+        sys.exit(5)
+    """
+    status, out, _ = zoo_exec("--profile", "script.py", script=script)
+    assert status == 5
+    assert "Simulated" in out
+    name, source, launches, mean, total, bound = out.splitlines()[-1].split()
+    assert (name, Path(source).name, launches, bound) == ("double", "script.py:3", "3", "launch")
+    assert float(total) == pytest.approx(3 * float(mean), abs=0.2)
+    assert float(mean) > LAUNCH_CYCLES / CYCLES_PER_MICROSECOND
 
 
 def test_a_pytest_suite_runs(zoo_exec):

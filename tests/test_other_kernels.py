@@ -161,6 +161,30 @@ def test_an_output_that_is_only_rebound_is_an_error():
             launch(kernel, *torch.ones(count, 8, 32))
 
 
+def test_a_write_that_pypto_drops_is_an_error():
+    @jit()
+    def kernel(x: Tensor([4, 32], F32), out: Tensor([2, 2, 32], F32), other: Tensor([4, 32], F32)):
+        p.set_vec_tile_shapes(4, 32)
+        flat = p.reshape(out, [4, 32], inplace=True)
+        for row in p.loop(4):
+            flat[row:, 0:] = p.view(x, [1, 32], [row, 0]) * 2.0
+            other[row:, 0:] = p.view(x, [1, 32], [row, 0]) * 3.0
+
+    with pytest.raises(ZooError, match=f"{line_of(kernel, 'flat[row')} out was never written"):
+        launch(kernel, torch.ones(4, 32), torch.ones(2, 2, 32), torch.ones(4, 32))
+
+
+def test_a_tensor_passed_twice_may_be_updated_in_part():
+    @jit()
+    def kernel(x: Tensor([4, 32], F32), out: Tensor([4, 32], F32)):
+        p.set_vec_tile_shapes(4, 32)
+        out[1:, 0:] = x[:1] * 2.0
+
+    x = torch.ones(4, 32)
+    launch(kernel, x, x)
+    assert x[:, 0].tolist() == [1, 2, 1, 1]
+
+
 @jit()
 def flattening(x: Tensor([1, 96], F32), out: Tensor([96], F32)):
     for first in p.loop(0, 96, 32):

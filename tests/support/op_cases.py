@@ -1,6 +1,7 @@
 """One small use of every tensor op in PyPTO. Each case gets tiles a and b, both [8, 32]."""
 
 import math
+from functools import cache
 
 import torch
 
@@ -154,6 +155,7 @@ CASES = {
 }
 
 
+@cache  # a kernel is traced once
 def kernel_for(case):
     def result(a, b):
         p.set_vec_tile_shapes(8, 32)

@@ -111,11 +111,19 @@ def info(
 ) -> None:
     """Show a model's sizes, the cards that it needs, and its kernels."""
     from zoo_core.profiling.describing import describe
-    from zoo_core.runtime.build import Build
-    from zoo_core.runtime.source import resolve
+    from zoo_core.runtime.choice import choose
 
-    build = Build(dtype, speculative, quantization, tensor_parallel_size)
-    description = describe(resolve(model, weights, revision, plugin_name=plugin), build)
+    source, build, _ = choose(
+        model,
+        weights,
+        revision=revision,
+        plugin=plugin,
+        dtype=dtype,
+        speculative=speculative,
+        quantization=quantization,
+        tensor_parallel_size=tensor_parallel_size,
+    )
+    description = describe(source, build)
     if json:
         terminal.print_json(asdict(description))
     else:

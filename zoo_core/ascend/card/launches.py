@@ -25,6 +25,8 @@ class Launches:
     def __init__(self, checks: bool) -> None:
         self.checks = checks
         self.count = 0
+        self.functions: set[str] = set()
+        """The names of those that `pypto.function` made, and that have run."""
         self.before: Callable[[Call], None] = lambda call: None
         """Sees each launch of a jit kernel, with host tensors, before it runs."""
         self._recording: Recording | None = None
@@ -75,6 +77,7 @@ class Launches:
             raise ZooError("there is nothing to run: record it first, with pypto.function")
         tensors = self._recording.arguments([tensor_behind(tensor) for tensor in args])
         STREAM.synchronise("a launch from the host")
+        self.functions.add(self._recording.graph.name)
         self.run(Program(self._recording.graph, self.checks, lenient=True), tensors)
 
 

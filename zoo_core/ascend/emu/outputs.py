@@ -18,9 +18,15 @@ def run_checking_outputs(program: Program, tensors: Sequence[Tensor]) -> None:
     A lenient one only warns of a part left unwritten, if the caller had filled that part.
     """
     graph = program.graph
+    _refuse_dropped_writes(program)
     _refuse_lost_results(program)
     stores = _stores_to_outputs(graph)
-    written = {index: torch.zeros_like(tensors[index], dtype=torch.bool) for index in stores}
+    read = {tensors[index].data_ptr() for index in _read_arguments(graph)}
+    written = {
+        index: torch.zeros_like(tensors[index], dtype=torch.bool)
+        for index in stores
+        if tensors[index].data_ptr() not in read  # a tensor passed twice is updated in place
+    }
 
     def stored(index: int, region: Tensor | None) -> None:
         if index in written and region is not None:
@@ -45,6 +51,24 @@ def _is_poison(values: Tensor) -> bool:
     return bool(
         (values.isnan() if values.is_floating_point() else values == poison(values.dtype)).all()
     )
+
+
+def _refuse_dropped_writes(program: Program) -> None:
+    """PyPTO drops a write to a local that nothing reads, even if that local aliases an argument."""
+    graph = program.traced
+    arguments: dict[str, str] = {}  # by the name of their in-place reshape
+    for body in graph.bodies():
+        aliases, ports = body.aliases(), {port.value for port in body.writes}
+        used = ports | {value for op in body.ops for value in op.inputs}
+        for op in (op for op in body.ops if op.opcode == "ASSEMBLE" and op.outputs[0].name):
+            target, slot = op.outputs[0], aliases.get(op.inputs[0])
+            if op.is_move and slot in graph.argument_slots:
+                arguments[target.name] = graph.arguments[graph.argument_slots[slot]]
+            elif not op.is_move and target not in used and target.name in arguments:
+                raise KernelError(
+                    f"kernel {graph.name}, {op.location}: {arguments[target.name]} was never "
+                    "written, since PyPTO drops a write to an in-place reshape that nothing reads"
+                )
 
 
 def _refuse_lost_results(program: Program) -> None:

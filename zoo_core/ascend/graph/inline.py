@@ -37,6 +37,7 @@ class Recording:
                 tensor.name = f"{tensor.name or 'argument'}_{index}"
             names.append(tensor.name)
         self._names = tuple(names)
+        self._in_nz = [t.name for t in self._tensors if t.format == pypto.TileOpFormat.TILEOP_NZ]
         # The block may rebind a tensor, so these are noted first.
         self._dtypes = [torch_dtype(int(tensor.dtype)) for tensor in self._tensors]
         self._shapes = [
@@ -63,6 +64,8 @@ class Recording:
         kernel = f"kernel {self._name} ({self.graph.source})"
         if len(tensors) != len(self._names):
             raise ZooError(f"{kernel} takes {len(self._names)} tensors, not {len(tensors)}")
+        if self._in_nz:
+            raise ZooError(f"emu cannot read the NZ layout of {self._in_nz[0]}, in {kernel}")
         arguments = []
         for name, dtype, shape, tensor in zip(
             self._names, self._dtypes, self._shapes, tensors, strict=True
