@@ -11,9 +11,6 @@ STEPS: list[tuple[str, str | None, Phase, int, int]] = [
     ("qwen3-14b", None, "decode", 16, 3328),
     ("qwen3-14b", "w8a8", "decode", 16, 3328),
     ("qwen3-14b", None, "prefill", 1, 512),
-    ("qwen3.5-4b", None, "decode", 16, 2100),
-    ("deepseek-v3.2", None, "decode", 16, 2100),
-    ("deepseek-v4-flash", None, "decode", 16, 2100),
 ]
 
 
