@@ -7,6 +7,7 @@ import torch
 from support.checkpoints import edit_json
 from support.op_cases import F32, p
 
+from zoo_core.ascend.graph.call import Call
 from zoo_core.errors import KernelError
 from zoo_core.validation.coverage.tracker import Tracker
 from zoo_core.validation.coverage.watched import WatchedEmu
@@ -103,7 +104,7 @@ PRODUCTS = {
 
 def launch_checked(kernel, *shapes):
     tensors = [torch.ones(shape, dtype=torch.bfloat16) for shape in shapes]
-    WatchedEmu(Tracker()).launch(kernel, *tensors, torch.empty(16, 16), checks=True)
+    WatchedEmu(Tracker()).run(Call.bind(kernel, *tensors, torch.empty(16, 16)), checks=True)
 
 
 @pytest.mark.parametrize("name", PRODUCTS)

@@ -54,7 +54,10 @@ def test_a_limit_that_is_no_size_is_named(made, monkeypatch):
 FILES = {
     "__init__.py": f"""
 import zoo_core
-from zoo_qwen3 import *
+
+_model = zoo_core.ModelHooks("zoo_qwen3.model:decoder")
+checkpoint_layout, build_kernels = _model.checkpoint_layout, _model.build_kernels
+load_weights, runner_for = _model.load_weights, _model.runner_for
 
 @zoo_core.hookimpl
 def list_models():

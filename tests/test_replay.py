@@ -68,6 +68,16 @@ def test_goldens_of_format_version_1_still_replay(zoo, monkeypatch):
     assert zoo("run", stored / "checkpoint", *arguments, "--golden-data", stored / "data")[0] == 0
 
 
+def test_goldens_of_format_version_1_still_replay_for_a_listed_name(zoo, monkeypatch):
+    """Their fingerprint holds a digest of the synthetic weights."""
+    no_reference(monkeypatch)
+    sizes = ("--layers", 1, "--prompt-len", 1, "--batch", 1, "--decode-steps", 0)
+    data = Path(__file__).parent / "data/goldens-v1/smollm2-135m"
+    status, out, _ = zoo("run", "smollm2-135m", "--validate", *sizes, "--golden-data", data)
+    assert status == 0
+    assert "do not record the plugin's reference" in out
+
+
 @pytest.fixture
 def data(zoo, folder, tmp_path):
     assert zoo("run", folder, *SHORT, "--save-data", tmp_path / "data")[0] == 0

@@ -22,7 +22,9 @@ _CHUNKS = [
     (PAGE_SIZE, PAGE_SIZE + 1, 1),
     (PAGE_SIZE + 1, 1, 1),
 ]
-_BIG_CHUNKS = (1100, 1, 200, 1)  # past the sizes at which a step or an expert takes taller tiles
+# Past the sizes at which a step or an expert takes taller tiles. Its tiles of queries start off a
+# page's edge, so they straddle tiles of keys.
+_BIG_CHUNKS = (37, 1100, 1, 200, 1)
 _DECODES = (1, 1, 1, 1)
 _ENDING = (LAST_CHUNK - 11, 2, *[1] * 8)
 

@@ -29,12 +29,15 @@ def faults_in(graph: Graph, taken: Collection[Goal]) -> Iterator[Fault]:
     def within(nodes: Iterable[Node], runs: bool) -> Iterator[Fault]:
         for node in nodes:
             if isinstance(node, Loop):
-                for kind, change, loop in _loop_faults(node):
+                entered = [
+                    not branch.conditions or branch_goal(graph, node, branch) in taken
+                    for branch in node.branches
+                ]
+                for kind, change, loop in _loop_faults(node, entered):
                     plant = partial(_with_node, graph, node, loop)
                     yield Fault(node.location, kind, change, runs, plant)
-                for branch in node.branches:
-                    entered = not branch.conditions or branch_goal(graph, node, branch) in taken
-                    yield from within(branch.nodes, runs and entered)
+                for branch, own in zip(node.branches, entered, strict=True):
+                    yield from within(branch.nodes, runs and own)
             else:
                 for op in node.ops:
                     for kind, change, wrong in _op_faults(op):
@@ -44,13 +47,14 @@ def faults_in(graph: Graph, taken: Collection[Goal]) -> Iterator[Fault]:
     return within(graph.nodes, True)
 
 
-def _loop_faults(loop: Loop) -> Iterator[tuple[str, str, Loop]]:
+def _loop_faults(loop: Loop, entered: list[bool]) -> Iterator[tuple[str, str, Loop]]:
     if (loop.begin, loop.end) != (0, 1):  # PyPTO puts every kernel in such a loop
         short = replace(loop, end=Apply("-", (loop.end, loop.step)))
         yield "loop", "the loop ends an iteration early", short
-    for number, branch in enumerate(loop.branches if len(loop.branches) > 1 else (), start=1):
-        forced = replace(loop, branches=(replace(branch, conditions=()),))
-        yield "branch", f"the loop always takes path {number} of {len(loop.branches)}", forced
+    for number, branch in enumerate(loop.branches):
+        if sum(entered) > entered[number]:  # forcing the only path that runs changes nothing
+            forced = replace(loop, branches=(replace(branch, conditions=()),))
+            yield "branch", f"the loop always takes path {number + 1} of {len(entered)}", forced
 
 
 def _op_faults(op: Op) -> Iterator[tuple[str, str, Op]]:
