@@ -5,6 +5,8 @@ import runpy
 from importlib import import_module
 from pathlib import Path
 
+import pytest
+
 DOCS = Path(__file__).parent.parent / "docs"
 API = runpy.run_path(DOCS / "make_api.py")
 
@@ -21,7 +23,7 @@ def test_the_api_reference_is_current():
     assert API["PAGE"].read_text() == API["page"](), "run python docs/make_api.py"
 
 
-def test_every_public_name_has_a_docstring():
-    names = [(m, name) for m in API["public_modules"]() for name in import_module(m).__all__]
-    found = {f"{module}:{name}": API["find"](module, name) for module, name in names}
+@pytest.mark.parametrize("module", API["public_modules"]())
+def test_every_public_name_has_a_docstring(module):
+    found = {name: API["find"](module, name) for name in import_module(module).__all__}
     assert [n for n, (home, _, text) in found.items() if not text and "released" not in home] == []

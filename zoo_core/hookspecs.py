@@ -42,6 +42,7 @@ REQUIRED = frozenset(
 """Any hook that is added later is optional, so that it breaks no plugin."""
 
 hookimpl = pluggy.HookimplMarker("zoo")
+"""Marks a function of a plugin as its answer to the hook of that name."""
 _hookspec = pluggy.HookspecMarker("zoo")(firstresult=True)
 
 

@@ -7,7 +7,7 @@ from torch.nn import functional
 from zoo_core.ascend.platforms import select_platform
 from zoo_core.layers import RoutedExperts
 from zoo_core.ops import grouping, int8, selection
-from zoo_core.ops.activations import sigmoid
+from zoo_core.ops.activations import sigmoid, softplus
 from zoo_core.ops.expert_matmuls import expert_down, expert_swiglu
 from zoo_core.ops.routing import routing_weights
 from zoo_core.plugin import Spec
@@ -46,6 +46,15 @@ def test_routing_dispatch_and_combine(check):
     weights, x = check(kernel, torch.randn(19, 7), picks), torch.randn(19, 50)
     check(grouping.dispatch(50, 3, torch.float32), x, rows, torch.zeros(57, 50))
     check(grouping.combine(50, 3), x, torch.randn(57, 50), rows, weights)
+
+
+def test_softplus_keeps_its_precision_far_below_zero(check):
+    logits = torch.tensor([[-60.0, -20, -16, -12, -3, 0, 3, 100]])
+    kernel = routing_weights(
+        8, 8, softplus, normalize=False, gain=1.0, naive_score=functional.softplus
+    )
+    scores = check(kernel, logits, torch.arange(8, dtype=torch.int32)[None])
+    torch.testing.assert_close(scores, functional.softplus(logits), atol=0, rtol=1e-6)
 
 
 @pytest.mark.parametrize("quantized", [False, True])

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from zoo_core.ascend.graph.call import is_kernel
 from zoo_core.errors import ZooError
 from zoo_core.plugin import Cache, Checkpoint, Kernel, Launcher, Step, Stored, Tensors
 
@@ -79,10 +80,6 @@ class KernelNames(dict[str, Kernel]):
         """`wanted` or, if another kernel has that, `wanted_2` and so on."""
         names = (f"{wanted}_{number}" if number > 1 else wanted for number in count(1))
         return next(name for name in names if self.setdefault(name, kernel) is kernel)
-
-
-def _is_kernel(value: object) -> bool:
-    return callable(value) and type(value).__module__.startswith("pypto.")
 
 
 def _launch(launch: Launcher, name: str, /, *tensors: Tensor | None, **options: object) -> Any:
@@ -182,7 +179,7 @@ class Module:
     def kernels(self, names: KernelNames | None = None) -> dict[str, Kernel]:
         """Its kernels by name. `names` holds those of the rest of the model."""
         names = KernelNames() if names is None else names
-        found = ((wanted, value) for value, *_, wanted in self._walk() if _is_kernel(value))
+        found = ((wanted, value) for value, *_, wanted in self._walk() if is_kernel(value))
         return {names.name_of(wanted, kernel): kernel for wanted, kernel in found}
 
     def bind(
@@ -205,7 +202,7 @@ class Module:
                     attributes[name] = value.among(weights, joined(path, name))
                 elif isinstance(value, Cache):
                     attributes[name] = caches[joined(path, name)]
-                elif _is_kernel(value):
+                elif is_kernel(value):
                     own = known.name_of(_kernel_name(label, name), value)
                     attributes[name] = partial(_launch, launch, own)
             result = object.__new__(type(module))

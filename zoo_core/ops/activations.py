@@ -38,7 +38,10 @@ def silu(x: Tile) -> Tile:
 
 def softplus(x: Tile) -> Tile:
     """log(1 + exp(x)), written so that exp cannot overflow."""
-    return pypto.maximum(x, 0.0) + pypto.log(_one_plus_exp_minus(pypto.abs(x)))
+    small = pypto.exp(pypto.abs(x) * -1.0)
+    rounded = small + 1.0
+    # The last term restores what that sum rounded away, which below -17 is the whole result.
+    return pypto.maximum(x, 0.0) + pypto.log(rounded) + (small - (rounded - 1.0)) / rounded
 
 
 def gelu_tanh(x: Tile) -> Tile:

@@ -1,6 +1,5 @@
 """One step of a ragged batch: which tokens run, and where their sequences live in the cache."""
 
-import random
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +8,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+
+from zoo_core.host.tokens import random_tokens as random_tokens
 
 PAGE_SIZE = 128
 """Tokens in a page of the cache."""
@@ -20,11 +21,6 @@ Derived = TypeVar("Derived")
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
-
-
-def random_tokens(lengths: Sequence[int], vocabulary: int, seed: int) -> list[list[int]]:
-    generator = random.Random(seed)
-    return [[generator.randrange(vocabulary) for _ in range(length)] for length in lengths]
 
 
 @dataclass(frozen=True)
