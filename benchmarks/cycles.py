@@ -1,7 +1,12 @@
-"""Simulated times of whole layers, and of Qwen3-14B's decode layer over the grid."""
+"""Simulated times of Qwen3-14B's layers, and how long the profiler itself takes."""
+
+import os
+import subprocess
+import sys
 
 from zoo_core.ascend.chip import CYCLES_PER_MICROSECOND
 from zoo_core.cli.profile_tables import show_sweep
+from zoo_core.host.cache import scratch_dir
 from zoo_core.profiling.launches import Phase, dry_network
 from zoo_core.profiling.profiling import Profile, Workload, profile_steps, sweep_of
 from zoo_core.runtime.build import Build
@@ -42,3 +47,35 @@ def sweep() -> None:
     network = dry_network(resolve("qwen3-14b"), Build(), routed=True)
     workload = Workload("qwen3-14b", "decode", 1, 1, "bfloat16")
     show_sweep(profile_steps(network, sweep_of(workload, None, None, network.config.context_limit)))
+
+
+def edit_loop() -> None:
+    """An edit of Qwen3-0.6B's SwiGLU gets its verdict and its time. The first fills the cache."""
+    variant = """
+from zoo_core.ops import linear
+from dataclasses import replace
+from zoo_core.ops.tiles import tuned
+from zoo_core.ops.definition import op
+
+@op
+def swiglu(inputs, outputs, dtype):
+    original = linear.swiglu(inputs, outputs, dtype).op
+    return replace(original, jit_options=tuned(cube_batch={edit}))
+"""
+    commands = ["run qwen3-0.6b --validate --only 0:mlp", "profile qwen3-0.6b --kernel mlp_swiglu"]
+    with scratch_dir() as folder:
+        for edit in (1, 2):
+            (folder / "mine.py").write_text(variant.format(edit=edit))
+            for command in commands:
+                timed([*command.split(), "--override", f"mlp_swiglu={folder / 'mine.py'}:swiglu"])
+
+
+def profile_time() -> None:
+    timed(["profile", "qwen3-14b"])
+
+
+def timed(arguments: list[str]) -> None:
+    before, command = os.times(), [sys.executable, "-m", "zoo_core", *arguments]
+    subprocess.run(command, check=True, capture_output=True)
+    _, _, user, system, wall = (now - then for now, then in zip(os.times(), before, strict=True))
+    print(f"zoo {' '.join(arguments[:2])}: {wall:.1f} s, {user + system:.1f} s of CPU", flush=True)

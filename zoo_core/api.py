@@ -1,5 +1,6 @@
 """The Python interface: `zoo_core.load`, `validate`, `launch`, `compile` and `profile`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from zoo_core.ascend.graph.call import Call, Kernel
@@ -31,13 +32,18 @@ def load(
     quantization: str | None = None,
     tensor_parallel_size: int = 1,
     plugin: str | None = None,
+    override: str | Sequence[str] | None = None,
 ) -> Model:
-    """A listed name, a checkpoint folder or a hub id. A bare name downloads its weights."""
+    """A listed name, a checkpoint folder or a hub id. A bare name downloads its weights.
+
+    Each `override` is "OP=FILE.py:NAME", and puts a variant of a kernel in the model.
+    """
     chosen = choose(
         name_or_path,
         weights,
         revision=revision,
         plugin=plugin,
+        override=override,
         platform=platform,
         device=device,
         published_weights=True,
@@ -74,6 +80,7 @@ def validate(
     quantization: str | None = None,
     tensor_parallel_size: int = 1,
     plugin: str | None = None,
+    override: str | Sequence[str] | None = None,
     layers: int | None = None,
     batch: int | None = None,
     prompt_len: int | None = None,
@@ -83,6 +90,7 @@ def validate(
     save_data: PathOrName | None = None,
     golden_data: PathOrName | None = None,
     twin: str | None = None,
+    dump: PathOrName | None = None,
 ) -> Report:
     """Compare the kernels with transformers. A bare name uses synthetic weights.
 
@@ -93,6 +101,7 @@ def validate(
         weights,
         revision=revision,
         plugin=plugin,
+        override=override,
         platform=platform,
         device=device,
         runs=True,
@@ -102,7 +111,7 @@ def validate(
         tensor_parallel_size=tensor_parallel_size,
     )
     sizes = (layers, batch, prompt_len, decode_steps)
-    settings = Settings(build, *sizes, seed, only, _path(save_data), _path(golden_data), twin)
+    settings = Settings(build, *sizes, seed, only, _path(save_data), _path(golden_data), twin, dump=_path(dump))
     return run_validation(source, target, settings)
 
 

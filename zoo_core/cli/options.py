@@ -27,3 +27,7 @@ Ranks = Annotated[int, Option(min=1, help="Split each layer across this many dev
 Plugin = Annotated[
     str | None, Option(metavar="PACKAGE", help="Which plugin, where two claim the model.")
 ]
+Override = Annotated[
+    list[str] | None,
+    Option(metavar="OP=FILE.py:NAME", help="Use your variant of a kernel. Can be repeated."),
+]

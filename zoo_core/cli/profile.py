@@ -44,6 +44,7 @@ def profile(
     quantization: options.Quantization = None,
     tensor_parallel_size: options.Ranks = 1,
     plugin: options.Plugin = None,
+    override: options.Override = None,
     json: options.Json = False,
 ) -> None:
     """Simulate each kernel's time on a 910B. Needs no weights."""
@@ -68,6 +69,7 @@ def profile(
         weights,
         revision=revision,
         plugin=plugin,
+        override=override,
         platform=platform,
         device=device,
         dtype=dtype,
@@ -79,7 +81,7 @@ def profile(
     usual_batch, usual_context = (16, 2048) if stage == "decode" else (1, 512)
     sizes = batch or usual_batch, context or min(usual_context, limit)
     workload = Workload(
-        source.name, stage, *sizes, dtype, quantization, tensor_parallel_size, kernel
+        source.name, stage, *sizes, dtype, quantization, tensor_parallel_size, kernel, tuple(override or ())
     )
     earlier = read_earlier(against, workload) if against else None
     with terminal.showing_progress():

@@ -63,6 +63,8 @@ def _heading(work: Workload, sizes: str) -> None:
     precision = " with ".join(filter(None, [work.dtype, work.quantization]))
     ranks = f", one of {work.tensor_parallel_size} ranks" if work.tensor_parallel_size > 1 else ""
     say(f"{work.model}, {precision}{ranks}: {work.stage}{sizes}")
+    for override in work.overrides:
+        say(f"With the override {override}")
     say("Simulated cycles of a 910B, with launches. Not measured on hardware.", "yellow")
 
 

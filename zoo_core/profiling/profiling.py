@@ -62,6 +62,7 @@ class Workload:
     quantization: str | None = None
     tensor_parallel_size: int = 1
     kernel: str | None = None  # if given, only this kernel's launches count
+    overrides: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

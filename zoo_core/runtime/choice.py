@@ -1,9 +1,14 @@
 """What every command starts with: which model, built how, and on which platform."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from zoo_core.ascend.platforms import Platform, select_platform
+from zoo_core.errors import ZooError
 from zoo_core.runtime.build import Build
+from zoo_core.runtime.network import Network
+from zoo_core.runtime.override import with_overrides
 from zoo_core.runtime.parallel import follow_if_launched
 from zoo_core.runtime.source import PathOrName, Source, resolve
 
@@ -22,6 +27,7 @@ def choose(
     plugin: str | None = None,
     platform: str = "emu",
     device: int | None = None,
+    override: str | Sequence[str] | None = None,
     published_weights: bool = False,
     runs: bool = False,
     **build_options: Any,
@@ -32,10 +38,16 @@ def choose(
     and never return. `published_weights` gives a bare name its weights from the hub.
     """
     build = Build(**build_options)
+    overrides = [override] if isinstance(override, str) else list(override or ())
+    if runs and overrides and build.tensor_parallel_size > 1:
+        raise ZooError("--override reaches only this process, so it needs one rank")
     if runs:
         follow_if_launched(build.tensor_parallel_size)
     target = select_platform(platform, device)
     source = resolve(
         model, weights, revision, plugin_name=plugin, published_weights=published_weights
     )
+    if overrides:
+        kernels = Network(source.plugin, source.config, build, target).launch.kernels
+        source = replace(source, plugin=with_overrides(source.plugin, overrides, kernels))
     return Choice(source, build, target)
