@@ -19,7 +19,9 @@ def test_each_edit_gets_its_own_verdict(tiny, tmp_path):
 
 def test_the_profile_is_the_variants_and_names_it(zoo, tiny, tmp_path):
     text = f"mlp_swiglu={save_variant(tmp_path / 'mine.py')}:swiglu"
-    step = json.loads(zoo("profile", tiny, "--kernel", "mlp_swiglu", "--override", text, "--json")[1])
+    step = json.loads(
+        zoo("profile", tiny, "--kernel", "mlp_swiglu", "--override", text, "--json")[1]
+    )
     (kernel,) = step["layers"][0]["kernels"]
     assert step["overrides"] == [text]
     assert kernel["source"].startswith(str(tmp_path / "mine.py"))

@@ -111,7 +111,9 @@ def validate(
         tensor_parallel_size=tensor_parallel_size,
     )
     sizes = (layers, batch, prompt_len, decode_steps)
-    settings = Settings(build, *sizes, seed, only, _path(save_data), _path(golden_data), twin, dump=_path(dump))
+    settings = Settings(
+        build, *sizes, seed, only, _path(save_data), _path(golden_data), twin, dump=_path(dump)
+    )
     return run_validation(source, target, settings)
 
 

@@ -81,7 +81,14 @@ def profile(
     usual_batch, usual_context = (16, 2048) if stage == "decode" else (1, 512)
     sizes = batch or usual_batch, context or min(usual_context, limit)
     workload = Workload(
-        source.name, stage, *sizes, dtype, quantization, tensor_parallel_size, kernel, tuple(override or ())
+        source.name,
+        stage,
+        *sizes,
+        dtype,
+        quantization,
+        tensor_parallel_size,
+        kernel,
+        tuple(override or ()),
     )
     earlier = read_earlier(against, workload) if against else None
     with terminal.showing_progress():

@@ -16,7 +16,8 @@ from pypto.frontend.parser.entry import JitCallableWrapper
 from zoo_core.ascend.graph.dtypes import torch_dtype
 from zoo_core.errors import ZooError
 
-Kernel: TypeAlias = Any  # what @pypto.frontend.jit returns
+Kernel: TypeAlias = Any
+"""What `@pypto.frontend.jit` returns, and so what an `@op` function returns."""
 
 
 @dataclass(frozen=True)
