@@ -3,10 +3,11 @@
 import pytest
 import torch
 from support.bugs import first_failure, plant
-from support.checkpoints import save_published
+from support.checkpoints import edit_json, save_published
 from support.deepseek import TINY_V32
 from support.kernels import launcher
 
+import zoo_core
 from zoo_core.ascend.lowering import compile_fully
 from zoo_core.ascend.platforms import Emu
 from zoo_core.ops import int8
@@ -71,3 +72,12 @@ def test_a_neighbours_scale_is_named(zoo, tiny, platform, monkeypatch, tmp_path)
     arguments = ("--quantization", "w8a8", "--prompt-len", 9, "--platform", platform)
     failure = first_failure(zoo, tiny, *arguments)
     assert (failure["layer"], failure["stage"], failure["position"]) == (0, "attention", 0)
+
+
+def test_a_scale_that_is_slightly_wrong_fails_on_the_twin(folder, monkeypatch, tmp_path):
+    edit_json(folder / "config.json", max_position_embeddings=64)
+    assert zoo_core.validate(folder, quantization="w8a8", twin="w8a8").verdict == "pass"
+    edit = ("zoo_core.ops.linear:rescaled", "* token_scales", "* token_scales * 1.005")
+    plant(monkeypatch, tmp_path, *edit)
+    failure = zoo_core.validate(folder, quantization="w8a8", twin="w8a8").first_failure
+    assert (failure.layer, failure.metric) == (0, "relative L2, median")

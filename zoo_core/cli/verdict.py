@@ -67,7 +67,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
             ("input", f"{inputs.kind}; {prompts}, then {steps}"),
         ]
     for twin in report.twins:
-        dtype = "float32" if twin.run == "logic" else report.quantization or report.dtype
+        dtype = report.dtype if twin.run == "precision" else "float32"
         sizes = f"{twin.sequences} sequences of up to {twin.longest:,} tokens"
         rows.append((f"{twin.run} twin", f"thin synthetic matrices in {dtype}; {sizes}"))
     reference = f"transformers {report.versions['transformers']}, float32"

@@ -258,6 +258,8 @@ class Comparison(Observer):
             self._limit(target),
             self._choices,
             len(work.tokens),
+            # In FP32 few codes flip, so most rows are as exact as without W8A8.
+            metrics.LOGIC_LIMIT if self._trial.twin == "w8a8" else None,
         )
         caches = self._network.new_caches(target.layer, work.pages, work.slots)
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 FORMAT_VERSION = 1
 
-TwinRun = Literal["logic", "precision"]
+TwinRun = Literal["logic", "precision", "w8a8"]
 
 
 @dataclass(frozen=True)

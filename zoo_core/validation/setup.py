@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 from zoo_core.errors import ZooError
 from zoo_core.host.arguments import checked_seed, whole_number
@@ -62,8 +63,10 @@ class Settings:
         checked_seed(self.seed)
         if self.save_data and self.golden_data:
             raise ZooError("--save-data runs the reference and --golden-data replaces it: give one")
-        if self.twin not in (None, "logic", "precision"):
-            raise ZooError(f"unknown twin run {self.twin!r}: choose logic or precision")
+        if self.twin not in (None, *get_args(TwinRun)):
+            raise ZooError(f"unknown twin run {self.twin!r}: choose logic, precision or w8a8")
+        if self.twin == "w8a8" and not self.build.quantization:
+            raise ZooError("--twin w8a8 goes with --quantization w8a8")
         if self.twin and (given := self._given(besides="only")):
             raise ZooError(f"the twin chooses its own sizes and data, so --twin takes no {given}")
 
@@ -144,7 +147,8 @@ def model_trial(
 def twin_network(source: Source, model: Network, run: TwinRun) -> Network:
     """Logic is proved in FP32. A second layer shows what goes wrong only after the first."""
     logic = run == "logic"
-    build = replace(model.build, dtype="float32", quantization=None) if logic else model.build
+    build = model.build if run == "precision" else replace(model.build, dtype="float32")
+    build = replace(build, quantization=None) if logic else build
     make = partial(new_network, model.plugin, build=build, platform=model.platform)
 
     def depth(network: Network) -> int:
@@ -162,6 +166,8 @@ def twin_trial(
     survey = Survey(source, network)
     if run == "logic":
         work = edge_workload(survey.context_needed(), config.vocab_size, seed)
+    elif run == "w8a8":
+        work = edge_workload(min(3 * PAGE_SIZE, config.context_limit), config.vocab_size, seed)
     else:
         context = min(SHORTEST_REACH + PAGE_SIZE // 2, config.context_limit)
         work = long_workload(context, config.vocab_size, seed)

@@ -41,9 +41,11 @@ class StageTallies:
         limit: float,
         choices: SelectionJudge,
         rows: int,
+        median_limit: float | None = None,
     ) -> None:
         """`of` finds the same stage in a rerun of the reference."""
         self._expected, self._given, self._of, self._choices = expected, given, of, choices
+        self._median_limit = median_limit
         self._gaps = {
             name: Tally(self._choice(name), torch.zeros(rows)) for name in expected.selections
         }
@@ -59,6 +61,9 @@ class StageTallies:
             yield replace(self._output, errors=torch.empty(0), detail=metrics.ALL_ZERO)
         else:
             yield self._output
+        if self._median_limit:
+            median = Measure("relative L2, median", self._median_limit, summary=torch.median)
+            yield replace(self._output, measure=median)
 
     def past_a_fixed_limit(self, step: PlannedStep) -> bool:
         tallies = (*self._gaps.values(), self._branch, self._output)

@@ -16,7 +16,7 @@ from zoo_core.validation import stored
 from zoo_core.validation.judge import Target
 from zoo_core.validation.provenance import reference_identity
 from zoo_core.validation.report import TwinRun
-from zoo_core.validation.twin import vary_loudness
+from zoo_core.validation.twin import FEEDS
 from zoo_core.validation.workload import Workload
 
 
@@ -56,7 +56,7 @@ class Trial:
         return reference
 
     def fresh_reference(self, *, whole: bool = False) -> Reference:
-        with under(Conditions(feed=vary_loudness if self.twin == "logic" else None)):
+        with under(Conditions(feed=FEEDS.get(self.twin))):
             return self.run_transformers(whole=whole)
 
     @contextmanager
@@ -67,6 +67,15 @@ class Trial:
             yield self.fresh_reference()
             return
         spec, last = self.network.spec, self.only and self.only.layer
-        key = (self.kept_as, code, self.workload.texts, self.layers, last, spec.int8, spec.drafting)
+        key = (
+            self.kept_as,
+            code,
+            self.workload.texts,
+            self.layers,
+            last,
+            self.twin,
+            spec.int8,
+            spec.drafting,
+        )
         with kept(key, lambda folder: stored.keep(folder, self.fresh_reference())) as folder:
             yield stored.read_kept(folder)

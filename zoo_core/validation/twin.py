@@ -17,7 +17,7 @@ from torch import Tensor
 from zoo_core.errors import ZooError
 from zoo_core.plugin.config import flattened
 from zoo_core.plugin.layout import Layout, stored_elements
-from zoo_core.reference.conditions import Place
+from zoo_core.reference.conditions import Feed, Place
 from zoo_core.runtime.network import Network
 from zoo_core.runtime.source import Source
 
@@ -159,6 +159,14 @@ def vary_loudness(place: Place, stream: Tensor) -> Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(repr(place).encode()))
     loudness = _LOUDNESS[torch.arange(place.rows.start, place.rows.stop) % len(_LOUDNESS), None]
     return torch.randn(stream.shape, generator=generator) * loudness
+
+
+def silence_some(place: Place, stream: Tensor) -> Tensor:
+    """Rows of zeros, which have no largest value to quantise by."""
+    return stream * (torch.arange(place.rows.start, place.rows.stop) % 13 != 3)[:, None]
+
+
+FEEDS: dict[str | None, Feed] = {"logic": vary_loudness, "w8a8": silence_some}
 
 
 @contextmanager

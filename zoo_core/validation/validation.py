@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import cast
 
 from zoo_core.ascend.graph.recording import trace
 from zoo_core.ascend.graph.rules import enforce_rules
@@ -51,12 +52,13 @@ class Validation:
     def _plan_twins(self) -> dict[TwinRun, Network]:
         settings, build = self._settings, self._settings.build
         if settings.twin:
-            run: TwinRun = "logic" if settings.twin == "logic" else "precision"
+            run = cast(TwinRun, settings.twin)
             return {run: setup.twin_network(self._source, self.model, run)}
         if not settings.is_default or self.model.platform.name == "sim":  # it is for small shapes
             return {}
-        rounds = build.dtype != "float32" or build.quantization
-        runs: list[TwinRun] = ["logic", "precision"] if rounds else ["logic"]
+        runs: list[TwinRun] = ["logic"]
+        runs += ["w8a8"] if build.quantization else []
+        runs += ["precision"] if build.dtype != "float32" or build.quantization else []
         with self._unless_the_twin_is_refused():
             return {run: setup.twin_network(self._source, self.model, run) for run in runs}
         return {}
