@@ -7,6 +7,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -82,8 +83,8 @@ def sampling() -> None:
     logits = (
         3 * torch.randn(BATCH, VOCABULARY, generator=torch.Generator().manual_seed(0))
     ).numpy()
-    for settings in SAMPLINGS:
-        sampling = Sampling(max_tokens=1, **{"temperature": 1.0, **settings})
+    for seed, settings in product((None, 0), SAMPLINGS):
+        sampling = Sampling(max_tokens=1, seed=seed, **{"temperature": 1.0, **settings})
         samplers = [Sampler(sampling, range(PREFIX)) for _ in logits]
         times = []
         for _ in range(50):
@@ -91,7 +92,7 @@ def sampling() -> None:
             for sampler, row in zip(samplers, logits, strict=True):
                 sampler.choose(row)
             times.append(time.process_time() - started)
-        print(f"Sampling with {settings}: {min(times) * 1e3:.0f} ms a step")
+        print(f"Sampling with seed {seed} and {settings}: {min(times) * 1e3:.0f} ms a step")
 
 
 def state_prefixes() -> None:

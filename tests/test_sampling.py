@@ -1,6 +1,9 @@
 """The sampler, against transformers' processors and `torch.multinomial`."""
 
+import random
+
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,14 +33,17 @@ def plain_choice(logits, new, sampling, generator):
         scores[0, token] -= sampling.frequency_penalty * new.count(token)
     if sampling.temperature == 0:
         return int(scores.argmax())
+    return int(torch.multinomial(probabilities(scores, sampling), 1, generator=generator))
+
+
+def probabilities(scores, sampling):
     warpers = [
         TemperatureLogitsWarper(sampling.temperature),
         MinPLogitsWarper(sampling.min_p),
-        TopKLogitsWarper(sampling.top_k or SIZE),
+        TopKLogitsWarper(sampling.top_k or scores.shape[1]),
         TopPLogitsWarper(sampling.top_p),
     ]
-    probabilities = LogitsProcessorList(warpers)(ids, scores)[0].softmax(0)
-    return int(torch.multinomial(probabilities, 1, generator=generator))
+    return LogitsProcessorList(warpers)(None, scores)[0].softmax(0)
 
 
 @settings(max_examples=100)
@@ -63,6 +69,18 @@ def test_every_choice_equals_that_of_a_plain_sampler(sampling):
         expected = plain_choice(logits, new, sampling, generator)
         new.append(sampler.choose(logits.numpy()))
         assert new[-1] == expected
+
+
+@pytest.mark.parametrize("limits", [{}, {"top_p": 0.6}, {"top_k": 4, "top_p": 0.9}, {"min_p": 0.3}])
+def test_with_no_seed_the_choices_have_transformers_distribution(monkeypatch, limits):
+    monkeypatch.setattr("zoo_core.runtime.engine.sampler._random", random.Random(0))
+    logits = torch.full((1, 1100), -30.0)
+    logits[0, [0, 511, 512, 700, 1024, 1099]] = torch.tensor([0.3, 2.0, -1.0, 1.1, 0.0, 1.7])
+    sampling = Sampling(max_tokens=1, temperature=1.5, **limits)
+    expected, sampler = probabilities(logits.double(), sampling), Sampler(sampling, PROMPT)
+    draws = torch.tensor([sampler.choose(logits[0].numpy()) for _ in range(1500)])
+    assert expected[draws].min() > 0
+    assert (draws.bincount(minlength=1100) / 1500 - expected).abs().max() < 0.04
 
 
 def test_a_tie_at_the_edge_goes_to_the_lower_id():

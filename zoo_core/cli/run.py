@@ -29,6 +29,7 @@ _MODE_OPTIONS = {
         "save_data",
         "golden_data",
         "report",
+        "dump",
     ),
     "prompt": _GENERATING,
     "prompt_file": _GENERATING,
@@ -69,6 +70,9 @@ def run(
     report: Annotated[
         Path | None, _option(_VALIDATE, "Also write a page of plots.", metavar="FILE.html")
     ] = None,
+    dump: Annotated[
+        Path | None, _option(_VALIDATE, "Save the wrong op with its inputs.", metavar="DIR")
+    ] = None,
     prompt: Annotated[str | None, _option(_GENERATE, "Answer this text.")] = None,
     prompt_file: Annotated[
         Path | None, _option(_GENERATE, "Answer this file's text.", metavar="FILE")
@@ -100,6 +104,7 @@ def run(
     quantization: options.Quantization = None,
     tensor_parallel_size: options.Ranks = 1,
     plugin: options.Plugin = None,
+    override: options.Override = None,
     seed: Annotated[int | None, Option(min=0, help="For synthetic data, or sampling.")] = None,
     json: options.Json = False,
 ) -> None:
@@ -116,6 +121,7 @@ def run(
         "revision": revision,
         "device": device,
         "plugin": plugin,
+        "override": override,
         **build,
     }
     if validate:
@@ -136,6 +142,7 @@ def run(
                 twin=twin,
                 save_data=save_data,
                 golden_data=golden_data,
+                dump=dump,
                 **where,
             )
         terminal.print_json(result.to_json()) if json else verdict.show(result)

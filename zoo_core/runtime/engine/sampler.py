@@ -1,5 +1,6 @@
 """Choose a request's next token on the host, in vLLM's order, without sorting the vocabulary."""
 
+import random
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,6 +11,8 @@ from zoo_core.runtime.chat.grammar import Grammar
 from zoo_core.runtime.engine.sampling import Logprobs, Sampling
 
 _HOPELESS = -80.0  # no noise lets so low a score win, and lower ones make `exp` slow
+_BLOCK = 512
+_random = random.Random()
 
 
 class Sampler:
@@ -19,11 +22,8 @@ class Sampler:
         self, sampling: Sampling, prompt: Sequence[int], grammar: Grammar | None = None
     ) -> None:
         self._sampling, self.grammar = sampling, grammar
-        self._generator = torch.Generator()
-        if sampling.seed is None:
-            self._generator.seed()
-        else:
-            self._generator.manual_seed(sampling.seed)
+        seed = sampling.seed
+        self._generator = None if seed is None else torch.Generator().manual_seed(seed)
         self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
         penalties = sampling.presence_penalty or sampling.frequency_penalty or self._seen
@@ -58,40 +58,71 @@ class Sampler:
         return scores
 
     def _draw(self, scores: np.ndarray) -> int:
-        """Temperature, then min-p, top-k and top-p.
-
-        As in `torch.multinomial`, each id's weight is divided by exponential noise of its own, and
-        the largest wins. So rounding changes the choice only if the race itself is a near-tie.
-        """
-        sampling = self._sampling
-        bits = (
-            torch.empty(len(scores), dtype=torch.int64).random_(generator=self._generator).numpy()
-        )
+        """Temperature, then min-p, top-k and top-p."""
+        sampling, size = self._sampling, len(scores)
         ids = _top_k(scores, sampling.top_k)
-        if ids is not None:
-            scores, bits = scores[ids], bits[ids]
+        scores = scores[ids]
         weights = scores - scores.max()
         with np.errstate(over="ignore"):
             weights /= min(max(sampling.temperature, 1e-30), 1e30)  # within FP32's range
         np.exp(np.maximum(weights, _HOPELESS, out=weights), out=weights)
         if sampling.min_p:
             weights *= weights >= sampling.min_p
-        winner = _Race(weights, bits).winner_within(sampling.top_p)
-        return winner if ids is None else int(ids[winner])
+        lottery = _Race(weights, self._bits(size)[ids]) if self._generator else _Lottery(weights)
+        winner = _within_top_p(weights, lottery, sampling.top_p)
+        return winner if isinstance(ids, slice) else int(ids[winner])
+
+    def _bits(self, count: int) -> np.ndarray:
+        return torch.empty(count, dtype=torch.int64).random_(generator=self._generator).numpy()
 
 
-def _top_k(scores: np.ndarray, count: int) -> np.ndarray | None:
-    """The ids of the best scores, in order of id, or None for all. A tie goes to the lower id."""
+def _top_k(scores: np.ndarray, count: int) -> np.ndarray | slice:
+    """The ids of the best scores, in order of id. A tie goes to the lower id."""
     if not 0 < count < len(scores):
-        return None
+        return slice(None)
     least = np.partition(scores, -count)[-count]
     ids = np.flatnonzero(scores >= least)
     tied = np.flatnonzero(scores[ids] == least)
     return np.delete(ids, tied[len(tied) - (len(ids) - count) :])
 
 
+def _within_top_p(weights: np.ndarray, lottery: "_Lottery | _Race", top_p: float) -> int:
+    """While the id that is drawn lies past `top_p`, draw again among the ids that are likelier."""
+    winner = lottery.draw()
+    if top_p == 1:
+        return winner
+    limit = top_p * weights.sum()
+    while True:
+        likelier = weights > weights[winner]
+        likelier[:winner] |= weights[:winner] == weights[winner]
+        if not likelier.any() or (weights * likelier).sum() < limit:
+            return winner
+        lottery.keep(likelier)
+        winner = lottery.draw()
+
+
+class _Lottery:
+    """The cheap way to draw an id by its weight: first a block of ids, and then one in it."""
+
+    def __init__(self, weights: np.ndarray) -> None:
+        self._weights = weights
+
+    def keep(self, chosen: np.ndarray) -> None:
+        self._weights = self._weights * chosen
+
+    def draw(self) -> int:
+        starts = range(0, len(self._weights), _BLOCK)
+        (start,) = _random.choices(starts, np.add.reduceat(self._weights, starts).tolist())
+        block = self._weights[start : start + _BLOCK].tolist()
+        return start + _random.choices(range(len(block)), block)[0]
+
+
 class _Race:
-    """An id's speed is `weight / -log(1 - u)`. Its uniform `u` is its lowest 53 random bits."""
+    """The draw of `torch.multinomial`, for a request with a seed. It needs noise for every id.
+
+    An id's speed is `weight / -log(1 - u)`, where `u` is its lowest 53 random bits as a fraction.
+    The fastest wins, so a change of rounding alters the winner only if the race is a near-tie.
+    """
 
     def __init__(self, weights: np.ndarray, bits: np.ndarray) -> None:
         self._weights, self._bits = weights, np.bitwise_and(bits, 2**53 - 1, out=bits)
@@ -100,21 +131,10 @@ class _Race:
         self._bounds *= 2.0**-53
         np.divide(weights, self._bounds, out=self._bounds)
 
-    def winner_within(self, top_p: float) -> int:
-        """While the winner lies past `top_p`, race again among the ids that are likelier."""
-        weights, winner = self._weights, self._winner()
-        if top_p == 1:
-            return winner
-        limit = top_p * weights.sum()
-        while True:
-            likelier = weights > weights[winner]
-            likelier[:winner] |= weights[:winner] == weights[winner]
-            if not likelier.any() or (weights * likelier).sum() < limit:
-                return winner
-            self._bounds *= likelier
-            winner = self._winner()
+    def keep(self, chosen: np.ndarray) -> None:
+        self._bounds *= chosen
 
-    def _winner(self) -> int:
+    def draw(self) -> int:
         favourite = self._bounds.argmax()
         to_beat = min(self._speeds(np.array([favourite]))[0], self._bounds[favourite])
         rivals = np.flatnonzero(self._bounds >= np.float32(to_beat))
