@@ -59,7 +59,8 @@ def run(
         str | None, _option(_VALIDATE, "Just one stage, such as 3:mlp.", metavar="LAYER:STAGE")
     ] = None,
     twin: Annotated[
-        Literal["logic", "precision"] | None, _option(_VALIDATE, "Just this run of the thin twin.")
+        Literal["logic", "w8a8", "precision"] | None,
+        _option(_VALIDATE, "Just this run of the thin twin."),
     ] = None,
     save_data: Annotated[
         Path | None, _option(_VALIDATE, "Store the inputs and reference outputs.", metavar="DIR")
