@@ -15,6 +15,7 @@ COMMANDS = typer.main.get_command(app).commands
 PRINTED = {
     "usage.md": "Paris",
     "validation.md": "PASS for 0:mlp alone",
+    "kernels.md": "out[32, 0] was never written",
     "serving.md": '"finish_reason":"length"',
 }
 

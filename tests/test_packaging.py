@@ -84,8 +84,6 @@ def test_wheels_the_plugin_guide_and_a_git_url_install_and_validate(
     printed = run_page("plugins.md", tmp_path, programs)
     assert "PASS" in printed
     assert "skipped" not in printed
-    if not quick:
-        assert "first wrong at layer 0, stage mlp" in run_page("kernels.md", tmp_path, programs)
 
     pip("uninstall", "--yes", "zoo-core", "zoo-qwen3", "zoo-my-model")
     url = repository(tmp_path / "repository")

@@ -14,11 +14,12 @@ from support.checkpoints import (
 
 import zoo_core
 from zoo_core import reference as reference_package
-from zoo_core.plugin.runner import Runner
+from zoo_core.layers.vocabulary import Head
 from zoo_core.validation import metrics
 from zoo_core.validation.edges import edge_workload
 from zoo_core.validation.noise import LOOSEST_RELATIVE_LIMIT, Noise
 from zoo_core.validation.report import Check
+from zoo_core.validation.trial import Trial
 from zoo_core.validation.workload import prefill_then_decode, ragged_lengths
 
 SHORT = {"prompt_len": 20, "batch": 2, "decode_steps": 2}
@@ -55,15 +56,15 @@ def test_a_validation_runs_on_sim(tiny):
 
 
 def spoil_reference(monkeypatch, spoil):
-    honest = reference_package.pre_norm_reference
+    honest = Trial.run_transformers
 
-    def spoilt(*arguments):
-        reference = honest(*arguments)
+    def spoilt(trial, **options):
+        reference = honest(trial, **options)
         reference = replace(reference, layers=list(reference.layers))
         spoil(reference)
         return reference
 
-    monkeypatch.setattr(reference_package, "pre_norm_reference", spoilt)
+    monkeypatch.setattr(Trial, "run_transformers", spoilt)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -86,8 +87,8 @@ def test_nan_or_nothing_on_both_sides_fails(zoo, folder, platform, value):
 
 @pytest.mark.parametrize("factor", [0.0, torch.nan])
 def test_zero_or_nan_output_fails(tiny, platform, monkeypatch, factor):
-    honest = Runner.logits
-    monkeypatch.setattr(Runner, "logits", lambda *args, **kwargs: honest(*args, **kwargs) * factor)
+    honest = Head.forward
+    monkeypatch.setattr(Head, "forward", lambda *args, **kwargs: honest(*args, **kwargs) * factor)
     assert zoo_core.validate(tiny, platform=platform, **SHORT).first_failure.stage == "head"
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent.parent
-NEED_THEIR_OWN_VENV = ["plugins.md", "kernels.md"]  # they install a plugin
+NEED_THEIR_OWN_VENV = ["plugins.md"]  # it installs a plugin
 
 
 def blocks(page, *languages):

@@ -54,6 +54,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
     rows = [
         ("model", f"{report.model} ({report.plugin}), {built_for(report)}"),
         ("platform", _PLATFORMS.get(report.platform, report.platform)),
+        *(("override", text) for text in report.overrides),
     ]
     if inputs.prompt_lengths:
         prompts = f"prompts of {', '.join(map(str, inputs.prompt_lengths))} tokens"

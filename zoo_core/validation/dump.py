@@ -17,6 +17,7 @@ from zoo_core.errors import ZooError, first_line
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.checkpoint.files import read_json
 from zoo_core.runtime.network import Network
+from zoo_core.runtime.override import overrides_of, with_overrides
 from zoo_core.validation.inspection import Finding, wrong_part
 from zoo_core.validation.report import WrongOp
 
@@ -29,6 +30,7 @@ def write_dump(folder: Path, finding: Finding, network: Network) -> None:
     launch = {
         "format_version": FORMAT_VERSION,
         "plugin": network.plugin.distribution,
+        "overrides": overrides_of(network.plugin),
         "config": dict(network.spec.config),
         "build": asdict(network.build),
         "kernel": finding.op.kernel,
@@ -52,10 +54,12 @@ def read_dump(folder: Path) -> tuple[Kernel, dict[str, Tensor], dict[str, Any]]:
     if launch.get("format_version") != FORMAT_VERSION:
         raise ZooError(f"{folder} was written by a newer zoo: upgrade zoo")
     plugin = Registry().only(launch["plugin"]).serving(launch["config"]["model_type"])
-    network = Network(plugin, launch["config"], Build(**launch["build"]), Emu())
+    built = launch["config"], Build(**launch["build"]), Emu()
+    kernels = Network(plugin, *built).launch.kernels
+    kernels = Network(with_overrides(plugin, launch["overrides"], kernels), *built).launch.kernels
     inputs = load_file(folder / "inputs.safetensors")
     arguments = {name: inputs[name].clone() for name in launch["arguments"]}
-    return network.launch.kernels[launch["kernel"]], arguments, launch["options"]
+    return kernels[launch["kernel"]], arguments, launch["options"]
 
 
 def differences(arguments: dict[str, Tensor], expected: dict[str, Tensor]) -> list[str]:

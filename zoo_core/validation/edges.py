@@ -7,6 +7,7 @@ from zoo_core.plugin.step import PAGE_SIZE, random_tokens
 from zoo_core.validation.workload import Schedule, Workload
 
 Sizes = Sequence[int]  # of one sequence's chunks, step by step
+Phases = Mapping[str, Sequence[Sizes]]
 
 LAST_CHUNK = 300  # tokens: three tiles of queries, which start off a page's edge
 
@@ -40,7 +41,7 @@ def edge_workload(context: int, vocabulary: int, seed: int) -> Workload:
     # Its last steps have a short sequence on each side.
     beside = (*[0] * (len(longest) - len(_ENDING)), 5, *_ENDING[1:])
     texts = [n % _CROWD_TEXTS for n in range(len(short))] + [0, 1, _CROWD_TEXTS, 2]
-    phases = {"short": short, "tall": [_BIG_CHUNKS], "long": [beside, longest, beside]}
+    phases: Phases = {"short": short, "tall": [_BIG_CHUNKS], "long": [beside, longest, beside]}
     return _workload(phases, texts, context, vocabulary, seed)
 
 
@@ -48,12 +49,12 @@ def long_workload(context: int, vocabulary: int, seed: int) -> Workload:
     """Few steps, which reach a long context."""
     half = (context - len(_DECODES)) // 2
     short = [(PAGE_SIZE - 2, *_DECODES), (5, *_DECODES)]
-    phases = {"short": short, "tall": [(3 * PAGE_SIZE,)], "long": [(half, half, *_DECODES)]}
+    phases: Phases = {"short": short, "tall": [(3 * PAGE_SIZE,)], "long": [(half, half, *_DECODES)]}
     return _workload(phases, [0, 1, 2, 2], context, vocabulary, seed)
 
 
 def _workload(
-    phases: Mapping[str, Sequence[Sizes]],
+    phases: Phases,
     texts: Sequence[int],
     context: int,
     vocabulary: int,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,15 +10,8 @@ from torch import Tensor
 from zoo_core.reference import Reference
 from zoo_core.validation.noise import LOOSEST_RELATIVE_LIMIT, Noise
 from zoo_core.validation.report import Check, TwinRun
+from zoo_core.validation.watch import Watch
 from zoo_core.validation.workload import Workload
-
-
-@dataclass(frozen=True)
-class Target:
-    """A stage. The embedding, the head and the pick have no layer."""
-
-    layer: int | None
-    stage: str
 
 
 @dataclass(frozen=True)
@@ -32,27 +25,32 @@ class Measure:
 
 
 @dataclass
+class Tally:
+    """One measure's error for each of the workload's tokens, or for the first few."""
+
+    measure: Measure
+    errors: Tensor
+    detail: str | None = None
+
+
+@dataclass
 class Judge:
     workload: Workload
     noise: Noise
     twin: TwinRun | None
     failed: bool = False
-    kernels: dict[str, str] = field(default_factory=dict)
-    """Those that the stage under way has launched."""
 
-    def __call__(
-        self, target: Target, measure: Measure, errors: Tensor, detail: str | None = None
-    ) -> Check:
-        """`errors` has a row for each of the workload's tokens, or for the first few."""
+    def __call__(self, watch: Watch, tally: Tally) -> Check:
+        measure, errors = tally.measure, tally.errors
         check = Check(
-            layer=target.layer,
-            stage=target.stage,
+            layer=watch.target.layer,
+            stage=watch.target.stage,
             metric=measure.name,
             error=float(measure.summary(errors)) if len(errors) else math.inf,
             limit=measure.limit,
             rows=len(errors),
-            detail=detail,
-            kernels=dict(self.kernels),
+            detail=tally.detail,
+            kernels=dict(watch.sources),
             twin=self.twin,
         )
         if not check.passed and math.isfinite(check.error):

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from zoo_core.errors import KernelError
+
 FP32_LOGIT_LIMIT = 2e-4
 TOP_TOKEN_REGRET_LIMIT = 0.20
 MEAN_LOGPROB_LIMIT = 0.06
@@ -43,6 +45,11 @@ def largest_difference(ours: Tensor, reference: Tensor) -> Tensor:
     largest = torch.maximum(reference.amax(1), -reference.amin(1))
     errors = torch.where(distance == 0, 0.0, distance / largest)
     return _infinite_where_not_finite(errors, ours, reference)
+
+
+def require_shape(ours: Tensor, reference: Tensor) -> None:
+    if ours.shape != reference.shape:
+        raise KernelError(f"the output is {list(ours.shape)}, not {list(reference.shape)}")
 
 
 def why_not_finite(ours: Tensor, reference: Tensor) -> str | None:

@@ -143,6 +143,8 @@ class Report:
     """Where the reference's outputs were replayed from, if transformers did not run."""
     replay: str | None = None
     """After a failure, the command that runs just that stage again."""
+    overrides: list[str] = field(default_factory=list)
+    """Each `--override`, as it was typed."""
     wrong_op: WrongOp | None = None
     """After a failure, the op that caused it, if one op did."""
     twins: list[Twin] = field(default_factory=list)

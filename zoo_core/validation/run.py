@@ -13,6 +13,7 @@ from zoo_core.plugin.config import flattened
 from zoo_core.profiling.outputs import prepare_folder
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.checkpoint.hub import Repository
+from zoo_core.runtime.override import overrides_of
 from zoo_core.runtime.source import Source
 from zoo_core.validation import goldens, twin
 from zoo_core.validation.report import Check, Inputs, Reduction, Report
@@ -51,6 +52,7 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
         checks=validation.checks,
         only=settings.only,
         golden_data=str(settings.golden_data) if settings.golden_data else None,
+        overrides=overrides_of(source.plugin),
         wrong_op=validation.wrong_op,
         twins=validation.twins,
         coverage=validation.coverage(),
@@ -83,6 +85,7 @@ def _replay(
     if in_a_layer and failure.metric != "hardware rule":
         options["only"] = f"{failure.layer}:{failure.stage}"
     flags = [f"--{k.replace('_', '-')}={v}" for k, v in options.items() if v is not None]
+    flags += [f"--override={text}" for text in overrides_of(source.plugin)]
     model = f"./{source.name}" if source.name.startswith("-") else source.name
     return shlex.join(["zoo", "run", model, "--validate", *flags])
 

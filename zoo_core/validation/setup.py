@@ -22,11 +22,11 @@ from zoo_core.runtime.parallel import new_network
 from zoo_core.runtime.source import Source
 from zoo_core.validation import twin, workload
 from zoo_core.validation.edges import edge_workload, long_workload
-from zoo_core.validation.judge import Target
 from zoo_core.validation.needs import require_room
 from zoo_core.validation.report import TwinRun
 from zoo_core.validation.survey import SHORTEST_REACH, Survey
 from zoo_core.validation.trial import Trial
+from zoo_core.validation.watch import Target
 
 
 @dataclass(frozen=True)

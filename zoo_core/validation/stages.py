@@ -1,7 +1,7 @@
-"""Run one stage over every step of a workload, and measure it against the reference."""
+"""The measures of one stage of a layer, gathered step by step."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,25 +9,16 @@ from torch import Tensor
 from zoo_core.errors import KernelError
 from zoo_core.reference import Reference, StageReference
 from zoo_core.validation import metrics
-from zoo_core.validation.judge import Measure
+from zoo_core.validation.judge import Measure, Tally
 from zoo_core.validation.selections import SelectionJudge, selection_gaps
 from zoo_core.validation.workload import PlannedStep
 
 
-@dataclass
-class Tally:
-    """One measure's error for each token. A token that has not run yet has none."""
-
-    measure: Measure
-    errors: Tensor
-    detail: str | None = None
-
-    def compare(self, step: PlannedStep, ours: Tensor, expected: Tensor) -> None:
-        if ours.shape != expected.shape:
-            raise KernelError(f"the output is {list(ours.shape)}, not {list(expected.shape)}")
-        self.errors[step.rows] = errors = metrics.relative_l2(ours, expected)
-        if not errors.isfinite().all():
-            self.detail = self.detail or metrics.why_not_finite(ours, expected)
+def _compare(tally: Tally, step: PlannedStep, ours: Tensor, expected: Tensor) -> None:
+    metrics.require_shape(ours, expected)
+    tally.errors[step.rows] = errors = metrics.relative_l2(ours, expected)
+    if not errors.isfinite().all():
+        tally.detail = tally.detail or metrics.why_not_finite(ours, expected)
 
 
 class StageTallies:
@@ -45,7 +36,7 @@ class StageTallies:
     ) -> None:
         """`of` finds the same stage in a rerun of the reference."""
         self._expected, self._given, self._of, self._choices = expected, given, of, choices
-        self._median_limit = median_limit
+        self._median_limit, self._rows_run = median_limit, 0
         self._gaps = {
             name: Tally(self._choice(name), torch.zeros(rows)) for name in expected.selections
         }
@@ -54,16 +45,16 @@ class StageTallies:
         self._output = Tally(Measure("relative L2", limit, self._output_noise), torch.zeros(rows))
 
     def __iter__(self) -> Iterator[Tally]:
-        yield from self._gaps.values()
-        if self._expected.added is not None:
-            yield self._branch
+        """For the tokens that have run so far."""
+        tallies = [*self._gaps.values(), *([] if self._expected.added is None else [self._branch])]
         if torch.equal(self._expected.output, self._given):
-            yield replace(self._output, errors=torch.empty(0), detail=metrics.ALL_ZERO)
+            tallies.append(Tally(self._output.measure, torch.empty(0), metrics.ALL_ZERO))
         else:
-            yield self._output
+            tallies.append(self._output)
         if self._median_limit:
             median = Measure("relative L2, median", self._median_limit, summary=torch.median)
-            yield replace(self._output, measure=median)
+            tallies.append(replace(self._output, measure=median))
+        return (replace(tally, errors=tally.errors[: self._rows_run]) for tally in tallies)
 
     def past_a_fixed_limit(self, step: PlannedStep) -> bool:
         tallies = (*self._gaps.values(), self._branch, self._output)
@@ -71,18 +62,18 @@ class StageTallies:
 
     def add(self, step: PlannedStep, output: Tensor, branches: list[Tensor]) -> None:
         expected, rows = self._expected, step.reference_rows
+        self._rows_run = max(self._rows_run, int(step.rows.max()) + 1)
         for name, tally in self._gaps.items():
             # A choice that the runner never reports is wrong.
             tally.errors[step.rows] = self._choices.gaps.pop(name, torch.inf)
         if expected.added is not None:
             if len(branches) != 1:
                 raise KernelError("the runner must call launch.added once a step")
-            self._branch.compare(step, branches[0].cpu(), expected.added[rows])
+            _compare(self._branch, step, branches[0].cpu(), expected.added[rows])
         given = self._given[rows]
-        if output.shape != given.shape:
-            raise KernelError(f"the output is {list(output.shape)}, not {list(given.shape)}")
+        metrics.require_shape(output, given)
         # Judged on what the stage adds: the residual stream would hide an error.
-        self._output.compare(step, output - given, expected.output[rows] - given)
+        _compare(self._output, step, output - given, expected.output[rows] - given)
 
     def _choice(self, name: str) -> Measure:
         expected = self._expected.selections[name]

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from zoo_core.errors import ZooError
 from zoo_core.host import progress
 from zoo_core.host.kept import kept
@@ -13,10 +15,10 @@ from zoo_core.reference import Reference
 from zoo_core.reference.conditions import Conditions, under
 from zoo_core.runtime.network import Network
 from zoo_core.validation import stored
-from zoo_core.validation.judge import Target
 from zoo_core.validation.provenance import reference_identity
 from zoo_core.validation.report import TwinRun
 from zoo_core.validation.twin import FEEDS
+from zoo_core.validation.watch import Target
 from zoo_core.validation.workload import Workload
 
 
@@ -36,6 +38,11 @@ class Trial:
     """Layers that run every step, even if earlier ones have done so with the same kernels."""
     kept_as: object | None = None
     """What its weights are kept under, if its reference is worth keeping too."""
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether nothing is rounded to less than FP32."""
+        return self.network.spec.dtype == torch.float32 and not self.network.spec.int8
 
     def run_transformers(self, *, whole: bool = False) -> Reference:
         """With `only`, and unless it must be `whole`, it stops after that stage's layer."""

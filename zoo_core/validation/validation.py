@@ -22,11 +22,10 @@ from zoo_core.validation.coverage.tracker import Tracker
 from zoo_core.validation.coverage.watched import WatchedEmu
 from zoo_core.validation.dump import write_dump
 from zoo_core.validation.inspection import Inspector
-from zoo_core.validation.judge import Target
-from zoo_core.validation.noise import Noise
 from zoo_core.validation.report import Check, Coverage, Reduction, Twin, TwinRun, WrongOp
 from zoo_core.validation.survey import Shape, Survey
 from zoo_core.validation.trial import Trial
+from zoo_core.validation.watch import Target
 
 
 class Validation:
@@ -184,14 +183,14 @@ class Validation:
         self.twins.append(Twin(run=run, reductions=reductions, **sizes))
 
     def _compare(self, trial: Trial, reference: Reference) -> None:
-        noise = Noise(trial.run_transformers, reference, trial.network.spec.dtype)
-        comparison = Comparison(trial, reference, noise, self._tracker)
+        comparison = Comparison(trial, reference, self._tracker)
         self.checks += comparison.run()
         self._longest = max(self._longest, *trial.workload.lengths)
         if failure := self._wrong_stage:
-            self._find_the_op(
-                comparison.inspect(Target(failure.layer, failure.stage)), failure, trial
-            )
+            progress.status("Looking for the wrong op")
+            inspector = Inspector(trial.network.platform)
+            comparison.fails(Target(failure.layer, failure.stage), inspector)
+            self._find_the_op(inspector, failure, trial)
 
     def _find_the_op(self, inspector: Inspector, failure: Check, trial: Trial) -> None:
         choice = inspector.other_choice if failure.metric.startswith("choice") else None

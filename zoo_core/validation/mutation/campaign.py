@@ -24,10 +24,9 @@ from zoo_core.validation.comparison import Comparison
 from zoo_core.validation.coverage.goals import Goal
 from zoo_core.validation.coverage.probe import Probe
 from zoo_core.validation.coverage.tracker import Tracker
-from zoo_core.validation.judge import Target
 from zoo_core.validation.mutation.faults import Fault, faults_in
-from zoo_core.validation.noise import Noise
 from zoo_core.validation.survey import SERVING, Survey
+from zoo_core.validation.watch import Target
 
 FORMAT_VERSION = 1
 
@@ -91,9 +90,8 @@ def run_campaign(source: Source, build: Build, count: int, seed: int) -> Outcome
         twin.small_arithmetic(),
         trial.reference() as reference,
     ):
-        noise = Noise(trial.run_transformers, reference, network.spec.dtype)
-        comparison = Comparison(trial, reference, noise, Tracker())
-        emu.target = lambda: comparison.target
+        comparison = Comparison(trial, reference, Tracker())
+        emu.target = lambda: comparison.watch.target
         if wrong := next((check for check in comparison.run() if not check.passed), None):
             raise ZooError(
                 f"{source.name} fails its validation at stage {wrong.stage} with no fault planted: "
