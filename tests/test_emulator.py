@@ -13,13 +13,15 @@ from zoo_core.ascend.graph.recording import trace_ahead
 
 
 @pytest.fixture(scope="module")
-def _all_cases_traced():
+def _cases_traced(request):
     """Together they cost one fork, not one each."""
     tensors = torch.empty(3, 8, 32, device="meta")
-    trace_ahead(Call.bind(op_cases.kernel_for(case), *tensors) for case in CASES.values())
+    chosen = (item for item in request.session.items if "_cases_traced" in item.fixturenames)
+    cases = [CASES[item.callspec.params["name"]] for item in chosen]
+    trace_ahead(Call.bind(op_cases.kernel_for(case), *tensors) for case in cases)
 
 
-@pytest.mark.usefixtures("_all_cases_traced")
+@pytest.mark.usefixtures("_cases_traced")
 @pytest.mark.parametrize("name", CASES)
 def test_every_op_agrees_with_sim(name):
     emulated = op_cases.run(CASES[name], "emu")
@@ -53,6 +55,10 @@ def test_where_the_interpreter_contradicts_the_docs_the_docs_win():
     out = torch.zeros(3, 8, dtype=torch.int32)
     zoo_core.launch(count, out, platform="emu")
     assert out[:, 0].tolist() == [7, 5, 3]
+
+
+def test_a_scalar_too_large_for_its_type_is_infinite():
+    assert first_row(lambda a, b: p.full([8, 32], -1e300, F32), [0]) == [-torch.inf]
 
 
 def regrouped(x):

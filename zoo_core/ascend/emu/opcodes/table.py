@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from zoo_core.ascend.emu.memory import KernelFault, fit
+from zoo_core.ascend.graph.dtypes import torch_dtype
 from zoo_core.ascend.graph.ir import Op
 from zoo_core.errors import ZooError
 
@@ -40,7 +41,11 @@ def opcode(*names: str) -> Callable[[Builder], Builder]:
 
 
 def scalar_of(op: Op, name: str = "SCALAR") -> float:
+    """One that is too large for its type becomes infinite, as in C. torch would refuse it."""
     value: float = op.attrs[name]["value"]
+    dtype = torch_dtype(op.attrs[name]["data_type"])
+    if dtype.is_floating_point and abs(value) > torch.finfo(dtype).max:
+        return torch.tensor(value, dtype=torch.float64).to(dtype).item()
     return value
 
 
