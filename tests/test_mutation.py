@@ -19,7 +19,9 @@ def test_faults_are_caught_and_a_blind_validation_lets_them_survive(zoo, short, 
         found = json.loads(out)
         assert (status, found["tried"]) == (0, 16)
         assert found["caught"] + len(found["survivors"]) == 16
-        return [one for one in found["survivors"] if "never runs" not in one["change"]]
+        # A context of 64 never carries a softmax from one tile of keys to the next.
+        assert "decode_attention" in {line["kernel"] for line in found["unreached"]}
+        return found["survivors"]
 
     few = outcome()
     monkeypatch.setattr(metrics, "LOGIC_LIMIT", 1e30)

@@ -209,7 +209,7 @@ def test_the_logic_workload_reaches_its_context_and_every_edge(context):
     assert max(chunk.end for chunk in chunks) == context
     assert {1, 2, 3, 16, 17} <= {len(chunk.token_ids) for chunk in chunks}
     decoded = {chunk.start for chunk in chunks if len(chunk.token_ids) == 1}
-    assert {edge + d for edge in range(128, context - 300, 128) for d in (-1, 0)} <= decoded
+    assert {edge + d for edge in range(128, context - 428, 128) for d in (-1, 0)} <= decoded
     straddling = [c for c in chunks if c.start % 128 and c.start < 512 and c.end > 1024 + 128 - 37]
     assert straddling or context <= 1024
     texts = torch.tensor([token for text in workload.texts for token in text])

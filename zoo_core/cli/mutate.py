@@ -32,6 +32,10 @@ def mutate(
         rows = ([one.kernel, one.source, one.change] for one in outcome.survivors)
         terminal.table(["survivor", "source", "change"], rows)
         terminal.say()
+    if outcome.unreached:
+        lines = ([line.kernel, line.source] for line in outcome.unreached)
+        terminal.table(["never runs, so no fault was planted", "source"], lines)
+        terminal.say()
     share = outcome.caught / outcome.tried
     terminal.say(
         f"The validation caught {outcome.caught} of {outcome.tried} faults ({share:.1%}).", "bold"

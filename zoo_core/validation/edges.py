@@ -75,8 +75,11 @@ def _workload(
 
 
 def _page_by_page(context: int) -> list[int]:
-    """Decode the last token of each page and the first of the next: any tile ends at one."""
-    pages = max(0, context - LAST_CHUNK) // PAGE_SIZE
+    """Decode the last token of each page and the first of the next: any tile ends at one.
+
+    The last edge is crossed by a chunk instead, so that one step has rows on both sides of it.
+    """
+    pages = max(0, (context - LAST_CHUNK) // PAGE_SIZE - 1)
     sizes = [1, *[PAGE_SIZE - 2, 1, 1] * pages]
     spare = context - sum(sizes) - sum(_ENDING)
     return [*sizes, max(1, _ENDING[0] + spare), *_ENDING[1:]]

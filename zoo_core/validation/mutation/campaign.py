@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any
@@ -32,9 +32,13 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Survivor:
+class Line:
     kernel: str
     source: str
+
+
+@dataclass(frozen=True)
+class Survivor(Line):
     change: str
 
 
@@ -45,6 +49,8 @@ class Outcome:
     tried: int
     caught: int
     survivors: list[Survivor]
+    unreached: list[Line]
+    """Lines in paths that never run, where any fault would survive. None is planted there."""
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -98,30 +104,31 @@ def run_campaign(source: Source, build: Build, count: int, seed: int) -> Outcome
                 "`zoo run --validate` says more"
             )
         emu.target = None
-        chosen = list(islice(_shuffled(emu.seen, seed), count))
+        faults = [
+            (graph, fault)
+            for graph, seen in emu.seen.items()
+            for fault in faults_in(pruned(graph), seen.taken)
+        ]
+        chosen = list(islice(_shuffled([pair for pair in faults if pair[1].runs], seed), count))
         survivors: list[Survivor] = []
         for number, (graph, fault) in enumerate(chosen, start=1):
             progress.status(f"Mutant {number} of {len(chosen)}: {len(survivors)} survived so far")
             emu.mutant = {graph: Program(fault.plant(), True)}
-            if not fault.runs:
-                change = f"{fault.change}, in a path that never runs"
-                survivors.append(Survivor(graph.name, fault.source, change))
-            elif not any(map(comparison.fails, emu.seen[graph].targets)):
+            if not any(map(comparison.fails, emu.seen[graph].targets)):
                 survivors.append(Survivor(graph.name, fault.source, fault.change))
-    return Outcome(source.name, seed, len(chosen), len(chosen) - len(survivors), survivors)
+    reached = {Line(graph.name, fault.source) for graph, fault in faults if fault.runs}
+    lines = dict.fromkeys(Line(graph.name, fault.source) for graph, fault in faults)
+    unreached = [line for line in lines if line not in reached]
+    caught = len(chosen) - len(survivors)
+    return Outcome(source.name, seed, len(chosen), caught, survivors, unreached)
 
 
-def _shuffled(graphs: Mapping[Graph, _Seen], seed: int) -> Iterator[tuple[Graph, Fault]]:
-    """Each kind of fault on each line of each kernel gets a turn, before any gets a second.
-
-    PyPTO copies a line into each path through its loop. The copies that run are preferred.
-    """
+def _shuffled(faults: list[tuple[Graph, Fault]], seed: int) -> Iterator[tuple[Graph, Fault]]:
+    """Each kind of fault on each line of each kernel gets a turn, before any gets a second."""
     sites: dict[tuple[str, str, str], list[tuple[Graph, Fault]]] = defaultdict(list)
-    for graph, seen in graphs.items():
-        for fault in faults_in(pruned(graph), seen.taken):
-            sites[graph.name, fault.source, fault.kind].append((graph, fault))
-    generator = random.Random(seed)
-    turns = [[pair for pair in site if pair[1].runs] or site[:1] for site in sites.values()]
-    while turns := [faults for faults in turns if faults]:
+    for graph, fault in faults:
+        sites[graph.name, fault.source, fault.kind].append((graph, fault))
+    generator, turns = random.Random(seed), list(sites.values())
+    while turns := [site for site in turns if site]:
         generator.shuffle(turns)
-        yield from (faults.pop(generator.randrange(len(faults))) for faults in turns)
+        yield from (site.pop(generator.randrange(len(site))) for site in turns)

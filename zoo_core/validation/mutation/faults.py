@@ -10,6 +10,7 @@ from zoo_core.validation.coverage.goals import Goal, branch_goal
 
 _ORDERED = ("SUB", "DIV", "CMP", "A_MUL_B", "POW")
 _PLUMBING = ("VIEW", "ASSEMBLE", "RESHAPE", "REGISTER_COPY", "CAST", "EXPAND")
+_EQUALITIES = (0, 1)  # among PyPTO's comparisons
 _CONSTANT_FACTOR = 1.25
 _STANDS_FOR_INFINITY = 1e20  # any constant as large, or as small as its inverse, does the same
 
@@ -40,7 +41,7 @@ def faults_in(graph: Graph, taken: Collection[Goal]) -> Iterator[Fault]:
                     yield from within(branch.nodes, runs and own)
             else:
                 for op in node.ops:
-                    for kind, change, wrong in _op_faults(op):
+                    for kind, change, wrong in _op_faults(op, node):
                         plant = partial(_with_op, graph, node, op, wrong)
                         yield Fault(op.location, kind, change, runs, plant)
 
@@ -57,7 +58,7 @@ def _loop_faults(loop: Loop, entered: list[bool]) -> Iterator[tuple[str, str, Lo
             yield "branch", f"the loop always takes path {number + 1} of {len(entered)}", forced
 
 
-def _op_faults(op: Op) -> Iterator[tuple[str, str, Op]]:
+def _op_faults(op: Op, body: Body) -> Iterator[tuple[str, str, Op]]:
     if not op.outputs:
         return
     result, scalar = op.outputs[0], op.attrs.get("SCALAR")
@@ -75,7 +76,7 @@ def _op_faults(op: Op) -> Iterator[tuple[str, str, Op]]:
     if alike and len(op.outputs) == 1 and op.opcode not in _PLUMBING:
         copy = replace(op, opcode="REGISTER_COPY", inputs=(alike[0],), attrs={})
         yield "drop", f"{op.opcode} is dropped", copy
-    if op.opcode in _ORDERED and len(set(op.inputs)) == 2 and _can_swap(op):
+    if op.opcode in _ORDERED and len(set(op.inputs)) == 2 and _can_swap(op, body):
         yield "swap", f"{op.opcode}'s operands are swapped", replace(op, inputs=op.inputs[::-1])
 
 
@@ -91,8 +92,18 @@ def _axes_that_can_shift(op: Op) -> list[int]:
     return [axis for axis, (a, b, at) in enumerate(sizes) if a != b or value_range(at) != (0, 0)]
 
 
-def _can_swap(op: Op) -> bool:
-    return op.opcode != "A_MUL_B" or op.inputs[0].shape == op.inputs[1].shape
+def _can_swap(op: Op, body: Body) -> bool:
+    """A difference has no order if only its size is used, or whether it is zero."""
+    if op.opcode == "A_MUL_B":
+        return op.inputs[0].shape == op.inputs[1].shape
+    users = [user for user in body.ops if op.outputs[0] in user.inputs]
+    return op.opcode != "SUB" or not all(map(_ignores_the_sign, users))
+
+
+def _ignores_the_sign(op: Op) -> bool:
+    if op.opcode == "CMPS":
+        return op.attrs["cmp_operation"] in _EQUALITIES and op.attrs["SCALAR"]["value"] == 0
+    return op.opcode == "ABS"
 
 
 def _with_op(graph: Graph, body: Body, right: Op, wrong: Op) -> Graph:
