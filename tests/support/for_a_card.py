@@ -122,7 +122,8 @@ def test_slips_that_a_card_forgives_are_warned_of():
     with pypto.function("slips", x, out):
         for row in pypto.loop(0, 16, 8):
             pypto.set_vec_tile_shapes(8, 32)
-            out[row:, 0:] = pypto.view(x, [8, 32], [row, 0], valid_shape=[24 - row, 32]) + 1.0
+            tile = pypto.view(x, [8, 32], [row, 0], valid_shape=[24 - row, 32])
+            out[row:, 0:] = pypto.rsqrt(tile) + 1.0
     result = torch.zeros(24, 32)
     with pytest.warns(UserWarning, match="kernel slips") as caught:
         run_from_host(torch.ones(24, 32), result)

@@ -166,7 +166,6 @@ class _BodyGenerator:
             if any(slot in self.arguments or slot in in_part for slot in slots)
         }
         self.aliases = body.aliases()
-        self.cut: dict[Value, tuple[Expr, ...]] = {}  # valid shapes, as far as their tiles go
         self.uses = Counter(value for op in self.ops for value in op.inputs)
 
     def generate(self) -> None:
@@ -198,7 +197,7 @@ class _BodyGenerator:
         if slots and value not in self.in_place:
             # A copy, since the tensor that it may be a view of can be written later.
             copy = ".clone()" if self._needs_a_copy(value) else ""
-            self.out.emit(f"{source} = fit({source}, {self._tuple(value.valid)}){copy}")
+            self.out.emit(f"{source} = fit({source}, {self._valid(value)}){copy}")
         for slot in slots:
             if slot not in self.arguments:
                 self.out.emit(f"{self.out.slot(slot)} = {source}")
@@ -246,7 +245,7 @@ class _BodyGenerator:
             if op.opcode == "INDEX_OUTCAST" and op.inputs[2] not in self.aliases:
                 inputs[2] += ".clone()"  # only a slot's own tensor is updated in place
             if op.opcode in SHAPED:
-                inputs.append(self._tuple(result.valid))
+                inputs.append(self._valid(result))
             if "DYN_SCALAR" in op.attrs:
                 inputs.append(self._expr(op.attrs["DYN_SCALAR"]))
             function = self.out.constant(implementation(op, self.out.graph.name))
@@ -256,8 +255,14 @@ class _BodyGenerator:
         ]
         self.out.emit(f"{', '.join(names)} = {source}")
 
+    def _valid(self, tile: Value) -> str:
+        """A card cuts a valid shape to its tile, and scripts for one rely on that."""
+        if not self.out.lenient:
+            return self._tuple(tile.valid)
+        sizes = zip(tile.valid, tile.shape, strict=True)
+        return self._tuple(n if size < 0 else Apply("min", (n, size)) for n, size in sizes)
+
     def _bound_valid_shape(self, op: Op) -> None:
-        """A card cuts a view's valid shape to the tile, and scripts for one rely on that."""
         out, tile = self.out, op.outputs[0]
         sizes = list(zip(tile.valid, tile.shape, strict=True))
         doubtful = [(n, size) for n, size in sizes if size >= 0 and not scalars.at_most(n, size)]
@@ -267,9 +272,7 @@ class _BodyGenerator:
         fault = f"overfull({self._tuple(tile.valid)}, {tile.shape})"
         if not out.lenient or op.opcode != "VIEW" or any(type(n) is int for n, _ in doubtful):
             out.emit(f"if {tests}: raise {fault}")
-            return
-        self.cut[tile] = tuple(n if size < 0 else Apply("min", (n, size)) for n, size in sizes)
-        if out.checked:
+        elif out.checked:
             warning = out.constant(partial(warn, out.graph, op.location))
             out.emit(f"if {tests}: {warning}(str({fault}))")
 
@@ -308,7 +311,7 @@ class _BodyGenerator:
         (source,), (result,) = op.inputs, op.outputs
         if op.attrs.get("IS_GLOBAL_INPUT") and source in self.aliases:
             return f"t{source.id}"
-        name, valid = f"t{source.id}", self._tuple(self.cut.get(result, result.valid))
+        name, valid = f"t{source.id}", self._valid(result)
         region = f"{name}, {self._tuple(op.offsets)}, {valid}"
         if op.opcode == "VIEWS":
             return f"regions({region}, {op.attrs['strides']})"
