@@ -63,7 +63,7 @@ class Override:
             self._made[original] = variant
         return self._made[original]
 
-    def _build(self, original: Kernel) -> object:
+    def _build(self, original: Kernel) -> Kernel:
         sizes = original.op.sizes if hasattr(original, "op") else {}
         parameters = inspect.signature(self._variant).parameters  # type: ignore[arg-type]
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
