@@ -130,6 +130,7 @@ def test_each_op_agrees_with_its_naive_version(tmp_path, platform):
     )
 
 
+@pytest.mark.slow
 def test_a_top_k_of_more_than_one_tile(tmp_path, platform):
     save_checkpoint(tmp_path, TINY, num_hidden_layers=1, index_topk=520)
     report = zoo_core.validate(tmp_path, None, platform, "float32", prompt_len=600, batch=1)

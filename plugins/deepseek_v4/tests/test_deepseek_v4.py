@@ -108,6 +108,7 @@ def test_each_op_agrees_with_its_naive_version(tmp_path, platform):
     assert_ops_agree(tmp_path, TINY | GEOMETRIES["pro's order, odd sizes"], platform=platform)
 
 
+@pytest.mark.slow
 def test_the_published_layout_validates_with_its_mtp_layer(published, platform):
     settings = {"prompt_len": 30, "batch": 1, "speculative": "mtp"}
     report = zoo_core.validate(published, None, platform, "float32", **settings)

@@ -111,6 +111,7 @@ def test_each_op_agrees_with_its_naive_version(tmp_path, platform):
     assert_ops_agree(tmp_path, odd, platform=platform)
 
 
+@pytest.mark.slow
 def test_a_long_prompt_does_not_drift(tiny, model):
     assert_agrees(model, tiny, random_ids(2049))
 
@@ -195,7 +196,7 @@ BUGS = {
         f"{PLUGIN}.kernels.chunked:delta_scan",
         "carried[:] = after",
         "carried[:] = after * 0.0",
-        128,
+        220,  # the first token of the second tile of a chunk that starts at 92
     ),
     "the convolution's history is lost": (
         f"{PLUGIN}.convolution:ShortConvolution",
@@ -222,6 +223,6 @@ BUGS = {
 def test_a_planted_bug_is_named(tiny, platform, monkeypatch, tmp_path, bug):
     *edit, position = BUGS[bug]
     plant(monkeypatch, tmp_path, *edit)
-    sizes = {"layers": 1, "prompt_len": 131, "batch": 3, "decode_steps": 2}
+    sizes = {"layers": 1, "prompt_len": 230, "batch": 3, "decode_steps": 2}
     failure = zoo_core.validate(tiny, None, platform, **sizes).first_failure
     assert (failure.layer, failure.stage, failure.position) == (0, "attention", position)
