@@ -54,7 +54,7 @@ class Launches:
         for_card = kernel._runtime_options["run_mode"] == pypto.RunMode.NPU
         if for_card and not all(isinstance(tensor, CardTensor) for tensor in tensors):
             raise ZooError(f"kernel {kernel.__name__} runs on npu, but its tensors are on the host")
-        call = _as_a_card_binds(kernel, [torch.atleast_1d(on_host(t)) for t in tensors])
+        call = _as_a_card_binds(kernel, [on_host(t).view(t.shape or [1]) for t in tensors])
         program = Emu().program(call, self.checks, lenient=True)
         STREAM.submit(partial(self.before, call))
         STREAM.submit(partial(self.run, program, call.tensors))
@@ -97,6 +97,6 @@ def _outside_dynamo(function: Callable[..., None]) -> Callable[..., None]:
 
     def call(*args: object) -> None:
         compiling = "torch._dynamo" in sys.modules
-        (torch.compiler.disable(function) if compiling else function)(*args)
+        (torch.compiler.disable(function) if compiling else function)(*args)  # type: ignore[no-untyped-call]
 
     return call

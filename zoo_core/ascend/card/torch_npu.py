@@ -107,7 +107,7 @@ def _no_effect(*_: object, **__: object) -> None:
 
 
 _DEVICE_CALLS = {
-    **{member.__name__: member for member in (Stream, Event, NPUGraph, graph, set_device)},  # type: ignore[attr-defined]
+    **{member.__name__: member for member in (Stream, Event, NPUGraph, graph, set_device)},
     **dict.fromkeys(["empty_cache", "set_compile_mode", "init"], _no_effect),
     **dict.fromkeys(["set_device_limit", "set_stream_limit"], _no_effect),
     # Random numbers come from the host's generator.

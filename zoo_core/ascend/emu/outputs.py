@@ -62,7 +62,7 @@ def _refuse_dropped_writes(program: Program) -> None:
         used = ports | {value for op in body.ops for value in op.inputs}
         for op in (op for op in body.ops if op.opcode == "ASSEMBLE" and op.outputs[0].name):
             target, slot = op.outputs[0], aliases.get(op.inputs[0])
-            if op.is_move and slot in graph.argument_slots:
+            if op.is_move and slot is not None and slot in graph.argument_slots:
                 arguments[target.name] = graph.arguments[graph.argument_slots[slot]]
             elif not op.is_move and target not in used and target.name in arguments:
                 raise KernelError(
