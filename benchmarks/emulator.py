@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM
 import zoo_core
 from zoo_core.ascend.platforms import Emu, Sim
 from zoo_core.host.cache import scratch_dir
-from zoo_core.plugin.step import Chunk, random_tokens
+from zoo_core.host.tokens import random_tokens
+from zoo_core.plugin.step import Chunk
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.network import Network
 from zoo_core.runtime.source import resolve

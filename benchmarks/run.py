@@ -14,6 +14,7 @@ BENCHMARKS = {
     "sim": "emulator:against_sim",
     "serving": "serving:serving",
     "sampling": "serving:sampling",
+    "state_prefixes": "serving:state_prefixes",
     "w8a8": "w8a8:loss",
     "limits": "calibrate:limits",
     "validation": "validation:named_models",

@@ -16,8 +16,8 @@ import torch
 from emulator import best_seconds
 
 import zoo_core
+from zoo_core.host.tokens import random_tokens
 from zoo_core.plugin.config import flattened
-from zoo_core.plugin.step import random_tokens
 from zoo_core.runtime.engine.model import Model
 from zoo_core.runtime.engine.sampler import Sampler
 from zoo_core.runtime.engine.sampling import Sampling

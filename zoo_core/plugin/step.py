@@ -9,8 +9,6 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from zoo_core.host.tokens import random_tokens as random_tokens
-
 PAGE_SIZE = 128
 """Tokens in a page of the cache."""
 

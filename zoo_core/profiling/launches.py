@@ -12,8 +12,9 @@ from zoo_core.ascend.graph.recording import trace
 from zoo_core.ascend.platforms import Emu, Platform
 from zoo_core.errors import ZooError
 from zoo_core.host.arguments import whole_number
+from zoo_core.host.tokens import random_tokens
 from zoo_core.plugin.ranks import Ranks
-from zoo_core.plugin.step import Chunk, pages_for, random_tokens
+from zoo_core.plugin.step import Chunk, pages_for
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.checkpoint.reader import ShapesOnly
 from zoo_core.runtime.launcher import LaunchLog

@@ -22,6 +22,8 @@ class Selection:
 
 @dataclass(frozen=True, kw_only=True)
 class StageReference:
+    """What the reference computed in one stage of one layer, with a row for each token."""
+
     output: Tensor
     """The residual stream after the stage, and so the next stage's input."""
     added: Tensor | None = None
@@ -46,6 +48,8 @@ class OnDemand(Sequence[Mapping[str, StageReference]]):
 
 @dataclass(frozen=True, kw_only=True)
 class Reference:
+    """All that the reference computed: the embedding, each layer's stages by name, the logits."""
+
     embedding: Tensor
     layers: Sequence[Mapping[str, StageReference]]
     logits: Tensor

@@ -9,7 +9,8 @@ import torch
 from zoo_core.ascend.graph.call import Call
 from zoo_core.ascend.platforms import Emu, Sim
 from zoo_core.ascend.sim import check_passes
-from zoo_core.plugin.step import Chunk, pages_for, random_tokens
+from zoo_core.host.tokens import random_tokens
+from zoo_core.plugin.step import Chunk, pages_for
 from zoo_core.runtime.engine.executor import Executor
 from zoo_core.runtime.launcher import Observer
 from zoo_core.runtime.network import Network

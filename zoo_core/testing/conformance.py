@@ -17,7 +17,8 @@ from zoo_core.ascend.graph.rules import enforce_rules
 from zoo_core.ascend.platforms import select_platform
 from zoo_core.discovery.registry import Registry
 from zoo_core.errors import ZooError
-from zoo_core.plugin.step import PAGE_SIZE, Chunk, random_tokens
+from zoo_core.host.tokens import random_tokens
+from zoo_core.plugin.step import PAGE_SIZE, Chunk
 from zoo_core.profiling.compiling import compile_model
 from zoo_core.profiling.launches import dry_network
 from zoo_core.reference.conditions import Conditions, under

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-from zoo_core.plugin.step import PAGE_SIZE, random_tokens
+from zoo_core.host.tokens import random_tokens
+from zoo_core.plugin.step import PAGE_SIZE
 from zoo_core.validation.workload import Schedule, Workload
 
 Sizes = Sequence[int]  # of one sequence's chunks, step by step

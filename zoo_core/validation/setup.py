@@ -11,9 +11,10 @@ from zoo_core.errors import ZooError
 from zoo_core.host.arguments import checked_seed, whole_number
 from zoo_core.host.cache import scratch_dir
 from zoo_core.host.kept import kept
+from zoo_core.host.tokens import random_tokens
 from zoo_core.plugin.config import flattened
 from zoo_core.plugin.layout import Layout
-from zoo_core.plugin.step import PAGE_SIZE, random_tokens
+from zoo_core.plugin.step import PAGE_SIZE
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.checkpoint.synthetic import SYNTHETIC_VERSION, write_synthetic
 from zoo_core.runtime.checkpoint.tokenizer import Tokenizer, has_tokenizer
