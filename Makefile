@@ -15,6 +15,10 @@ install: $(INSTALLED)
 
 # Compiling only the modules that get imported saves over a minute.
 unexport PYTHONDONTWRITEBYTECODE
+# Huge pages, and a heap that is kept, save the tests many page faults.
+test test-all: export THP_MEM_ALLOC_ENABLE := 1
+test test-all: export MALLOC_MMAP_THRESHOLD_ := 33554432
+test test-all: export MALLOC_TRIM_THRESHOLD_ := 268435456
 test: PIP_FLAGS := --no-compile
 test: MARKS := -m 'not slow'
 test test-all: $(INSTALLED)

@@ -8,17 +8,28 @@ from hypothesis import settings
 settings.register_profile("zoo", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("zoo")
 
-# Left out of `make test`, to keep CI short. Every kernel is still lowered there at a small size.
+# Left out of `make test`, to keep CI short. Each kind of check keeps a cheaper case there.
 SLOW = [
-    r"compiles\[(?!qwen3-14b)",
+    # The conformance kit, beyond what is run for Qwen3 and GPT-2.
+    r"test_every_kernel_compiles",
     r"compiles_at_published_sizes",
-    r"the_signature_command",
-    r"(deepseek|qwen3\.py).*across_ranks\[2",
-    r"llama.*(across_ranks|agrees_with_sim)",
-    r"in_fp32\[(pro's order|one group|equal heads|.*odd sizes-plain|tiny-plain)",
+    r"(deepseek|qwen3_5|llama|gpt2).*hardware_rules_and_agrees_with_sim",
+    r"(deepseek|qwen3|llama).*its_reference_across_ranks",
+    r"deepseek.*logic_holds_on_its_twin",
+    r"deepseek_v4.*(its_reference_in_w8a8|its_reference\[float32|what_transformers_saves)",
+    r"in_fp32\[(pro's order|one group|equal heads|.*odd sizes-plain|tiny-plain|three value)",
+    # Planted bugs.
+    r"deepseek.*a_planted_bug_is_named\[(?!the FP4 nibbles|no group limit)",
+    r"the_logic_run_places_a_bug\[(?!the fourth sequence)",
+    r"a_window_that_a_plugin_ignores|what_only_rounding_spoils|experts_that_wrap_round",
+    r"keeps_the_published_experts_and_thresholds\[deepseek-v4",
+    # Whole models, and new processes.
+    r"the_signature_command|a_cold_run_needs_no_compiler|two_runs_share_a_cache",
+    r"smollm2s_greedy_tokens|smollm2_passes_in_w8a8|a_validation_runs_on_sim",
+    r"mtp_in_w8a8_across_ranks|a_step_on_two_ranks_with_its_files",
     r"right_and_wrong_drafts\[.*512",
-    r"examples_run\[(usage|serving)",
-    r"two_runs_share_a_cache",
+    r"an_interrupt_leaves_no_process_or_file\[15",
+    r"a_pages_examples_run",
 ]
 
 

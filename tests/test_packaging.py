@@ -50,7 +50,8 @@ def borrow_dependencies(venv):
     """Installing torch again takes minutes, so only `make test-all` starts from nothing."""
     (own,) = venv.glob("lib/*/site-packages")
     for package in Path(torch.__file__).parent.parent.iterdir():
-        if "zoo" not in package.name and not (own / package.name).exists():
+        installed_anew = "zoo" in package.name or "pytest" in package.name  # for their commands
+        if not installed_anew and not (own / package.name).exists():
             (own / package.name).symlink_to(package)
 
 
@@ -85,6 +86,8 @@ def test_wheels_the_plugin_guide_and_a_git_url_install_and_validate(
     assert "PASS" in printed
     assert "skipped" not in printed
 
+    if quick:
+        return
     pip("uninstall", "--yes", "zoo-core", "zoo-qwen3", "zoo-my-model")
     url = repository(tmp_path / "repository")
     pip("install", url, f"{url}#subdirectory=plugins/llama")
