@@ -28,7 +28,7 @@ class Override:
         if not (self.target and file and name):
             raise ZooError(f"--override takes OP=FILE.py:NAME, not {text!r}")
         self._file = Path(file).expanduser().absolute()
-        self._variant = getattr(self._load(), name, None)
+        self._variant: Any = getattr(self._load(), name, None)
         if not callable(self._variant):
             raise self._error(f"{file} has no kernel or function named {name!r}")
         self._made: dict[Kernel, Kernel] = {}
@@ -65,12 +65,12 @@ class Override:
 
     def _build(self, original: Kernel) -> Kernel:
         sizes = original.op.sizes if hasattr(original, "op") else {}
-        parameters = inspect.signature(self._variant).parameters  # type: ignore[arg-type]
+        parameters = inspect.signature(self._variant).parameters
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         wanted = {name: size for name, size in sizes.items() if takes_all or name in parameters}
         try:
             with redirect_stdout(sys.stderr):
-                return self._variant(**wanted)  # type: ignore[misc]
+                return self._variant(**wanted)
         except Exception as error:
             raise self._failure(error, f". The op's sizes are {', '.join(sizes)}") from error
 
