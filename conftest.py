@@ -10,25 +10,24 @@ settings.load_profile("zoo")
 
 # Left out of `make test`, to keep CI short. Each kind of check keeps a cheaper case there.
 SLOW = [
-    # The conformance kit, beyond what is run for Qwen3 and GPT-2.
-    r"test_every_kernel_compiles",
-    r"compiles_at_published_sizes",
-    r"(deepseek|qwen3_5|llama|gpt2).*hardware_rules_and_agrees_with_sim",
-    r"(deepseek|qwen3|llama).*its_reference_across_ranks",
-    r"deepseek.*logic_holds_on_its_twin",
-    r"deepseek_v4.*(its_reference_in_w8a8|its_reference\[float32|what_transformers_saves)",
+    # The conformance kit, and each plugin's own comparisons.
+    r"Conformance::test_every_kernel_|compiles_at_published_sizes|its_reference_across_ranks",
+    r"(deepseek|qwen3_5|llama|gpt2).*logic_holds_on_its_twin",
+    r"(deepseek|llama|gpt2).*its_reference(_in_w8a8|\[float32)",
+    r"deepseek_v4.*(what_transformers_saves|cached_decode|depend_on_its_batch|state_does_not_grow)",
+    r"deepseek.*each_op_agrees_with_its_naive_version",
     r"in_fp32\[(pro's order|one group|equal heads|.*odd sizes-plain|tiny-plain|three value)",
     # Planted bugs.
     r"deepseek.*a_planted_bug_is_named\[(?!the FP4 nibbles|no group limit)",
-    r"the_logic_run_places_a_bug\[(?!the fourth sequence)",
-    r"a_window_that_a_plugin_ignores|what_only_rounding_spoils|experts_that_wrap_round",
+    r"the_logic_run_places_a_bug|a_window_that_a_plugin_ignores|what_only_rounding_spoils",
+    r"experts_that_wrap_round|a_clamp_that_is_deleted",
     r"keeps_the_published_experts_and_thresholds\[deepseek-v4",
     # Whole models, and new processes.
     r"the_signature_command|a_cold_run_needs_no_compiler|two_runs_share_a_cache",
     r"smollm2s_greedy_tokens|smollm2_passes_in_w8a8|a_validation_runs_on_sim",
     r"mtp_in_w8a8_across_ranks|a_step_on_two_ranks_with_its_files",
-    r"right_and_wrong_drafts\[.*512",
-    r"an_interrupt_leaves_no_process_or_file\[15",
+    r"right_and_wrong_drafts|goldens_replay_every_check",
+    r"an_interrupt_leaves_no_process_or_file\[15|an_unreachable_hub",
     r"a_pages_examples_run",
 ]
 

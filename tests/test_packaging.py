@@ -50,7 +50,8 @@ def borrow_dependencies(venv):
     """Installing torch again takes minutes, so only `make test-all` starts from nothing."""
     (own,) = venv.glob("lib/*/site-packages")
     for package in Path(torch.__file__).parent.parent.iterdir():
-        installed_anew = "zoo" in package.name or "pytest" in package.name  # for their commands
+        # A borrowed package brings no command.
+        installed_anew = "zoo" in package.name or package.name.startswith(("pytest", "_pytest"))
         if not installed_anew and not (own / package.name).exists():
             (own / package.name).symlink_to(package)
 
