@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import wraps
 from itertools import count
-from types import FunctionType, SimpleNamespace
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, ParamSpec, TypeAlias
 
 import pypto
@@ -81,17 +81,27 @@ def op(define: Callable[Sizes, Op]) -> Callable[Sizes, Kernel]:
     def kernel_for(*args: Sizes.args, **kwargs: Sizes.kwargs) -> Kernel:
         sizes = signature.bind(*args, **kwargs)
         sizes.apply_defaults()
-        key = define, repr(sizes.arguments)  # a config that holds a dict has no hash
-        if key not in _kernels:
-            if len(_kernels) >= _MOST_KERNELS:
-                del _kernels[next(iter(_kernels))]
+
+        def make() -> Kernel:
             defined = replace(define(*args, **kwargs), name=define.__name__, sizes=sizes.arguments)
-            kernel = pypto.frontend.jit(**defined.jit_options)(_entry_point(defined))
+            emit, types = defined.emit, defined.parameters
+            given = [n if n in types else "None" for n in inspect.signature(emit).parameters]
+            function = entry_point(defined.name, types, given, emit, emit.__code__)
+            kernel = pypto.frontend.jit(**defined.jit_options)(function)
             kernel.op = defined
-            _kernels[key] = kernel
-        return _kernels[key]
+            return kernel
+
+        return remembered((define, repr(sizes.arguments)), make)  # a dict in a config has no hash
 
     return kernel_for
+
+
+def remembered(key: object, make: Callable[[], Kernel]) -> Kernel:
+    if key not in _kernels:
+        if len(_kernels) >= _MOST_KERNELS:
+            del _kernels[next(iter(_kernels))]
+        _kernels[key] = make()
+    return _kernels[key]
 
 
 def forget_kernels() -> None:
@@ -104,20 +114,24 @@ def _local(annotation: Any, rows: Any) -> Tile:
     return pypto.tensor(shape, annotation.dtype)
 
 
-def _entry_point(defined: Op) -> Callable[..., None]:
-    """A function with exactly the kernel's parameters, which calls `emit`.
+def entry_point(
+    name: str,
+    types: Mapping[str, Any],
+    arguments: Sequence[str],
+    emit: Callable[..., None],
+    place: CodeType,
+) -> Callable[..., None]:
+    """A function with exactly the parameters in `types`, which calls `emit` with `arguments`.
 
     `jit` parses a function's source and takes no `*args`, so the source has to be written out.
     """
-    emit, types = defined.emit, defined.parameters
-    parameters = ", ".join(f"{name}: _types[{name!r}]" for name in types)
-    arguments = ", ".join(n if n in types else "None" for n in inspect.signature(emit).parameters)
-    lines = ["\n"] * (emit.__code__.co_firstlineno - 1)
-    lines.append(f"def {defined.name}({parameters}): _emit({arguments})\n")
+    parameters = ", ".join(f"{parameter}: _types[{parameter!r}]" for parameter in types)
+    lines = ["\n"] * (place.co_firstlineno - 1)
+    lines.append(f"def {name}({parameters}): _emit({', '.join(arguments)})\n")
     file, scope = f"<op {next(_entry_numbers)}>", {"_types": types, "_emit": emit}
     linecache.cache[file] = 0, None, lines, file
     exec(compile("".join(lines), file, "exec"), scope)
-    written: Any = scope[defined.name]
-    # The same function at the file and line of `emit`, which is where messages should point.
-    located = FunctionType(written.__code__.replace(co_filename=emit.__code__.co_filename), scope)
+    written: Any = scope[name]
+    # The same function at the file and line of `place`, which is where messages should point.
+    located = FunctionType(written.__code__.replace(co_filename=place.co_filename), scope)
     return wraps(written)(located)

@@ -1,6 +1,7 @@
 """What a runner launches kernels with."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +16,12 @@ class Launcher(Protocol):
 
         An output's dynamic axis gets as many rows as the first tensor has. A `tile_rows`
         parameter is filled in to suit that number.
+        """
+
+    def stage(self, name: str) -> AbstractContextManager[None]:
+        """Within it, launches of `op` kernels may be held back, and fused into one.
+
+        Any torch call but a view, on a tensor that they write, ends the fused launch early.
         """
 
     def selected(self, name: str, indices: Tensor) -> None:

@@ -13,6 +13,7 @@ from zoo_core.ascend.platforms import Emu, Platform
 from zoo_core.errors import ZooError
 from zoo_core.host.arguments import whole_number
 from zoo_core.host.tokens import random_tokens
+from zoo_core.ops.fusion import Launch, parts_of
 from zoo_core.plugin.ranks import Ranks
 from zoo_core.plugin.step import Chunk, pages_for
 from zoo_core.runtime.build import Build
@@ -21,7 +22,6 @@ from zoo_core.runtime.launcher import LaunchLog
 from zoo_core.runtime.network import Network
 from zoo_core.runtime.source import Source
 
-Launch = tuple[str, Call]
 Phase = Literal["decode", "prefill"]
 
 _MOST_SEQUENCES = 4096
@@ -59,7 +59,12 @@ class _Dry(Platform):
         self.collectives.append(Collective(op, tensor.nbytes))
 
     def run(self, call: Call, checks: bool = False) -> None:
-        if self._routed and any(tensor.dtype == torch.int32 for tensor in call.tensors):
+        if self._routed:
+            for _, part in parts_of("", call):
+                self._route(part)
+
+    def _route(self, call: Call) -> None:
+        if any(tensor.dtype == torch.int32 for tensor in call.tensors):
             written = trace(call).written_arguments()
             if any(call.tensors[index].dtype == torch.int32 for index in written):
                 generator = torch.Generator().manual_seed(0)  # so a step never depends on another
@@ -94,14 +99,21 @@ class DryStep:
     """`batch` sequences of `context` tokens: all of them in prefill, the last `new` in decode."""
 
     def __init__(
-        self, network: Network, phase: Phase, batch: int, context: int, new: int = 1
+        self,
+        network: Network,
+        phase: Phase,
+        batch: int,
+        context: int,
+        new: int = 1,
+        *,
+        fused: bool = False,
     ) -> None:
         if phase not in ("decode", "prefill"):
             raise ZooError(f"unknown stage {phase!r}: choose decode or prefill")
         whole_number("batch", batch, 1, _MOST_SEQUENCES)
         whole_number("context", context, 1, network.config.context_limit)
         assert isinstance(network.platform, _Dry)
-        self._network, self._platform = network, network.platform
+        self._network, self._platform, self._fused = network, network.platform, fused
         self._checkpoint = ShapesOnly(network.layout)
         self._pages = batch * (each := pages_for(context))
         start = context - new if phase == "decode" else 0
@@ -141,6 +153,6 @@ class DryStep:
         return taken
 
     def _record(self, run: Callable[[], object]) -> list[Launch]:
-        with self._network.launch.observed_by(log := LaunchLog()):
+        with self._network.launch.observed_by(log := LaunchLog(self._fused)):
             run()
         return log.launches

@@ -9,8 +9,9 @@ from zoo_core.ascend.platforms import Npu
 from zoo_core.ascend.timing.stitches import HOST_MICROSECONDS_PER_LAUNCH
 from zoo_core.errors import ZooError
 from zoo_core.host import progress
+from zoo_core.ops.fusion import Launch
 from zoo_core.profiling.kernels import KernelProfile, profile_calls
-from zoo_core.profiling.launches import Collective, DryStep, Launch, Phase
+from zoo_core.profiling.launches import Collective, DryStep, Phase
 from zoo_core.profiling.outputs import prepare_folder
 from zoo_core.runtime.network import Network
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from zoo_core.ascend.graph.call import Call, Kernel, Parameter, Signature, signa
 from zoo_core.ascend.platform import poison
 from zoo_core.ascend.platforms import Platform
 from zoo_core.errors import KernelError, ZooError
+from zoo_core.ops.fusion import Launch, fuse
 from zoo_core.ops.tiles import tile_rows_for
+from zoo_core.runtime.deferral import Deferral
 
 _Output = tuple[list[int], torch.dtype]
 _CALLS_REMEMBERED = 4096
@@ -23,6 +26,8 @@ class Observer:
 
     checks = False
     """Whether to look for what would go wrong on the card. `emu` can look the furthest."""
+    fused: bool | None = None
+    """Whether a stage is one launch. By default it is on a card, where launches take time."""
 
     def launching(self, name: str, call: Call) -> None:
         """The kernel is about to run."""
@@ -37,7 +42,8 @@ class Observer:
 class LaunchLog(Observer):
     """Keeps every launch, in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, fused: bool = False) -> None:
+        self.fused = fused
         self.launches: list[tuple[str, Call]] = []
 
     def launching(self, name: str, call: Call) -> None:
@@ -52,6 +58,8 @@ class BoundKernels:
         self.platform = platform
         self._observer = Observer()
         self._known: dict[object, tuple[Call, list[_Output]]] = {}
+        self._deferral: Deferral | None = None
+        self._unchecked: list[tuple[Signature, Parameter, Tensor]] = []
 
     @property
     def observer(self) -> Observer:
@@ -65,6 +73,20 @@ class BoundKernels:
         finally:
             self._observer = outer
 
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        fused = self._observer.fused
+        if self._deferral or not (self.platform.name == "npu" if fused is None else fused):
+            yield
+            return
+        self._deferral = deferral = Deferral(partial(self._run_fused, name))
+        try:
+            with deferral:
+                yield
+            deferral.flush()
+        finally:
+            self._deferral, self._unchecked = None, []
+
     def __call__(self, name: str, *tensors: Tensor, **options: object) -> Any:
         # Checking a call takes longer than running a small one, and every layer makes the same.
         key = name, *[(t.shape, t.dtype, t.is_contiguous()) for t in tensors], repr(options)
@@ -73,15 +95,33 @@ class BoundKernels:
                 self._known.clear()
             self._known[key] = self._bind(name, tensors, options)
         like, wanted = self._known[key]
-        outputs = [self.platform.blank(*output) for output in wanted]
+        outputs = [self.blank(*output) for output in wanted]
         arguments = [*tensors, *outputs]
         call = Call(like.kernel, like.signature, arguments, like.options, like.specialisation)
+        if self._deferral and hasattr(call.kernel, "op"):
+            self._deferral.add(name, call)
+            self._note(call, outputs)
+        else:
+            if self._deferral:
+                self._deferral.flush()
+            self._note(call, outputs)
+            self._run(name, call)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _note(self, call: Call, outputs: list[Tensor]) -> None:
+        if self._observer.checks:
+            pairs = zip(call.signature.tensors[::-1], outputs[::-1], strict=False)
+            self._unchecked += [(call.signature, *pair) for pair in pairs]
+
+    def _run_fused(self, name: str, launches: list[Launch]) -> None:
+        self._run(*(launches[0] if len(launches) == 1 else (name, fuse(name, launches))))
+
+    def _run(self, name: str, call: Call) -> None:
+        unchecked, self._unchecked = self._unchecked, []
         self._observer.launching(name, call)
         self.platform.run(call, self._observer.checks)
-        if self._observer.checks:
-            for parameter, output in zip(call.signature.tensors[::-1], outputs[::-1], strict=False):
-                _require_written(call.signature, parameter, output)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        for output in unchecked:
+            _require_written(*output)
 
     def _bind(
         self, name: str, tensors: Sequence[Tensor], options: dict[str, object]
@@ -97,13 +137,17 @@ class BoundKernels:
         return replace(call, tensors=()), wanted
 
     def selected(self, name: str, indices: Tensor) -> None:
+        if self._deferral and type(self._observer).selected is not Observer.selected:
+            self._deferral.flush()
         self._observer.selected(name, indices)
 
     def added(self, branch: Tensor) -> None:
         self._observer.added(branch)
 
     def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self.platform.blank(shape, dtype)
+        if self._observer.checks or self.platform.name == "dry":
+            return self.platform.blank(shape, dtype)
+        return torch.empty(tuple(shape), dtype=dtype, device=self.platform.device)
 
     def place(self, tensor: Tensor) -> Tensor:
         return self.platform.place(tensor)

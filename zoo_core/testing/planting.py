@@ -35,5 +35,6 @@ def plant(
     kernels = dict(definition._kernels)
     if not own.startswith("@op") and (".ops." in module_name or ".kernels" in module_name):
         package = "" if module_name.startswith("zoo_core.") else module_name.partition(".")[0]
-        kernels = {k: v for k, v in kernels.items() if not v.op.emit.__module__.startswith(package)}
+        ops = {key: kernel for key, kernel in kernels.items() if hasattr(kernel, "op")}
+        kernels = {k: v for k, v in ops.items() if not v.op.emit.__module__.startswith(package)}
     monkeypatch.setattr(definition, "_kernels", kernels)
