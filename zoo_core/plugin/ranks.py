@@ -1,15 +1,50 @@
 """One device's place among those that share a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from zoo_core.errors import ZooError
 
 Reduce = Callable[[Tensor, Literal["sum", "max"]], None]
+
+
+def all_reduce(tensor: Tensor, how: Literal["sum", "max"], reduce: Reduce) -> None:
+    """A `TorchFunctionMode` sees this as one torch call, so it can defer, record or skip it."""
+    if has_torch_function((tensor,)):
+        handle_torch_function(all_reduce, (tensor,), tensor, how, reduce)
+    else:
+        reduce(tensor, how)
+
+
+def _alone(tensor: Tensor, how: Literal["sum", "max"]) -> None:
+    """There is no other rank to hear from."""
+
+
+@dataclass(eq=False)
+class Groups:
+    """This rank's group among the `count` that each run their own requests in data parallelism."""
+
+    index: int = 0
+    count: int = 1
+    reduce: Reduce = _alone
+    """Across the ranks of all the groups."""
+    rows: Sequence[int] = ()
+    """How many tokens each group has in the step that is running."""
+
+    def own(self, everyones: Tensor) -> Tensor:
+        """This group's rows, out of all the groups'."""
+        return everyones.narrow(0, sum(self.rows[: self.index]), self.rows[self.index])
+
+    def spread(self, own: Tensor) -> Tensor:
+        """This group's rows in their place among all the groups', with zeros for the others."""
+        everyones = own.new_zeros((sum(self.rows), *own.shape[1:]))
+        self.own(everyones).copy_(own)
+        return everyones
 
 
 @dataclass(frozen=True)
@@ -18,12 +53,27 @@ class Ranks:
 
     index: int = 0
     count: int = 1
-    _reduce: Reduce = field(default=lambda tensor, how: None, compare=False, repr=False)
+    _reduce: Reduce = field(default=_alone, compare=False, repr=False)
+    groups: Groups = field(default_factory=Groups, compare=False, repr=False)
+    _option: str = field(default="--tensor-parallel-size", compare=False, repr=False)
+
+    @property
+    def everyone(self) -> "Ranks":
+        """Its place among the ranks of all the data-parallel groups, which share routed experts."""
+        groups, option = self.groups, "--data-parallel-size times --tensor-parallel-size"
+        if groups.count == 1:
+            return self
+        index = groups.index * self.count + self.index
+        return Ranks(index, groups.count * self.count, groups.reduce, _option=f"{option} =")
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Every group's rows, in order. All ranks must call it, each with its own group's."""
+        return self.everyone.sum(self.groups.spread(self.on_first(tensor)))
 
     def part(self, size: int, what: str) -> int:
         """How many of `size` things each rank has. `what` names them in the error."""
         if size % self.count:
-            raise ZooError(f"--tensor-parallel-size {self.count} does not divide {what} ({size})")
+            raise ZooError(f"{self._option} {self.count} does not divide {what} ({size})")
         return size // self.count
 
     def part_or_copy(self, size: int, what: str) -> int:
@@ -44,12 +94,12 @@ class Ranks:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """All-reduce to the sum, in place. Every rank must call it."""
-        self._reduce(tensor, "sum")
+        all_reduce(tensor, "sum", self._reduce)
         return tensor
 
     def max(self, tensor: Tensor) -> Tensor:
         """All-reduce to the maximum, in place. Every rank must call it."""
-        self._reduce(tensor, "max")
+        all_reduce(tensor, "max", self._reduce)
         return tensor
 
     share, once = shard, on_first  # their names in the first release

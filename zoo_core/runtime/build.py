@@ -20,6 +20,7 @@ class Build:
     speculative: str | None = None
     quantization: str | None = None
     tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -29,6 +30,13 @@ class Build:
         if self.quantization not in (None, "w8a8"):
             raise ZooError(f"unknown quantization {self.quantization!r}: the only one is w8a8")
         whole_number("tensor_parallel_size", self.tensor_parallel_size, 1, MOST_RANKS)
+        most = MOST_RANKS // self.tensor_parallel_size
+        whole_number("data_parallel_size", self.data_parallel_size, 1, most)
+
+    @property
+    def world_size(self) -> int:
+        """The ranks of all the groups."""
+        return self.tensor_parallel_size * self.data_parallel_size
 
     def require_support(self, plugin: Plugin) -> None:
         asked = {"w8a8": self.quantization, "tensor-parallel": self.tensor_parallel_size > 1}
