@@ -61,16 +61,28 @@ def test_devices_do_not_mix():
         scale(x.npu(), x, 2.0)
     with pytest.raises(ZooError, match="on the host"):
         scale(x, x.clone(), 2.0)
-    with pytest.raises(ZooError, match="no device 1"):
-        torch.npu.set_device(1)
+    with pytest.raises(ZooError, match="no device 8"):
+        torch.npu.set_device(8)
+    with torch.npu.device(1):
+        second = x.npu()
+    assert (second + 1).device == x.npu().to("npu:1").device == torch.device("npu:1")
+    with pytest.raises(RuntimeError, match="npu:0 and npu:1"):
+        x.npu() + second
 
 
+def test_views_share_their_storage():
+    x = torch.ones(8, 32, device="npu")
+    assert x[2:].view(-1).untyped_storage() is x.untyped_storage()
+    assert x.clone().untyped_storage() is not x.untyped_storage()
+
+
+@torch.inference_mode()
 def test_only_reading_back_waits_for_the_card():
-    before = STREAM.synchronisations
+    before, uploads = STREAM.synchronisations, STREAM.uploads
     x = torch.ones(9, 32).npu() + 1
     out = torch.empty_like(x)
     scale(x, out, by=3.0)
-    assert STREAM.synchronisations == before
+    assert (STREAM.synchronisations, STREAM.uploads) == (before, uploads + 1)
     assert out[8, 0].item() == out.cpu()[0, 0] == 6
     torch.npu.synchronize()
     assert STREAM.synchronisations == before + 3

@@ -39,10 +39,14 @@ def precompiled_header(needed_for: str) -> Path | None:
 def use_header(header: Path | None, folder: Path) -> None:
     """In a child: have PyPTO find a g++ in `folder` that includes the header first."""
     if header:
-        command = shlex.join([_compiler("compiling"), "-include", str(header)])
-        (folder / "g++").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-        (folder / "g++").chmod(0o755)
+        write_compiler(header, folder)
         os.environ["PATH"] = f"{os.environ['TILE_FWK_OUTPUT_DIR']}:{os.environ.get('PATH', '')}"
+
+
+def write_compiler(header: Path, folder: Path) -> None:
+    command = shlex.join([_compiler("compiling"), "-include", str(header)])
+    (folder / "g++").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    (folder / "g++").chmod(0o755)
 
 
 def _compiler(needed_for: str) -> str:

@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import psutil
 import torch
 
 from zoo_core.ascend.graph.call import Call, Kernel
 from zoo_core.errors import ZooError
+from zoo_core.host.resources import available_memory
 
 
 def poison(dtype: torch.dtype) -> float:
@@ -40,6 +42,26 @@ class Platform(ABC):
 
         With `checks`, look for what would go wrong on the card, as far as the platform can.
         """
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for every launch so far, and raise `KernelError` if one of them faulted."""
+
+    @property
+    def failure(self) -> str | None:
+        """Why no kernel can ever run again in this process, if that is so."""
+        return None
+
+    def check_alive(self) -> None:
+        """Raise that failure. It does not wait for the device."""
+        if self.failure:
+            raise ZooError(f"this process can launch no more kernels, since {self.failure}")
+
+    def free_memory(self) -> int:
+        """The bytes that new tensors on this platform's device can still take."""
+        return available_memory()
+
+    def total_memory(self) -> int:
+        return int(psutil.virtual_memory().total)
 
     def blank(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Memory for a kernel to write. Poisoned, so that a part left unwritten cannot pass."""

@@ -1,7 +1,8 @@
 """Where kernels run: `npu`, `emu` or `sim`."""
 
+from zoo_core.ascend import card
 from zoo_core.ascend.emu import Emu
-from zoo_core.ascend.npu import Npu, missing_for_npu
+from zoo_core.ascend.npu import STAND_IN, Npu, missing_for_npu, stand_in
 from zoo_core.ascend.platform import Platform
 from zoo_core.ascend.sim import Sim
 from zoo_core.errors import ZooError
@@ -10,6 +11,10 @@ __all__ = ["Emu", "Npu", "Platform", "Sim", "select_platform"]
 
 
 def select_platform(name: str = "auto", device: int | None = None) -> Platform:
+    if name == STAND_IN:  # a rank's process, which takes the name of the first rank's platform
+        if not stand_in():
+            card.install()
+        name = "npu"
     if name not in ("auto", "npu", "emu", "sim"):
         raise ZooError(f"unknown platform {name!r}: choose auto, npu, emu or sim")
     if name == "npu" or (name == "auto" and (device is not None or not missing_for_npu())):

@@ -53,6 +53,11 @@ def execute(
             _show_times(timings, launches.functions)
     finally:
         sys.stdout.flush()
+        if launches.as_a_card:
+            terminal.warn(
+                f"On the stand-in: compiles {launches.compiles}, uploads {card.STREAM.uploads}, "
+                f"host synchronisations {card.STREAM.synchronisations}."
+            )
         count = f"{launches.count} kernel launch{'' if launches.count == 1 else 'es'}"
         terminal.warn(f"No card was used: zoo ran {count} on its emulator.")
     sys.exit(status)

@@ -1,12 +1,13 @@
 """A stand-in for an Ascend card, on which code that was written for one runs unmodified.
 
-It has three parts: a torch device named "npu" whose memory is the host's, a `torch_npu` module,
-and launches that go to the emulator. torch cannot forget a device, so it stays for the process.
+It has four parts: a torch device named "npu" whose memory is the host's, a `torch_npu` module, an
+"hccl" backend, and launches that go to the emulator. torch cannot forget a device, so the stand-in
+stays for the process.
 """
 
 import os
 
-from zoo_core.ascend.card import memory, torch_npu
+from zoo_core.ascend.card import hccl, memory, torch_npu
 from zoo_core.ascend.card.launches import Launches
 from zoo_core.ascend.card.stream import STREAM
 
@@ -15,8 +16,9 @@ __all__ = ["STREAM", "Launches", "install"]
 
 def install(checks: bool = False) -> Launches:
     """With `checks`, every launch looks for what would go wrong on a real card."""
-    memory.register_device(torch_npu.register_modules())
-    os.environ.setdefault("TILE_FWK_DEVICE_ID", "0")  # where PyPTO's scripts look for their card
     launches = Launches(checks)
+    memory.register_device(torch_npu.register_modules(launches))
+    hccl.register_backend()
+    os.environ.setdefault("TILE_FWK_DEVICE_ID", "0")  # where PyPTO's scripts look for their card
     launches.intercept()
     return launches

@@ -1,30 +1,43 @@
 """Send PyPTO's launches to the emulator: those of `jit`, and those of `pypto.function`."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
+from weakref import WeakKeyDictionary
 
 import pypto
 import torch
 from pypto.frontend.parser.entry import JitCallableWrapper
 
+from zoo_core.ascend.building import build_folder
 from zoo_core.ascend.card.memory import CardTensor, on_host
 from zoo_core.ascend.card.stream import STREAM
 from zoo_core.ascend.emu import Emu
 from zoo_core.ascend.emu.outputs import run_checking_outputs
 from zoo_core.ascend.emu.program import Program
+from zoo_core.ascend.graph import adapter
 from zoo_core.ascend.graph.call import Call, Kernel, signature_of
 from zoo_core.ascend.graph.inline import Recording, tensor_behind
+from zoo_core.ascend.headers import precompiled_header, write_compiler
 from zoo_core.errors import ZooError
 
 
 class Launches:
     def __init__(self, checks: bool) -> None:
         self.checks = checks
+        self.as_a_card = False
+        """Platform npu sets it. Then PyPTO compiles each kernel in this process, and a fault
+        shows only when the host waits. A script is better served by an error at its launch."""
         self.count = 0
+        self.compiles = 0
+        self._compiled: WeakKeyDictionary[Kernel, set[str]] = WeakKeyDictionary()
         self.functions: set[str] = set()
         """The names of those that `pypto.function` made, and that have run."""
         self.before: Callable[[Call], None] = lambda call: None
@@ -55,9 +68,15 @@ class Launches:
         if for_card and not all(isinstance(tensor, CardTensor) for tensor in tensors):
             raise ZooError(f"kernel {kernel.__name__} runs on npu, but its tensors are on the host")
         call = _as_a_card_binds(kernel, [on_host(t).view(t.shape or [1]) for t in tensors])
+        as_a_card = for_card and self.as_a_card
+        if as_a_card and call.specialisation not in self._compiled.setdefault(kernel, set()):
+            _compile(kernel, tensors)
+            self._compiled[kernel].add(call.specialisation)
+            self.compiles += 1
         program = Emu().program(call, self.checks, lenient=True)
         STREAM.submit(partial(self.before, call))
-        STREAM.submit(partial(self.run, program, call.tensors))
+        submit = STREAM.submit_unawaited if as_a_card else STREAM.submit
+        submit(partial(self.run, program, call.tensors))
 
     @contextmanager
     def _record_function(self, name: str, *args: object) -> Iterator[Any]:
@@ -79,6 +98,15 @@ class Launches:
         STREAM.synchronise("a launch from the host")
         self.functions.add(self._recording.graph.name)
         self.run(Program(self._recording.graph, self.checks, lenient=True), tensors)
+
+
+def _compile(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> None:
+    header = precompiled_header("platform npu on the stand-in card")
+    with TemporaryDirectory(dir=build_folder()) as folder, patch.dict(os.environ):
+        if header:
+            write_compiler(header, Path(folder))
+            os.environ["PATH"] = f"{folder}:{os.environ.get('PATH', '')}"
+        adapter.compile_as_a_launch_does(kernel, tensors)
 
 
 def _as_a_card_binds(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> Call:

@@ -1,5 +1,6 @@
 """Tensors on the device "npu". Each wraps a host tensor, on which torch's own ops do the work."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -7,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from zoo_core.ascend.card.differences import as_on_a_card
 from zoo_core.ascend.card.stream import STREAM
@@ -16,6 +17,7 @@ from zoo_core.ascend.platform import poison
 from zoo_core.errors import ZooError
 
 ND_FORMAT = 2
+DEVICES = 8
 
 aten: Any = torch.ops.aten
 _UNINITIALISED = (
@@ -29,6 +31,20 @@ _WAIT_FOR_A_SIZE = (aten.nonzero, aten.masked_select, aten._unique2)
 _libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
 
 
+class _Current(threading.local):
+    index = 0
+
+
+CURRENT = _Current()
+
+
+def device_index(device: int | str | torch.device | None) -> int:
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    if index is not None and not 0 <= index < DEVICES:
+        raise ZooError(f"there is no device {index}: zoo's stand-in has {DEVICES} devices")
+    return CURRENT.index if index is None else index
+
+
 class CardTensor(Tensor):
     host: Tensor
     npu_format = ND_FORMAT
@@ -36,12 +52,12 @@ class CardTensor(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, host: Tensor) -> "CardTensor":
+    def __new__(cls, host: Tensor, index: int) -> "CardTensor":
         with torch.inference_mode(host.is_inference()):
             tensor: CardTensor = Tensor._make_wrapper_subclass(
                 *(cls, host.shape, host.stride(), host.storage_offset()),
                 dtype=host.dtype,
-                device=torch.device("npu", 0),
+                device=torch.device("npu", index),
             )
         tensor.host = host
         return tensor
@@ -76,6 +92,9 @@ class CardTensor(Tensor):
     def data_ptr(self) -> int:
         return self.host.data_ptr()
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.host.untyped_storage()
+
     def tolist(self) -> Any:
         return self.cpu().tolist()
 
@@ -97,7 +116,9 @@ def register_device(module: ModuleType) -> None:
             f"torch already has a device named {taken}, so the stand-in card cannot be one. "
             "Set TORCH_DEVICE_BACKEND_AUTOLOAD=0 to keep torch from loading it."
         )
-    _setup_privateuseone_for_python_backend("npu", module)
+    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+        raise ZooError(f"the stand-in card needs torch 2.10 or later, not {torch.__version__}")
+    backend_registration._setup_privateuseone_for_python_backend("npu", module)
     library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     _libraries.append(library)
     for packet in (aten.empty, aten.empty_strided, *_FACTORIES):
@@ -110,6 +131,7 @@ def register_device(module: ModuleType) -> None:
 
 def _copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
     """`torch.tensor(data, device="npu")` comes here, since it bypasses `__torch_dispatch__`."""
+    STREAM.uploads += source.is_cpu
     on_host(target).copy_(on_host(source))
     return target
 
@@ -118,13 +140,19 @@ def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
     if op.overloadpacket is aten._has_compatible_shallow_copy_type:  # Module.to asks
         return all(isinstance(tensor, CardTensor) for tensor in args)
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    # In inference mode, ops such as `to` and `item` arrive whole, and would hide their copies.
+    if tensors and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
     if op.overloadpacket not in _TAKE_HOST_TENSORS:
-        _refuse_host_tensors(op, tensors)
+        _require_one_device(op, tensors)
+    elif tensors[0].device.type == "npu":
+        STREAM.uploads += sum(tensor.is_cpu for tensor in tensors)
     device = kwargs.get("device")
     leaves_card = device is not None and torch.device(device).type != "npu"
+    index = next((t.device.index for t in tensors if isinstance(t, CardTensor)), 0)
     if device is not None and not leaves_card:
-        kwargs["device"] = torch.device("cpu")
-    if _reads_back(op, args, leaves_card):
+        index, kwargs["device"] = device_index(device), torch.device("cpu")
+    if _reads_back(op, args, device):
         STREAM.synchronise("reading a tensor on the host")
     host_args, host_kwargs = tree_map_only(CardTensor, on_host, (args, kwargs))
     result = _submit(op, partial(as_on_a_card(op), *host_args, **host_kwargs), tensors)
@@ -135,23 +163,23 @@ def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
     def on_card(host: Tensor) -> Tensor:
         if id(host) in written:
             return _following_host(written[id(host)])
-        return CardTensor(host)
+        return CardTensor(host, index)
 
     return tree_map_only(Tensor, on_card, result)
 
 
-def _refuse_host_tensors(op: Any, tensors: list[Tensor]) -> None:
-    if any(tensor.dim() and not isinstance(tensor, CardTensor) for tensor in tensors):
-        raise RuntimeError(
-            f"Expected all tensors to be on the same device, but {op} got npu:0 and cpu"
-        )
+def _require_one_device(op: Any, tensors: list[Tensor]) -> None:
+    devices = {t.device for t in tensors if t.dim() or isinstance(t, CardTensor)}
+    if len(devices) > 1:
+        listed = " and ".join(sorted(map(str, devices)))
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {listed}")
 
 
-def _reads_back(op: Any, args: Any, leaves_card: bool) -> bool:
+def _reads_back(op: Any, args: Any, device: Any) -> bool:
     if op.overloadpacket is aten.copy_:
         return not isinstance(args[0], CardTensor)
     if op.overloadpacket is aten._to_copy:
-        return leaves_card
+        return device is not None and torch.device(device).type == "cpu"
     return op.overloadpacket in (aten._local_scalar_dense, aten.equal, *_WAIT_FOR_A_SIZE)
 
 
@@ -189,5 +217,5 @@ def _following_host(tensor: Tensor) -> Tensor:
     host = on_host(tensor)
     layouts = [(t.shape, t.stride(), t.storage_offset()) for t in (tensor, host)]
     if layouts[0] != layouts[1]:
-        tensor.data = CardTensor(host)
+        tensor.data = CardTensor(host, tensor.device.index)
     return tensor

@@ -11,8 +11,11 @@ from typing import Any
 import torch
 
 from zoo_core.ascend.card import ops
+from zoo_core.ascend.card.memory import CURRENT, DEVICES, device_index
 from zoo_core.ascend.card.stream import STREAM, Work
+from zoo_core.ascend.chip import MEMORY_BYTES
 from zoo_core.errors import ZooError
+from zoo_core.host.resources import available_memory
 
 _SOC_VERSION = 220  # torch-npu's number for the 910B1
 
@@ -35,7 +38,7 @@ class Stream:
     npu_stream = 0
 
     def __init__(self, device: object = None, priority: int = 0) -> None:
-        self.device = torch.device("npu", 0)
+        self.device = torch.device("npu", CURRENT.index)
 
     def synchronize(self) -> None:
         STREAM.synchronise("synchronize()")
@@ -97,9 +100,21 @@ def graph(npu_graph: NPUGraph, *_: object, **__: object) -> Iterator[None]:
 
 
 def set_device(device: int | str | torch.device) -> None:
-    index = device if isinstance(device, int) else torch.device(device).index
-    if index:
-        raise ZooError(f"there is no device {index}: zoo's stand-in card is device 0")
+    CURRENT.index = device_index(device)
+
+
+@contextmanager
+def device(device: int | str | torch.device) -> Iterator[None]:
+    outer, CURRENT.index = CURRENT.index, device_index(device)
+    try:
+        yield
+    finally:
+        CURRENT.index = outer
+
+
+def mem_get_info(device: object = None) -> tuple[int, int]:
+    """The free and the total bytes. The memory is the host's, of which less may be free."""
+    return min(available_memory(), MEMORY_BYTES), MEMORY_BYTES
 
 
 def _no_effect(*_: object, **__: object) -> None:
@@ -107,8 +122,10 @@ def _no_effect(*_: object, **__: object) -> None:
 
 
 _DEVICE_CALLS = {
-    **{member.__name__: member for member in (Stream, Event, NPUGraph, graph, set_device)},
-    **dict.fromkeys(["empty_cache", "set_compile_mode", "init"], _no_effect),
+    **{member.__name__: member for member in (Stream, Event, NPUGraph, graph)},
+    **{member.__name__: member for member in (set_device, device, mem_get_info)},
+    **dict.fromkeys(["memory_allocated", "memory_reserved"], lambda device=None: 0),
+    **dict.fromkeys(["empty_cache", "set_compile_mode", "init", "graph_pool_handle"], _no_effect),
     **dict.fromkeys(["set_device_limit", "set_stream_limit"], _no_effect),
     # Random numbers come from the host's generator.
     **dict.fromkeys(["manual_seed", "manual_seed_all"], torch.default_generator.manual_seed),
@@ -118,9 +135,8 @@ _DEVICE_CALLS = {
     "is_available": lambda: True,
     "is_initialized": lambda: True,
     "_is_in_bad_fork": lambda: False,
-    "device_count": lambda: 1,
-    "current_device": lambda: 0,
-    "device": lambda device: nullcontext(set_device(device)),  # type: ignore[func-returns-value]
+    "device_count": lambda: DEVICES,
+    "current_device": lambda: CURRENT.index,
     "get_device_name": lambda device=None: "zoo's stand-in for an Ascend 910B",
     "get_soc_version": lambda: _SOC_VERSION,
     "get_amp_supported_dtype": lambda: [torch.float16, torch.bfloat16],
@@ -132,9 +148,9 @@ _DEVICE_CALLS = {
 }
 
 
-def register_modules() -> ModuleType:
+def register_modules(launches: object) -> ModuleType:
     """Make `torch_npu` importable, and return its `npu`."""
-    npu = _register("torch_npu.npu", _DEVICE_CALLS)
+    npu = _register("torch_npu.npu", {**_DEVICE_CALLS, "zoo_stand_in": launches})
     _register("torch_npu", {**ops.OPS, "Format": ops.Format, "npu": npu})
     return npu
 

@@ -23,7 +23,7 @@ import psutil
 import pypto
 import torch
 
-from zoo_core.ascend.graph.diagnosis import reason_from
+from zoo_core.ascend.graph.diagnosis import logs_of, reason_from
 from zoo_core.ascend.graph.forking import fork, isolate, signals_deferred
 from zoo_core.errors import ZooError
 from zoo_core.host.cache import cache_dir, scratch_dir
@@ -168,9 +168,7 @@ def _collect(folder: Path, pid: int, exit_status: int, doing: str) -> object:
         return _unusable_cache(error)
     if isinstance(symptom, ZooError):
         return symptom
-    # If the caller imported pypto before zoo did, its log is in the home folder.
-    logs = [folder / "log", *Path.home().glob(f"ascend/log/debug/*/pypto-*-{pid}_*.log")]
-    text = "\n".join(log.read_text(errors="replace") for log in logs if log.exists())
+    text = logs_of(pid, folder / "log")
     return ZooError(f"PyPTO failed while {doing}: {reason_from(symptom, text)}")
 
 

@@ -1,6 +1,7 @@
 """Find the reason for a failure in what PyPTO raised and logged."""
 
 import re
+from pathlib import Path
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LOGGED_ERROR = re.compile(r"^\[ERROR\s*\].*?\[[\w.]+:\d+\](?:\[\w+\])*:?\s*(.+)$", re.MULTILINE)
@@ -8,6 +9,12 @@ _PARSER_LOCATION = re.compile(r"^\s*(?:ERROR|BUG)\s+(\S.*?:\d+):\d+", re.MULTILI
 _NATIVE_FRAME = re.compile(r"\.so[\w.]*\(|\[0x[0-9a-f]+\]")
 _LINES_KEPT = 3
 _LINE_LENGTH = 400
+
+
+def logs_of(pid: int, printed: Path) -> str:
+    """With CANN, or if the caller imported pypto before zoo did, PyPTO logs in the home folder."""
+    logs = [printed, *Path.home().glob(f"ascend/log/debug/*/pypto-*-{pid}_*.log")]
+    return "\n".join(log.read_text(errors="replace") for log in logs if log.exists())
 
 
 def reason_from(symptom: str, log: str) -> str:

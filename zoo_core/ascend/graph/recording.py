@@ -13,6 +13,7 @@ from typing import Literal
 from weakref import WeakKeyDictionary
 
 import pypto
+import torch
 from pypto import pypto_impl
 
 from zoo_core.ascend.graph import recovery, sources
@@ -64,8 +65,12 @@ def record(
 
 
 def to_pypto(call: Call) -> list[pypto.Tensor]:
+    """A child cannot use its parent's card, so of a tensor that is there it takes the shape."""
     kernel = call.kernel
-    return list(kernel._convert_tensors_with_metadata(call.tensors, kernel._cached_signature[0]))
+    tensors = [
+        t if t.is_cpu else torch.empty(t.shape, dtype=t.dtype, device="meta") for t in call.tensors
+    ]
+    return list(kernel._convert_tensors_with_metadata(tensors, kernel._cached_signature[0]))
 
 
 def trace(call: Call) -> Graph:
