@@ -229,7 +229,7 @@ def test_dump_passes_keeps_graphs_and_overwrites_nothing(zoo, tiny, tmp_path, mo
     from zoo_core.profiling import compiling
 
     every = compiling._distinct_calls
-    monkeypatch.setattr(compiling, "_distinct_calls", lambda network: every(network)[:1])
+    monkeypatch.setattr(compiling, "_distinct_calls", lambda *given: every(*given)[:1])
     monkeypatch.chdir(tmp_path)
     assert zoo("run", tiny, "--compile-only", "--dump-passes", "my passes")[0] == 0
     assert list(tmp_path.glob("my passes/01-embedding-decode/Pass_*ExpandFunction/*.json"))

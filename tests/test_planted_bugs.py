@@ -43,7 +43,11 @@ BUGS = {
         (0, "attention", 5),
     ),
     "a softmax that forgets earlier tiles": (
-        (f"{OPS}.attention:OnlineSoftmax", "mix + self._carried(self._mix) * decay", "mix * 1.0"),
+        (
+            f"{OPS}.attention:OnlineSoftmax",
+            "mix * new + self._carried(self._mix) * old",
+            "mix * 1.0",
+        ),
         (0, "attention", 464),  # the first token of the query tile that holds position 512
     ),
     "up in place of gate": (

@@ -24,19 +24,17 @@ def rows_in_cache(chunk):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "tile_keys", "how"),
+    ("heads", "kv_heads", "dim", "tiling", "how"),
     [
-        (3, 3, 16, 512, Softmax(0.3)),
-        (14, 2, 48, 1664, Softmax(0.3)),
-        (4, 1, 32, 1664, Softmax(0.3, softcap=2.0, sinks=True)),
-        (2, 1, 16, 512, Softmax(0.3, window=1)),
-        (6, 2, 24, 512, Softmax(0.3, window=100, sinks=True)),
-        (2, 1, 16, 512, Softmax(0.3, window=700, softcap=2.0)),
+        (3, 3, 16, {}, Softmax(0.3)),
+        (14, 2, 48, {"heads_per_task": 1}, Softmax(0.3)),
+        (4, 1, 32, {"tile_keys": 256}, Softmax(0.3, softcap=2.0, sinks=True)),
+        (2, 1, 16, {}, Softmax(0.3, window=1)),
+        (6, 2, 24, {}, Softmax(0.3, window=100, sinks=True)),
+        (2, 1, 16, {"tile_keys": 256}, Softmax(0.3, window=700, softcap=2.0)),
     ],
 )
-def test_paged_attention_reads_nothing_but_its_sequence(
-    check, heads, kv_heads, dim, tile_keys, how
-):
+def test_paged_attention_reads_nothing_but_its_sequence(check, heads, kv_heads, dim, tiling, how):
     step = scattered_step([(0, 1), (511, 1), (512, 1), (1700, 1), (0, 129), (450, 140), (1020, 7)])
     caches = torch.full((2, 48 * PAGE_SIZE, kv_heads * dim), torch.nan)
     for chunk in step.chunks:
@@ -46,9 +44,13 @@ def test_paged_attention_reads_nothing_but_its_sequence(
     mask, sinks = attention.causal_mask(CPU), [torch.randn(heads, 1)] if how.sinks else []
     sizes, masks = (heads, kv_heads, dim, how, FP32), [mask] if how.window else []
     inputs = queries.view(-1, dim), *paged, step.decode_tiles, *masks, *sinks
-    check(attention.decode_attention(*sizes), *inputs, out.view(-1, dim), tile_keys=tile_keys)
+    check(attention.decode_attention(*sizes, **tiling), *inputs, out.view(-1, dim))
     inputs = queries.flatten(1), *paged, step.prefill_tiles(attention.PREFILL_TOKENS), mask, *sinks
-    check(attention.prefill_attention(*sizes), *inputs, out.flatten(1))
+    check(
+        attention.prefill_attention(*sizes, heads_per_body=2 if tiling else 1),
+        *inputs,
+        out.flatten(1),
+    )
     if not (how.softcap or how.sinks):  # so that the naive version is checked too
         chunk = step.chunks[-1]
         k, v = caches[:, rows_in_cache(chunk)].view(2, -1, kv_heads, dim).transpose(1, 2)
@@ -62,7 +64,7 @@ def test_paged_attention_reads_nothing_but_its_sequence(
 
 @pytest.mark.parametrize(("eps", "rope_dim"), [(None, 48), (0.1, 20), (None, 0)])
 def test_qk_rope(check, eps, rope_dim):
-    qkv, turn = torch.randn(20, 10, 48), torch.randn(20, 1, rope_dim // 2)
+    qkv, turn = torch.randn(75, 10, 48), torch.randn(75, 1, rope_dim // 2)
     angles = [torch.cat([turn.cos(), turn.cos(), -turn.sin(), turn.sin()], -1)] if rope_dim else []
     weights = [torch.randn(1, 8, 48)] if eps else []
     queries, _ = check(qk_rope(6, 2, 48, rope_dim, eps, FP32), qkv, *weights, *angles)

@@ -15,6 +15,7 @@ from zoo_core.cli.mutate import mutate
 from zoo_core.cli.profile import profile
 from zoo_core.cli.run import run
 from zoo_core.cli.serve import serve
+from zoo_core.cli.tune import tune
 from zoo_core.discovery.registry import BrokenPlugin, Plugin, Registry
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True)
@@ -39,6 +40,7 @@ app.command()(run)
 app.command("exec", context_settings=exec_command.SETTINGS)(exec_command.execute)
 app.command()(mutate)
 app.command()(profile)
+app.command()(tune)
 app.command()(serve)
 app.command()(doctor)
 

@@ -21,6 +21,9 @@ def profile(
     kernel: Annotated[
         str | None, Option(metavar="NAME", help="Only this kernel, as `zoo info` names it.")
     ] = None,
+    by_op: Annotated[
+        bool, Option("--by-op", help="Launch each op alone, in place of a stage's fused kernel.")
+    ] = False,
     sweep: Annotated[
         bool, Option("--sweep", help="Time over the floor, on a grid of batches and contexts.")
     ] = False,
@@ -89,6 +92,7 @@ def profile(
         tensor_parallel_size,
         kernel,
         tuple(override or ()),
+        by_op,
     )
     earlier = read_earlier(against, workload) if against else None
     with terminal.showing_progress():

@@ -27,6 +27,8 @@ def show_step(profile: Profile, earlier: Earlier | None) -> None:
         say()
         say(f"{'Embedding and LM head' if part is profile.ends else title}: {_time(part)}", "bold")
         _show_part(part, earlier.changes(part, work.kernel) if earlier else None)
+        for fused in (kernel for kernel in part.kernels if len(kernel.ops) > 1):
+            say(f"{fused.name} fuses {', '.join(fused.ops)}")
         for collective in part.collectives:
             say(f"All-reduce ({collective.op}) of {size(collective.bytes)}, which is not timed")
     say()

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 CHECK_HEADINGS = ["run", "layer", "stage", "measure", "worst", "limit", "noise", ""]
 UNCOVERED_HEADINGS = ["not covered", "source", ""]
 _PLATFORMS = {
+    "npu-stand-in": "npu-stand-in (zoo's npu code, with launches emulated on the CPU; "
+    "no Ascend card was used)",
     "emu": "emu (PyPTO's graph, emulated on the CPU; no Ascend card was used)",
     "sim": "sim (PyPTO's interpreter on the CPU; no Ascend card was used)",
 }
@@ -91,7 +93,8 @@ def verdict(report: Report) -> str:
     scope = f" for {report.only} alone" if report.only else ""
     if not report.inputs.prompt_lengths:
         scope, caveats = f"{scope} on the thin twin", {}
-    text = f"PASS{scope}: {judged} checks within their limits on {report.platform}"
+    counted = "1 check within its limit" if judged == 1 else f"{judged} checks within their limits"
+    text = f"PASS{scope}: {counted} on {report.platform}"
     *others, last = [name for name, applies in caveats.items() if applies] or [""]
     listed = f"{', '.join(others)} and {last}" if others else last
     return f"{text}, with {listed}" if listed else text

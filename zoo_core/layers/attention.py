@@ -10,8 +10,6 @@ from zoo_core.layers.linear import ColumnParallelLinear, RowParallelLinear
 from zoo_core.layers.module import Module, weight
 from zoo_core.layers.norm import offset_scale
 from zoo_core.ops.attention import (
-    KEYS_PER_TILE,
-    PAGES_PER_TASK,
     PREFILL_TOKENS,
     Softmax,
     causal_mask,
@@ -112,7 +110,6 @@ class PagedAttention(Module):
     | `window` | A token sees this many keys at most, and a sequence reuses a fixed ring of pages. |
     | `softcap` | A score s becomes softcap * tanh(s / softcap). |
     | `sinks` | The parent module stores `sinks`: a score for each head, which has no value. |
-    | `pages_per_task` | How many pages of keys one task takes in a long decode. |
     """
 
     _stored_name = ""
@@ -126,9 +123,8 @@ class PagedAttention(Module):
         window: int | None = None,
         softcap: float | None = None,
         sinks: bool = False,
-        pages_per_task: int = PAGES_PER_TASK,
     ) -> None:
-        own, dtype, self.pages_per_task = heads.shard(spec), spec.dtype, pages_per_task
+        own, dtype = heads.shard(spec), spec.dtype
         self.sinks = None
         if sinks:
             stored = Stored(shape=(heads.query,))
@@ -141,7 +137,7 @@ class PagedAttention(Module):
         )
         self.keys = self.values = cache
         how = Softmax(own.dim**-0.5 if scale is None else scale, window, softcap, sinks)
-        sizes = own.query, own.kv, own.dim, how, dtype, pages_per_task
+        sizes = own.query, own.kv, own.dim, how, dtype
         self.write_cache = write_cache((own.query + 2 * own.kv) * own.dim, cache.width, dtype)
         self.prefill_attention = prefill_attention(*sizes)
         self.decode_attention = decode_attention(*sizes)
@@ -159,20 +155,11 @@ class PagedAttention(Module):
         self.write_cache(keys.flatten(1), qkv.flatten(1), step.slots, self.keys, self.values)
         paged, mask = (self.keys, self.values, step.block_table), causal_mask(step.device)
         if (tiles := step.prefill_tiles(PREFILL_TOKENS)).numel():
-            inputs = queries.flatten(1), *paged, tiles, mask, self.sinks
-            self.prefill_attention(*inputs, out.flatten(1))
+            inputs = queries.flatten(1), *paged, tiles, mask
+            self.prefill_attention(*inputs, self.sinks, out.flatten(1))
         if (tiles := step.decode_tiles).numel():
-            # Each tile adds dependency edges, but a ragged one costs as much as a full one.
-            short = self.ring_pages or step.context <= KEYS_PER_TILE
-            self.decode_attention(
-                queries.flatten(0, 1),
-                *paged,
-                tiles,
-                mask if self.ring_pages else None,
-                self.sinks,
-                out.flatten(0, 1),
-                tile_keys=KEYS_PER_TILE if short else self.pages_per_task * PAGE_SIZE,
-            )
+            inputs = queries.flatten(0, 1), *paged, tiles, mask if self.ring_pages else None
+            self.decode_attention(*inputs, self.sinks, out.flatten(0, 1))
 
 
 class _StoredFrequencies(Module):

@@ -168,7 +168,8 @@ class _DecoderRunner(Runner):
 
     def stages(self, layer: int) -> dict[str, Stage]:
         def run(name: str, hidden: Tensor, weights: Tensors, caches: Tensors, step: Step) -> Any:
-            return self._bound(layer, weights, caches, step).stages()[name](hidden)
+            with self.launch.stage(name):
+                return self._bound(layer, weights, caches, step).stages()[name](hidden)
 
         return {name: partial(run, name) for name in self._parts[layer].stages()}
 

@@ -1,5 +1,6 @@
 """Causal grouped-query attention over the paged cache, with an online softmax."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -14,6 +15,7 @@ from zoo_core.ops.kv_cache import naive_gather, read_pages
 from zoo_core.ops.tiles import (
     Index,
     Tile,
+    one_task,
     pypto_dtype,
     set_cube_tile,
     set_vector_tile,
@@ -38,8 +40,8 @@ __all__ = [
 
 KEYS_PER_TILE = 512
 PREFILL_TOKENS = 128  # the cube's tallest tile
-PAGES_PER_TASK = 13  # by default; `PagedAttention` takes a family's own
-_SCORE_TILE = 9216
+_TASK_COLUMNS = 512  # of the cache
+_SCORE_TILE = 10240
 MASKED = -1e30
 """The score of a hidden key. It is finite, so that no infinities are subtracted."""
 
@@ -71,10 +73,10 @@ def _mask_window(mask: Tile, lead: Index, valid: list[Index]) -> Tile:
     return pypto.view(mask, [PREFILL_TOKENS, KEYS_PER_TILE], [0, column], valid_shape=valid)
 
 
-def _too_old(mask: Tile, lead: Index, window: int, rows: int, valid: list[Index]) -> Tile:
+def _too_old(mask: Tile, lead: Index, window: int, shape: list[int], valid: list[Index]) -> Tile:
     """Hides the keys that a query `window` positions earlier would have seen."""
     column = (KEYS_PER_TILE + window - lead).max(0).min(KEYS_PER_TILE + PREFILL_TOKENS)
-    return pypto.view(mask, [rows, KEYS_PER_TILE], [0, column], valid_shape=valid) * -1.0 + MASKED
+    return pypto.view(mask, shape, [0, column], valid_shape=valid) * -1.0 + MASKED
 
 
 def _first_key(position: Index, window: int | None) -> Index:
@@ -89,13 +91,51 @@ def query_tile(tiles: Tile, index: Index) -> list[Index]:
 
 def scores_of(queries: Tile, keys: Tile, scale: float) -> Tile:
     """queries @ keys.T * scale, in FP32."""
+    return _scores([queries], [keys], scale)
+
+
+def _scores(queries: list[Tile], keys: list[Tile], scale: float) -> Tile:
+    """Each run of queries has its own keys."""
+    (rows, dim), (count, _) = queries[0].shape, keys[0].shape
     # A page at a time, so that the cube loads pages straight from the cache, with no copy first.
-    set_cube_tile(queries.shape[0], queries.shape[1], min(keys.shape[0], PAGE_SIZE), keys.dtype)
-    product = pypto.matmul(queries, keys, DT_FP32, b_trans=True)
+    set_cube_tile(rows, dim, min(count, PAGE_SIZE), keys[0].dtype)
+    pairs = zip(queries, keys, strict=True)
+    product = _stacked([pypto.matmul(q, k, DT_FP32, b_trans=True) for q, k in pairs])
     set_vector_tile(product.shape, _SCORE_TILE)
     # Lowering loses a product's valid shape unless a view states it.
-    valid = [queries.valid_shape[0], keys.valid_shape[0]]
+    valid = [product.shape[0] - rows + queries[0].valid_shape[0], keys[0].valid_shape[0]]
     return pypto.view(product, product.shape, [0, 0], valid_shape=valid) * scale
+
+
+def _mixed(weights: Tile, values: list[Tile]) -> Tile:
+    rows, (count, width) = weights.shape[0] // len(values), values[0].shape
+    set_cube_tile(rows, count, width, weights.dtype, deepest=PAGE_SIZE)
+    if len(values) == 1:
+        return pypto.matmul(weights, values[0], DT_FP32)
+    valid = [rows, values[0].valid_shape[0]]
+    runs = (
+        pypto.view(weights, [rows, count], [first, 0], valid_shape=valid)
+        for first in range(0, weights.shape[0], rows)
+    )
+    mixes = [pypto.matmul(run, own, DT_FP32) for run, own in zip(runs, values, strict=True)]
+    return with_rows(_stacked(mixes), weights.shape[0])
+
+
+def _stacked(tiles: list[Tile]) -> Tile:
+    """One below another. Unlike a concat, this has the cube store them there, with no copy."""
+    if len(tiles) == 1:
+        return tiles[0]
+    rows, width = tiles[0].shape
+    stack = pypto.tensor([len(tiles) * rows, width], tiles[0].dtype, "stack")
+    for number, tile in enumerate(tiles):
+        stack[number * rows : (number + 1) * rows, 0:] = tile
+    return stack
+
+
+def _by_head(tile: Tile, dim: int) -> list[Tile]:
+    shape, valid = [tile.shape[0], dim], [tile.valid_shape[0], dim]
+    columns = range(0, tile.shape[1], dim)
+    return [pypto.view(tile, shape, [0, column], valid_shape=valid) for column in columns]
 
 
 def is_first(iteration: Index) -> bool:
@@ -109,7 +149,10 @@ def is_last(iteration: Index) -> bool:
 
 
 class OnlineSoftmax:
-    """softmax(scores) @ values, summed over the iterations of a loop on tiles of keys."""
+    """softmax(scores) @ values, summed over the iterations of a loop on tiles of keys.
+
+    Each tile is weighed by its own peak, so only the last, small step waits for the tile before.
+    """
 
     def __init__(self, rows: int, width: int, valid_rows: Index) -> None:
         self._valid_rows = valid_rows
@@ -117,25 +160,28 @@ class OnlineSoftmax:
         self._total = pypto.tensor([rows, 1], DT_FP32, "total")
         self._mix = pypto.tensor([rows, width], DT_FP32, "mix")
 
-    def add(self, scores: Tile, values: Tile, first: bool) -> tuple[Tile, Tile]:
-        """Take in a tile. Returns the weighted values and the sum of weights so far."""
+    def add(self, scores: Tile, values: Tile | list[Tile], first: bool) -> tuple[Tile, Tile]:
+        """Take in a tile. Returns the weighted values and the sum of weights so far.
+
+        With a list of values, each is for an equal run of the rows.
+        """
+        values = values if isinstance(values, list) else [values]
         set_vector_tile(scores.shape, _SCORE_TILE)
         peak = pypto.amax(scores, -1, keepdim=True)
-        if not first:
-            peak = pypto.maximum(peak, self._carried(self._peak))
         weights = pypto.exp(scores - peak)
         total = pypto.sum(weights, -1, keepdim=True)
-        rounded = pypto.cast(weights, values.dtype)
-        set_cube_tile(
-            scores.shape[0], values.shape[0], values.shape[1], values.dtype, deepest=PAGE_SIZE
-        )
-        mix = pypto.matmul(rounded, values, DT_FP32)
+        mix = _mixed(pypto.cast(weights, values[0].dtype), values)
         set_vector_tile(mix.shape)
-        if not first:
-            decay = pypto.exp(self._carried(self._peak) - peak)
-            total = total + self._carried(self._total) * decay
-            mix = mix + self._carried(self._mix) * decay
-        self._peak[:], self._total[:], self._mix[:] = peak, total, mix
+        # Left to itself, PyPTO joins this with the softmax, which then has to wait too.
+        small = scores.shape[0] * max(scores.shape[1], mix.shape[1]) <= 2 * _SCORE_TILE
+        with one_task() if small else nullcontext():
+            if not first:
+                before = self._carried(self._peak)
+                highest = pypto.maximum(peak, before)
+                new, old = pypto.exp(peak - highest), pypto.exp(before - highest)
+                total = total * new + self._carried(self._total) * old
+                mix, peak = mix * new + self._carried(self._mix) * old, highest
+            self._peak[:], self._total[:], self._mix[:] = peak, total, mix
         return self._carried(self._mix), self._carried(self._total)
 
     def weight_of(self, score: Tile) -> Tile:
@@ -178,15 +224,23 @@ def decode_attention(
     head_dim: int,
     how: Softmax,
     dtype: torch.dtype,
-    pages_per_task: int = PAGES_PER_TASK,
+    *,
+    heads_per_task: int | None = None,
+    tile_keys: int = KEYS_PER_TILE,
 ) -> Op:
     """Attention for the chunks of one token. The heads of a group share one load of their keys.
 
     Queries [tokens * heads, head_dim], key and value caches [rows, kv_heads * head_dim], block
     table, `Step.decode_tiles`, `causal_mask` if there is a window, any sinks [heads, 1], and out,
-    which is shaped as the queries. With a window, `tile_keys` must be `KEYS_PER_TILE`.
+    which is shaped as the queries.
+
+    A task takes `tile_keys` keys of `heads_per_task` key-value heads. With one head, scheduling
+    the task would take longer than loading its keys.
     """
     element, group = pypto_dtype(dtype), heads // kv_heads
+    divisors = [n for n in range(1, min(kv_heads, 8) + 1) if kv_heads % n == 0]
+    together = heads_per_task or max(n for n in divisors if n == 1 or n * head_dim <= _TASK_COLUMNS)
+    rows, kv_tile = together * group, [tile_keys, together * head_dim]
 
     def emit(
         queries: pypto.Tensor([DYNAMIC, head_dim], element),
@@ -197,38 +251,40 @@ def decode_attention(
         mask: pypto.Tensor([STATIC, STATIC], DT_FP32) if how.window else None,
         sinks: pypto.Tensor([heads, 1], DT_FP32) if how.sinks else None,
         out: pypto.Tensor([DYNAMIC, head_dim], element),
-        tile_keys: int,
     ):
-        kv_tile = [tile_keys, head_dim]
         for tile in pypto.loop(tiles.shape[0]):
             token, _, sequence, position = query_tile(tiles, tile)
             first = _first_key(position, how.window)
-            for kv_head in pypto.loop(kv_heads):
+            for kv_head in pypto.loop(0, kv_heads, together):
                 row = token * heads + kv_head * group
-                softmax = OnlineSoftmax(group, head_dim, group)
+                softmax = OnlineSoftmax(rows, head_dim, rows)
                 for block in pypto.loop((position - first) // tile_keys + 1):
                     start = first + block * tile_keys
                     length = (position + 1 - start).min(tile_keys)
                     pages = (block_table, sequence, start, length, kv_tile, kv_head * head_dim)
-                    q = whole_rows(queries, row, group)
-                    scores = scores_of(q, read_pages(key_cache, *pages), how.scale)
+                    q = [whole_rows(queries, row + n * group, group) for n in range(together)]
+                    keys = _by_head(read_pages(key_cache, *pages), head_dim)
+                    scores = _scores(q, keys, how.scale)
                     if how.softcap:
                         scores = soft_cap(scores, how.softcap)
                     if how.window:
-                        lead = position - start
-                        scores = scores + _too_old(mask, lead, how.window, 1, [1, length])
-                    values = read_pages(value_cache, *pages)
+                        lead, shape = position - start, [1, tile_keys]
+                        scores = scores + _too_old(mask, lead, how.window, shape, [1, length])
+                    values = _by_head(read_pages(value_cache, *pages), head_dim)
                     mix, total = softmax.add(scores, values, is_first(block))
                     if is_last(block):
-                        if how.sinks:
-                            own = whole_rows(sinks, kv_head * group, group)
-                            total = total + softmax.weight_of(own)
-                        out[row:, 0:] = pypto.cast(mix / total, element)
+                        with one_task():
+                            if how.sinks:
+                                own = whole_rows(sinks, kv_head * group, rows)
+                                total = total + softmax.weight_of(own)
+                            out[row:, 0:] = pypto.cast(mix / total, element)
 
     def naive(a: Arguments) -> None:
         _naive(a, heads, kv_heads, head_dim, how)
 
-    return Op(emit, naive, tuned(cube_merge=pages_per_task))
+    options = tuned(cube_merge=tile_keys // PAGE_SIZE, cube_batch=together)
+    tilings = {"heads_per_task": divisors[-3:], "tile_keys": (KEYS_PER_TILE // 2, KEYS_PER_TILE)}
+    return Op(emit, naive, options, tilings=tilings)
 
 
 @op
@@ -238,13 +294,14 @@ def prefill_attention(
     head_dim: int,
     how: Softmax,
     dtype: torch.dtype,
-    pages_per_task: int = PAGES_PER_TASK,
+    *,
+    heads_per_body: int = 1,
 ) -> Op:
     """Attention for the longer chunks, a tile of one head's queries at a time.
 
     Queries [tokens, heads * head_dim], key and value caches [rows, kv_heads * head_dim], block
     table, `Step.prefill_tiles`, `causal_mask`, any sinks [heads, 1], and out, which is shaped as
-    the queries.
+    the queries. A stitch holds 128 loop bodies, so more `heads_per_body` make fewer stitches.
     """
     element, group = pypto_dtype(dtype), heads // kv_heads
     q_tile, kv_tile = [PREFILL_TOKENS, head_dim], [KEYS_PER_TILE, head_dim]
@@ -262,29 +319,34 @@ def prefill_attention(
         for tile in pypto.loop(tiles.shape[0]):
             row, tokens, sequence, position = query_tile(tiles, tile)
             first = _first_key(position, how.window)
-            for head in pypto.loop(heads):
-                column, kv_column = head * head_dim, head // group * head_dim
-                softmax = OnlineSoftmax(PREFILL_TOKENS, head_dim, tokens)
+            for first_head in pypto.loop(0, heads, heads_per_body):
+                own = [first_head + n for n in range(heads_per_body)]
+                softmaxes = [OnlineSoftmax(PREFILL_TOKENS, head_dim, tokens) for _ in own]
                 for block in pypto.loop(pypto.ceildiv(position + tokens - first, KEYS_PER_TILE)):
                     start = first + block * KEYS_PER_TILE
                     length = (position + tokens - start).min(KEYS_PER_TILE)
-                    pages = (block_table, sequence, start, length, kv_tile, kv_column)
-                    q = pypto.view(queries, q_tile, [row, column], valid_shape=[tokens, head_dim])
-                    scores = scores_of(q, read_pages(key_cache, *pages), how.scale)
-                    if how.softcap:
-                        scores = soft_cap(scores, how.softcap)
                     lead, valid = position - start, [tokens, length]
-                    scores = scores + _mask_window(mask, lead, valid)
-                    if how.window:
-                        scores = scores + _too_old(mask, lead, how.window, PREFILL_TOKENS, valid)
-                    values = read_pages(value_cache, *pages)
-                    mix, total = softmax.add(scores, values, is_first(block))
-                    if is_last(block):
-                        if how.sinks:
-                            total = total + softmax.weight_of(whole_rows(sinks, head, 1))
-                        out[row:, column:] = pypto.cast(mix / total, element)
+                    begins, ends = is_first(block), is_last(block)
+                    for head, softmax in zip(own, softmaxes, strict=True):
+                        column, kv_column = head * head_dim, head // group * head_dim
+                        pages = (block_table, sequence, start, length, kv_tile, kv_column)
+                        q = pypto.view(
+                            queries, q_tile, [row, column], valid_shape=[tokens, head_dim]
+                        )
+                        scores = scores_of(q, read_pages(key_cache, *pages), how.scale)
+                        if how.softcap:
+                            scores = soft_cap(scores, how.softcap)
+                        scores = scores + _mask_window(mask, lead, valid)
+                        if how.window:
+                            scores = scores + _too_old(mask, lead, how.window, scores.shape, valid)
+                        mix, total = softmax.add(scores, read_pages(value_cache, *pages), begins)
+                        if ends:
+                            if how.sinks:
+                                total = total + softmax.weight_of(whole_rows(sinks, head, 1))
+                            out[row:, column:] = pypto.cast(mix / total, element)
 
     def naive(a: Arguments) -> None:
         _naive(a, heads, kv_heads, head_dim, how)
 
-    return Op(emit, naive, tuned(cube_merge=pages_per_task))
+    tilings = {"heads_per_body": [n for n in (1, 2, 4) if heads % n == 0]}
+    return Op(emit, naive, tuned(cube_merge=KEYS_PER_TILE // PAGE_SIZE), tilings=tilings)

@@ -37,10 +37,14 @@ class Op:
     emit: Callable[..., None]
     naive: Callable[[Arguments], None] | None = None
     jit_options: Mapping[str, Any] = field(default_factory=tuned)
+    tilings: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """What `zoo tune` may try: values for keyword arguments that change the speed alone."""
     name: str = ""
     """The name of the function that `op` decorates."""
     sizes: Mapping[str, Any] = field(default_factory=dict)
     """The arguments that this function was called with."""
+    kernel_for: Callable[..., Kernel] | None = None
+    """That function, as decorated."""
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -83,7 +87,10 @@ def op(define: Callable[Sizes, Op]) -> Callable[Sizes, Kernel]:
         sizes.apply_defaults()
 
         def make() -> Kernel:
-            defined = replace(define(*args, **kwargs), name=define.__name__, sizes=sizes.arguments)
+            made = define(*args, **kwargs)
+            defined = replace(
+                made, name=define.__name__, sizes=sizes.arguments, kernel_for=kernel_for
+            )
             emit, types = defined.emit, defined.parameters
             given = [n if n in types else "None" for n in inspect.signature(emit).parameters]
             function = entry_point(defined.name, types, given, emit, emit.__code__)

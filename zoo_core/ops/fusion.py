@@ -16,7 +16,7 @@ from zoo_core.ascend.graph.call import Call, Kernel, Parameter
 from zoo_core.ascend.graph.ir import scalar_sources
 from zoo_core.ascend.graph.recording import trace, trace_ahead
 from zoo_core.ops.definition import entry_point, remembered
-from zoo_core.ops.tiles import Tile, pypto_dtype, tuned
+from zoo_core.ops.tiles import VECTOR_ROWS, Tile, pypto_dtype, tile_rows_for, tuned
 
 Launch = tuple[str, Call]
 
@@ -28,6 +28,7 @@ class Part:
     name: str
     call: Call  # with no tensors
     arguments: tuple[int, ...]
+    tile_rows: int  # for as many rows as its first tensor has
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,11 @@ class _Effects:
     uses: frozenset[int]
     writes: frozenset[int]
     steers_by: frozenset[int]  # PyPTO reads these as it builds a stitch, before any task has run
-    is_light: bool  # vector work that fills tiles, so a consumer can wait for just those it needs
+    # PyPTO adds a dependency edge for each tile that a task loads from a task of its own stitch.
+    # Sharing a stitch is quicker than a barrier only while those are few.
+    is_rowwise: bool  # vector work alone, on tiles that do not depend on each other
+    is_short: bool
+    loads_few_tiles: bool
 
 
 def fuse(name: str, launches: Sequence[Launch]) -> Call:
@@ -57,19 +62,26 @@ def fuse(name: str, launches: Sequence[Launch]) -> Call:
                 parameters.append(parameter)
                 owners.append(buffer)
             arguments.append(places[view])
-        parts.append(Part(label, replace(call, tensors=()), tuple(arguments)))
+        tile_rows = tile_rows_for(len(call.tensors[0]))
+        parts.append(Part(label, replace(call, tensors=()), tuple(arguments), tile_rows))
     key = (
         name,
         *owners,
-        *[(p.name, p.call.kernel, p.call.specialisation, p.arguments) for p in parts],
+        *[(p.name, p.call.kernel, p.call.specialisation, p.arguments, p.tile_rows) for p in parts],
     )
 
     def make() -> Kernel:
         trace_ahead(call for _, call in launches)
         effects = [_effects(call, part) for (_, call), part in zip(launches, parts, strict=True)]
-        return _kernel(name, parts, _stitch_numbers(effects, owners), parameters)
+        passes = map(_pass_options, parts, effects)
+        steps = zip(_stitch_numbers(effects, owners), parts, passes, strict=True)
+        return _kernel(name, list(steps), parameters)
 
     return Call.bind(remembered(key, make), *tensors)
+
+
+def is_fused(kernel: Kernel) -> bool:
+    return hasattr(kernel, "parts")
 
 
 def parts_of(name: str, call: Call) -> list[Launch]:
@@ -84,12 +96,18 @@ def _effects(call: Call, part: Part) -> _Effects:
     graph = trace(call)
     steering = scalar_sources(graph.nodes)
     named = zip(graph.arguments, part.arguments, strict=True)
-    opcodes = {op.opcode for body in graph.bodies() for op in body.ops}
+    ops = [op for body in graph.bodies() for op in body.ops]
+    matmuls = [op for op in ops if op.opcode == "A_MUL_B"]
+    scatters = bool(steering) or any(op.opcode == "INDEX_OUTCAST" for op in ops)
     return _Effects(
         uses=frozenset(part.arguments),
         writes=frozenset(part.arguments[index] for index in graph.written_arguments()),
         steers_by=frozenset(at for own, at in named if f"ARG_{own}" in steering),
-        is_light=not steering and opcodes.isdisjoint(("A_MUL_B", "INDEX_OUTCAST")),
+        is_short=part.tile_rows <= VECTOR_ROWS,
+        is_rowwise=not (matmuls or scatters),
+        loads_few_tiles=all(
+            op.attrs["cube_tile"][1][1] >= op.inputs[0].shape[-1] for op in matmuls
+        ),
     )
 
 
@@ -103,7 +121,8 @@ def _stitch_numbers(effects: Sequence[_Effects], owners: Sequence[int]) -> list[
                     yield 1
                 elif first in earlier.writes:
                     tracked = first == second and second not in later.steers_by
-                    yield 0 if tracked and earlier.is_light else 1
+                    few = earlier.is_rowwise and earlier.is_short and later.loads_few_tiles
+                    yield 0 if tracked and few else 1
 
     numbers: list[int] = []
     for later in effects:
@@ -112,16 +131,29 @@ def _stitch_numbers(effects: Sequence[_Effects], owners: Sequence[int]) -> list[
     return numbers
 
 
+def _pass_options(part: Part, effects: _Effects) -> dict[str, Any]:
+    """With more rows than vector cores, a task takes several tiles, or scheduling would be the limit."""
+    options = dict(part.call.kernel.op.jit_options.get("pass_options", {}))
+    if effects.is_rowwise and not effects.is_short:
+        # The key -2 lets tasks merge though they share no operand.
+        options["vec_nbuffer_setting"] = {-2: 1, -1: part.tile_rows // VECTOR_ROWS}
+    return options
+
+
 def _kernel(
-    name: str, parts: Sequence[Part], stitches: Sequence[int], parameters: Sequence[Parameter]
+    name: str, steps: Sequence[tuple[int, Part, dict[str, Any]]], parameters: Sequence[Parameter]
 ) -> Kernel:
+    """Each step is a stitch's number, a part, and its options for PyPTO's passes."""
+    parts = [part for _, part, _ in steps]
+
     def emit(*tensors: Tile) -> None:
         current = 0
-        for stitch, part in sorted(zip(stitches, parts, strict=True), key=lambda pair: pair[0]):
-            op = part.call.kernel.op
-            with pypto.options(pass_options=dict(op.jit_options.get("pass_options", {}))):
+        for stitch, part, passes in sorted(steps, key=lambda step: step[0]):
+            with pypto.options(pass_options=passes):
                 for _ in pypto.loop(1, submit_before_loop=stitch > current):
-                    op(*(tensors[at] for at in part.arguments), **part.call.options)
+                    part.call.kernel.op(
+                        *(tensors[at] for at in part.arguments), **part.call.options
+                    )
             current = stitch
 
     types = {f"{p.name}_{at}": _annotation(p) for at, p in enumerate(parameters)}

@@ -28,6 +28,7 @@ __all__ = ["grouped_linear", "linear", "swiglu"]
 _WIDEST_TASK = 256  # with 128 rows, all of the 128 KB accumulator
 _NARROWEST_TASK = 64  # below this a task reloads more activations than it loads weights
 _BLOCK_WEIGHTS = 2**20
+_TILINGS = {"task_columns": (128, 192, 256), "tasks_per_body": (2, 4)}
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,13 @@ class Columns:
     block: int
 
     @classmethod
-    def of(cls, inputs: int, outputs: int) -> "Columns":
+    def of(
+        cls, inputs: int, outputs: int, task: int | None = None, tasks: int | None = None
+    ) -> "Columns":
         waves = ceil_div(outputs, CUBE_CORES * _WIDEST_TASK)
-        task = max(round_up(ceil_div(outputs, CUBE_CORES * waves), 16), _NARROWEST_TASK)
+        task = task or max(round_up(ceil_div(outputs, CUBE_CORES * waves), 16), _NARROWEST_TASK)
         task = min(task, round_up(outputs, 16))
-        tasks = max(1, min(_BLOCK_WEIGHTS // (task * inputs), CUBE_CORES))
+        tasks = tasks or max(1, min(_BLOCK_WEIGHTS // (task * inputs), CUBE_CORES))
         return cls(task, min(task * tasks, outputs))
 
     @classmethod
@@ -130,6 +133,8 @@ def linear(
     residual: bool = False,
     activation: Activation | None = None,
     softcap: float | None = None,
+    task_columns: int | None = None,
+    tasks_per_body: int | None = None,
 ) -> Op:
     """x [tokens, inputs], weight [outputs, inputs] -> x @ weight.T [tokens, outputs], in FP32.
 
@@ -137,7 +142,7 @@ def linear(
     [1, outputs]. Then come the `bias` [1, outputs] and the `residual` [tokens, outputs] to add.
     With an `activation`, the result is in `dtype`, ready for the next projection.
     """
-    element, columns = pypto_dtype(dtype), Columns.of(inputs, outputs)
+    element, columns = pypto_dtype(dtype), Columns.of(inputs, outputs, task_columns, tasks_per_body)
     operand = DT_INT8 if int8 else element
 
     def emit(
@@ -171,7 +176,7 @@ def linear(
         y = y + a.stream if residual else y
         a.out[:] = ACTIVATIONS[activation][1](y) if activation else y
 
-    return Op(emit, naive)
+    return Op(emit, naive, tilings=_TILINGS)
 
 
 @op
@@ -183,13 +188,15 @@ def swiglu(
     *,
     int8: bool = False,
     activation: Activation = "silu",
+    task_columns: int | None = None,
+    tasks_per_body: int | None = None,
 ) -> Op:
     """x [tokens, inputs], gate and up [outputs, inputs] -> out [tokens, outputs], in `dtype`.
 
     out = activation(x @ gate.T) * (x @ up.T). `limit` clamps the gate from above, and the other
     product on both sides. With `int8`, each input is followed by its scales, as in `linear`.
     """
-    element, columns = pypto_dtype(dtype), Columns.of(inputs, outputs)
+    element, columns = pypto_dtype(dtype), Columns.of(inputs, outputs, task_columns, tasks_per_body)
     operand = DT_INT8 if int8 else element
 
     def emit(
@@ -216,7 +223,7 @@ def swiglu(
         ups = naive_product(a.x, a.up, a.x_scales, a.up_scales)
         a.out[:] = naive_gated(gates, ups, limit, activation)
 
-    return Op(emit, naive)
+    return Op(emit, naive, tilings=_TILINGS)
 
 
 @op

@@ -9,7 +9,16 @@ from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.kv_cache import write_rows
 from zoo_core.ops.norm import rms_normalize
 from zoo_core.ops.rope import ROPE_TILE_ELEMENTS, naive_rotate, rotate
-from zoo_core.ops.tiles import Tile, columns_of, pypto_dtype, rows_of, set_vector_tile, whole_rows
+from zoo_core.ops.tiles import (
+    Tile,
+    columns_of,
+    one_task,
+    pypto_dtype,
+    rows_of,
+    set_vector_tile,
+    token_runs,
+    whole_rows,
+)
 
 __all__ = ["qk_rope", "write_cache"]
 
@@ -28,19 +37,18 @@ def qk_rope(
     """
     element, normed = pypto_dtype(dtype), norm_eps is not None
 
-    def part(qkv: Tile, first: int, weights: Tile, angles: Tile, out: Tile) -> None:
-        shape = [1, *out.shape[1:]]
-        # A token at a time, since lowering misjudges a ragged tile that it has to split.
-        for row in pypto.loop(qkv.shape[0]):
+    def part(qkv: Tile, first: int, weights: Tile, angles: Tile, out: Tile, tile_rows: int) -> None:
+        for row, count in token_runs(qkv.shape[0], tile_rows):
+            shape = [count, *out.shape[1:]]
             set_vector_tile(shape, ROPE_TILE_ELEMENTS)
-            pypto.set_pass_options(sg_set_scope=1)  # one task, or the halves pass through memory
-            x = pypto.view(qkv, shape, [row, first, 0], valid_shape=shape)
-            if norm_eps is not None:
-                x = rms_normalize(x, norm_eps) * pypto.view(weights, shape, [0, first, 0])
-            if rope_dim:
-                x = rotate(x, whole_rows(angles, row, 1))
-            out[row:, 0:, 0:] = pypto.cast(x, element)
-            pypto.set_pass_options(sg_set_scope=-1)
+            with one_task():  # or the halves pass through memory
+                x = pypto.view(qkv, shape, [row, first, 0], valid_shape=shape)
+                if norm_eps is not None:
+                    own = pypto.view(weights, [1, *shape[1:]], [0, first, 0])
+                    x = rms_normalize(x, norm_eps) * own
+                if rope_dim:
+                    x = rotate(x, whole_rows(angles, row, count))
+                out[row:, 0:, 0:] = pypto.cast(x, element)
 
     def emit(
         qkv: pypto.Tensor([DYNAMIC, heads + 2 * kv_heads, dim], DT_FP32),
@@ -48,9 +56,10 @@ def qk_rope(
         angles: pypto.Tensor([DYNAMIC, 1, 2 * rope_dim], DT_FP32) if rope_dim else None,
         queries: pypto.Tensor([DYNAMIC, heads, dim], element),
         keys: pypto.Tensor([DYNAMIC, kv_heads, dim], element),
+        tile_rows: int,
     ):
-        part(qkv, 0, norm_weights, angles, queries)
-        part(qkv, heads, norm_weights, angles, keys)
+        part(qkv, 0, norm_weights, angles, queries, tile_rows)
+        part(qkv, heads, norm_weights, angles, keys, tile_rows)
 
     def naive(a: Arguments) -> None:
         x = a.qkv[:, : heads + kv_heads]

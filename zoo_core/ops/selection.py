@@ -8,7 +8,6 @@ from zoo_core.ascend.chip import TOP_K_TILE_BYTES
 from zoo_core.ops.attention import (
     KEYS_PER_TILE,
     MASKED,
-    PAGES_PER_TASK,
     is_first,
     is_last,
     scores_of,
@@ -87,7 +86,7 @@ def index_scores(heads: int, dim: int, dtype: torch.dtype, tokens_per_key: int) 
             keys = naive_gather(a.key_cache, pages, torch.arange(count), page_rows)
             a.out[token, :count] = weights[token] @ (queries[token] @ keys.T * dim**-0.5).relu()
 
-    return Op(emit, naive, tuned(cube_merge=PAGES_PER_TASK))
+    return Op(emit, naive, tuned(cube_merge=KEYS_PER_TILE * tokens_per_key // PAGE_SIZE))
 
 
 def keys_per_round(count: int) -> int:

@@ -1,6 +1,7 @@
 """What kernels are written with: tile shapes for the 910B, and views of ragged tiles."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import pypto
@@ -16,6 +17,7 @@ __all__ = [
     "columns_of",
     "join",
     "last_axis",
+    "one_task",
     "pypto_dtype",
     "round_up",
     "row_tile_height",
@@ -24,6 +26,7 @@ __all__ = [
     "set_vector_tile",
     "tile_rows_for",
     "to_fp32",
+    "token_runs",
     "tuned",
     "whole_rows",
     "widest_task",
@@ -39,9 +42,10 @@ VECTOR_ROWS = 16
 """Rows for a loop body of vector work, which gains nothing from more, and compiles slower."""
 # In FP32. The vector buffer then holds an op's three operands, double-buffered.
 VECTOR_TILE_ELEMENTS = chip.VECTOR_BUFFER_BYTES // 6 // 4
-# Half of an L0 buffer, and a little over half of L1, so that loads overlap work.
+# Half of an L0 buffer, and under half of L1, so that the next tile loads while one is in use.
 _L0_TILE_BYTES = chip.L0A_BYTES // 2
-_L1_TILE_BYTES = chip.L1_BYTES * 5 // 8
+_L1_TILE_BYTES = chip.L1_BYTES * 3 // 8
+_RUN_TOKENS = 8
 _ACCUMULATOR_ELEMENTS = chip.L0C_BYTES // 4
 
 _PYPTO_DTYPES = {
@@ -67,8 +71,16 @@ def tuned(*, cube_merge: int | None = None, cube_batch: int = 1) -> dict[str, An
     passes = {"vec_nbuffer_setting": {-1: 4}, "cube_nbuffer_setting": {-1: cube_batch}}
     if cube_merge:
         passes["cube_l1_reuse_setting"] = {-1: cube_merge}
-    # By default, every tenth iteration of a loop waits so as to reuse the first one's memory.
+    # Unless it is set, every tenth iteration of a loop waits so as to reuse the first one's memory.
     return {"runtime_options": {"stitch_function_max_num": 128}, "pass_options": passes}
+
+
+@contextmanager
+def one_task() -> Iterator[None]:
+    """The vector ops within it stay in one task for each tile, apart from all other ops."""
+    pypto.set_pass_options(sg_set_scope=1)
+    yield
+    pypto.set_pass_options(sg_set_scope=-1)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -82,13 +94,25 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def row_tile_height(width: int) -> int:
-    """Rows for two tasks a loop body: more get joined by a hub, at two dependency edges a task."""
-    return 2 * max(1, min(VECTOR_ROWS, VECTOR_TILE_ELEMENTS // round_up(width, 16)))
+    """Rows for a loop body of vector work. A hub joins its tasks, so a matmul waits on one edge."""
+    return VECTOR_ROWS
+
+
+def token_runs(tokens: Index, tile_rows: int) -> Iterator[tuple[Index, int]]:
+    """Loops for work on whole tokens of a 3-D tensor, which yield a first token and a count.
+
+    Lowering misjudges a ragged tile that it has to split, so the last few tokens go one by one.
+    """
+    run = _RUN_TOKENS if tile_rows > 64 else 1
+    whole = tokens // run * run if run > 1 else tokens
+    for first, end, count in [(0, whole, run), (whole, tokens, 1)][: 1 + (run > 1)]:
+        for token in pypto.loop(first, end, count):
+            yield token, count
 
 
 def tile_rows_for(rows: int) -> int:
-    """A ragged tile costs the card as much as a full one, so few rows get the cube's smallest."""
-    return 16 if rows <= 16 else 128
+    """A ragged tile costs the card as much as a full one, so few rows get a short one."""
+    return 16 if rows <= 16 else 64 if rows <= 64 else 128
 
 
 def set_vector_tile(
@@ -119,7 +143,10 @@ def set_cube_tile(
     # Every load pays a fixed cost, so the L1 tile is as deep as fits.
     fitting = _L1_TILE_BYTES // ((m + n) * item * k0)
     k1 = k0 * max(1, min(fitting, ceil_div(depth, k0)))
-    pypto.set_cube_tile_shapes([m, m], [k0, k1], [n0, n])
+    # A short left operand stays in L1 whole, so a task waits for it on one dependency edge.
+    held = round_up(depth, k0)
+    left = held if (m * held + 2 * n * k1) * item <= chip.L1_BYTES and m == 16 else k1
+    pypto.set_cube_tile_shapes([m, m], [k0, left, k1], [n0, n])
 
 
 def widest_task(rows: int, columns: int) -> int:

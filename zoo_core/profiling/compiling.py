@@ -7,6 +7,7 @@ from pathlib import Path
 from zoo_core.ascend.graph.call import Call
 from zoo_core.ascend.lowering import CompileJob, compile_all
 from zoo_core.host import progress
+from zoo_core.ops.fusion import parts_of
 from zoo_core.profiling.launches import DryStep, Phase, dry_network
 from zoo_core.profiling.outputs import file_name, prepare_folder
 from zoo_core.runtime.build import Build
@@ -24,13 +25,22 @@ class Compiled:
     seconds: float
     source: str
     buffers: dict[str, int]  # as in `CompiledKernel`
+    ops: list[str]  # the kernels that a fused one stands for
 
 
 def compile_model(
-    source: Source, build: Build, dump_passes: Path | None = None, dump_code: Path | None = None
+    source: Source,
+    build: Build,
+    dump_passes: Path | None = None,
+    dump_code: Path | None = None,
+    *,
+    each_op: bool = True,
 ) -> list[Compiled]:
-    """Each of `dump_passes` and `dump_code` gets a folder for each kernel."""
-    calls = _distinct_calls(dry_network(source, build))
+    """The fused stages that a card runs and, with `each_op`, their ops alone.
+
+    Each of `dump_passes` and `dump_code` gets a folder for each kernel.
+    """
+    calls = _distinct_calls(dry_network(source, build), each_op)
     for folder in filter(None, (dump_passes, dump_code)):
         prepare_folder(folder)
     jobs = []
@@ -40,21 +50,25 @@ def compile_model(
         jobs.append(CompileJob(call, *folders))
     compiled = []
     with closing(compile_all(jobs)) as results:
-        for number, (name, stage, _) in enumerate(calls, start=1):
+        for number, (name, stage, call) in enumerate(calls, start=1):
             progress.status(f"Compiling {name} for {stage}: {number} of {len(calls)}")
             result = next(results)
-            compiled.append(Compiled(name, stage, result.seconds, result.source, result.buffers))
+            ops = [own for own, _ in parts_of(name, call)]
+            compiled.append(
+                Compiled(name, stage, result.seconds, result.source, result.buffers, ops)
+            )
     return compiled
 
 
-def _distinct_calls(network: Network) -> list[tuple[str, str, Call]]:
+def _distinct_calls(network: Network, each_op: bool) -> list[tuple[str, str, Call]]:
     calls: dict[object, tuple[str, str, Call]] = {}
     for phase, batch, context in _STEPS:
         context = min(context, network.config.context_limit)
-        step = DryStep(network, phase, batch, context)
+        step = DryStep(network, phase, batch, context, fused=True)
         layers = [step.layer(numbers[0]) for numbers in network.layers_by_kind().values()]
         layers += [step.draft_input()] if network.spec.drafting else []
         head = step.head(batch if phase == "decode" else context)
-        for name, call in (launch for part in (step.embedding, *layers, head) for launch in part):
-            calls.setdefault((name, call.specialisation), (name, phase, call))
+        for launch in (launch for part in (step.embedding, *layers, head) for launch in part):
+            for name, call in (*(parts_of(*launch) if each_op else ()), launch):
+                calls.setdefault((name, call.kernel, call.specialisation), (name, phase, call))
     return list(calls.values())

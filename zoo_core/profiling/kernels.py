@@ -32,6 +32,7 @@ from zoo_core.ascend.timing.tasks import TaskCost, time_task
 from zoo_core.ascend.timing.topology import as_dot, run_control_flow, without_data
 from zoo_core.errors import ZooError
 from zoo_core.host import progress
+from zoo_core.ops.fusion import parts_of
 from zoo_core.profiling.floor import least_work
 from zoo_core.profiling.outputs import file_name
 
@@ -42,6 +43,7 @@ class KernelProfile:
 
     name: str
     source: str
+    ops: list[str]  # the kernels that a fused launch stands for
     estimate_cycles: int
     floor_cycles: int
     bound: str
@@ -105,7 +107,10 @@ def profile_calls(
             if isinstance(profiles := next(outcomes), ZooError):
                 raise profiles
             found.update(zip(group, profiles, strict=True))
-    return [replace(found[key], name=name) for key, (name, _) in zip(keys, launches, strict=True)]
+    return [
+        replace(found[key], name=name, ops=[own for own, _ in parts_of(name, call)])
+        for key, (name, call) in zip(keys, launches, strict=True)
+    ]
 
 
 def _identity(tensor: Any) -> object:
@@ -153,6 +158,7 @@ def _profile_run(
     return KernelProfile(
         name=graph.name,
         source=graph.source,
+        ops=[],
         estimate_cycles=estimate,
         floor_cycles=math.ceil(floor),
         bound=_bound(times),

@@ -75,6 +75,8 @@ class _Dry(Platform):
             tuple(shape), dtype=dtype, device="cpu" if dtype == torch.int32 else "meta"
         )
 
+    empty = blank
+
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.contiguous()
 

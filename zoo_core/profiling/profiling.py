@@ -9,7 +9,7 @@ from zoo_core.ascend.platforms import Npu
 from zoo_core.ascend.timing.stitches import HOST_MICROSECONDS_PER_LAUNCH
 from zoo_core.errors import ZooError
 from zoo_core.host import progress
-from zoo_core.ops.fusion import Launch
+from zoo_core.ops.fusion import Launch, parts_of
 from zoo_core.profiling.kernels import KernelProfile, profile_calls
 from zoo_core.profiling.launches import Collective, DryStep, Phase
 from zoo_core.profiling.outputs import prepare_folder
@@ -64,6 +64,7 @@ class Workload:
     tensor_parallel_size: int = 1
     kernel: str | None = None  # if given, only this kernel's launches count
     overrides: tuple[str, ...] = ()
+    by_op: bool = False  # each op is a launch of its own, and no stage is fused
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,8 @@ def profile_steps(
 def _parts(network: Network, workload: Workload) -> list[tuple[LayerProfile, list[Launch]]]:
     """Each kind of layer and then the ends, not yet timed, with their launches."""
     progress.status(f"Finding the launches at batch {workload.batch}, context {workload.context:,}")
-    step = DryStep(network, workload.stage, workload.batch, workload.context)
+    fused = not workload.by_op and workload.kernel not in network.launch.kernels
+    step = DryStep(network, workload.stage, workload.batch, workload.context, fused=fused)
     ends = [*step.embedding, *step.head(workload.batch)]
     parts = [(LayerProfile(ENDS, 1, [], step.take_collectives()), ends)]
     for kind, numbers in network.layers_by_kind().items():
@@ -164,8 +166,9 @@ def _parts(network: Network, workload: Workload) -> list[tuple[LayerProfile, lis
         parts.insert(-1, (LayerProfile(kind, len(numbers), [], step.take_collectives()), launches))
     if workload.kernel is None:
         return parts
-    names = dict.fromkeys(name for _, launches in parts for name, _ in launches)
-    if workload.kernel not in names:
+    every = [launch for _, launches in parts for launch in launches]
+    if all(name != workload.kernel for name, _ in every):
+        names = dict.fromkeys(name for one in every for name, _ in (one, *parts_of(*one)))
         raise ZooError(
             f"a {workload.stage} step of {workload.model} launches no kernel named "
             f"{workload.kernel!r}. It launches {', '.join(names)}"

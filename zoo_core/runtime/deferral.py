@@ -12,7 +12,7 @@ from zoo_core.ascend.graph.call import Call
 from zoo_core.ascend.graph.recording import trace
 from zoo_core.ops.fusion import Launch
 
-_MOST_TENSORS = 120  # a launch takes 128 arguments
+_MOST_OPS = 48  # bounds a compile, and the weights that waiting launches keep in memory
 _LOOKS_AT_NO_VALUE = {
     *("__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size", "stride"),
     *("storage_offset", "untyped_storage", "is_floating_point", "empty_like", "zeros_like"),
@@ -22,7 +22,7 @@ _VIEWS_IF_CONTIGUOUS = {"contiguous", "flatten", "reshape"}
 
 
 class Deferral(TorchFunctionMode):
-    """While it is entered, a torch call that needs a waiting launch's tensors releases them first."""
+    """While it is entered, a torch call that needs the waiting launches releases them."""
 
     def __init__(self, release: Callable[[list[Launch]], None]) -> None:
         super().__init__()
@@ -31,8 +31,7 @@ class Deferral(TorchFunctionMode):
         self._buffers: set[object] = set()
 
     def add(self, name: str, call: Call) -> None:
-        tensors = sum(len(waiting.tensors) for _, waiting in self._waiting) + len(call.tensors)
-        if tensors > _MOST_TENSORS or any(_repeats(call, waiting) for _, waiting in self._waiting):
+        if len(self._waiting) == _MOST_OPS or any(_repeats(call, c) for _, c in self._waiting):
             self.flush()
         self._waiting.append((name, call))
         self._buffers.update(tensor.untyped_storage() for tensor in call.tensors)

@@ -16,6 +16,7 @@ from zoo_core.errors import KernelError, ZooError
 from zoo_core.ops.fusion import Launch, fuse
 from zoo_core.ops.tiles import tile_rows_for
 from zoo_core.runtime.deferral import Deferral
+from zoo_core.runtime.tiles import Tiles
 
 _Output = tuple[list[int], torch.dtype]
 _CALLS_REMEMBERED = 4096
@@ -53,8 +54,11 @@ class LaunchLog(Observer):
 class BoundKernels:
     """The `Launcher` that runners are given."""
 
-    def __init__(self, kernels: Mapping[str, Kernel], platform: Platform) -> None:
+    def __init__(
+        self, kernels: Mapping[str, Kernel], platform: Platform, tiles: Tiles | None = None
+    ) -> None:
         self.kernels = kernels
+        self._tiles = tiles or Tiles()
         self.platform = platform
         self._observer = Observer()
         self._known: dict[object, tuple[Call, list[_Output]]] = {}
@@ -76,7 +80,7 @@ class BoundKernels:
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         fused = self._observer.fused
-        if self._deferral or not (self.platform.name == "npu" if fused is None else fused):
+        if self._deferral or not (self.platform.device.type == "npu" if fused is None else fused):
             yield
             return
         self._deferral = deferral = Deferral(partial(self._run_fused, name))
@@ -133,7 +137,9 @@ class BoundKernels:
         if "tile_rows" in signature.options:
             options.setdefault("tile_rows", tile_rows_for(rows))
         outputs = (torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in wanted)
-        call = Call.bind(self.kernels[name], *tensors, *outputs, **options)
+        call = Call.bind(
+            self._tiles.applied_to(self.kernels[name], rows), *tensors, *outputs, **options
+        )
         return replace(call, tensors=()), wanted
 
     def selected(self, name: str, indices: Tensor) -> None:

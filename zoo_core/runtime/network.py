@@ -18,6 +18,7 @@ from zoo_core.plugin.step import Chunk, Step, Tensors
 from zoo_core.runtime.build import DTYPES, Build
 from zoo_core.runtime.checkpoint.reader import SafetensorsCheckpoint, ShapesOnly
 from zoo_core.runtime.launcher import BoundKernels
+from zoo_core.runtime.tiles import tiles_of
 
 Held = Mapping[int, tuple[Tensors, Tensors]]
 """Layers in order, each with its weights and caches."""
@@ -51,7 +52,8 @@ class Network:
             ranks=ranks or Ranks(0, build.tensor_parallel_size),
         )
         self.layout: Layout = plugin.call("checkpoint_layout", spec=self.spec)
-        self.launch = BoundKernels(plugin.call("build_kernels", spec=self.spec), platform)
+        kernels = plugin.call("build_kernels", spec=self.spec)
+        self.launch = BoundKernels(kernels, platform, tiles_of(plugin))
         self.runner: Runner = plugin.call("runner_for", spec=self.spec, launch=self.launch)
         self.config = self.runner.config
         self.layers = range(self.config.num_hidden_layers)

@@ -192,6 +192,6 @@ class Conformance:
     def test_every_kernel_compiles(self, model: str | None) -> None:
         source = resolve(model or self._checkpoint(), plugin_name=self.plugin)
         build = Build(speculative=self.speculative)
-        compiled = {kernel.name for kernel in compile_model(source, build)}
+        compiled = {op for one in compile_model(source, build, each_op=False) for op in one.ops}
         never_launched = dry_network(source, build).launch.kernels.keys() - compiled
         assert not never_launched, f"no step launches {never_launched}"

@@ -23,6 +23,9 @@ class _Compared(Platform):
     def __init__(self, platform: Platform) -> None:
         self._platform, self.name, self.device = platform, platform.name, platform.device
 
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self.blank(shape, dtype)
+
     def run(self, call: Call, checks: bool = False) -> None:
         copies = {id(tensor): tensor.cpu().clone() for tensor in call.tensors}  # one can come twice
         expected = [copies[id(tensor)] for tensor in call.tensors]

@@ -54,7 +54,8 @@ class Comparison:
     def fails(self, target: Target, inspector: Inspector | None = None) -> bool:
         """Check one stage, and stop at the first step that shows it to be wrong."""
         watch = self._watching(target, checks=inspector is None)
-        watch.inspector = inspector
+        if inspector:
+            watch.inspector, watch.fused = inspector, False
         try:
             return not all(check.passed for check in self._alone(watch, hasty=True))
         except KernelError:
@@ -68,7 +69,7 @@ class Comparison:
         """A fault stops at a line. Run on without the checks, to see which token it spoils."""
         stopped = Tally(Measure("kernel fault", 0.0), torch.empty(0), str(error))
         fault = self._judge(self.watch, stopped)
-        if fault.layer is not None:
+        if fault.layer is not None and not self._trial.network.platform.failure:
             with suppress(KernelError):
                 for check in self._alone(self._watching(self.watch.target, checks=False)):
                     if not check.passed:

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
+from zoo_core.ascend.npu import STAND_IN
 from zoo_core.ascend.platforms import Platform
 from zoo_core.ops.definition import forget_kernels
 from zoo_core.plugin.config import flattened
@@ -67,10 +68,11 @@ def _replay(
     source: Source, platform: Platform, settings: Settings, sizes: Sizes, failure: Check
 ) -> str:
     weights = source.weights.name if isinstance(source.weights, Repository) else source.weights
+    stand_in = platform.name == STAND_IN
     options = {
         "weights": weights if source.named else None,
         "revision": getattr(source.weights, "revision", None),
-        "platform": platform.name,
+        "platform": "npu" if stand_in else platform.name,
         "device": platform.device.index,
         "plugin": source.plugin.distribution if source.plugin_chosen else None,
         **{k: v for k, v in vars(settings.build).items() if v != getattr(Build, k)},
@@ -87,7 +89,8 @@ def _replay(
     flags = [f"--{k.replace('_', '-')}={v}" for k, v in options.items() if v is not None]
     flags += [f"--override={text}" for text in overrides_of(source.plugin)]
     model = f"./{source.name}" if source.name.startswith("-") else source.name
-    return shlex.join(["zoo", "run", model, "--validate", *flags])
+    zoo = ["zoo", "exec", "-m", "zoo_core"] if stand_in else ["zoo"]
+    return shlex.join([*zoo, "run", model, "--validate", *flags])
 
 
 def _reductions(

@@ -21,6 +21,7 @@ from zoo_core.validation.coverage.goals import Goal
 from zoo_core.validation.coverage.tracker import Tracker
 from zoo_core.validation.coverage.watched import WatchedEmu
 from zoo_core.validation.dump import write_dump
+from zoo_core.validation.fused import fused_checks
 from zoo_core.validation.inspection import Inspector
 from zoo_core.validation.report import Check, Coverage, Reduction, Twin, TwinRun, WrongOp
 from zoo_core.validation.survey import Shape, Survey
@@ -173,6 +174,15 @@ class Validation:
             if reference is None:
                 return
             self._compare(trial, reference)
+            alone = network.build.tensor_parallel_size == 1
+            if (
+                run == "logic"
+                and self._watching
+                and alone
+                and not (self._wrong_stage or trial.only)
+            ):
+                progress.status("Checking the fused stages")
+                self.checks += fused_checks(trial)
         published, lengths = flattened(self.model.spec.config), trial.workload.lengths
         reductions = [
             Reduction(key=key, published=published[key], used=used)
@@ -186,7 +196,7 @@ class Validation:
         comparison = Comparison(trial, reference, self._tracker)
         self.checks += comparison.run()
         self._longest = max(self._longest, *trial.workload.lengths)
-        if failure := self._wrong_stage:
+        if (failure := self._wrong_stage) and not trial.network.platform.failure:
             progress.status("Looking for the wrong op")
             inspector = Inspector(trial.network.platform)
             comparison.fails(Target(failure.layer, failure.stage), inspector)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from zoo_core.ascend.graph.call import Call, Kernel
+from zoo_core.ops.fusion import parts_of
 from zoo_core.runtime.launcher import Observer
 from zoo_core.validation.coverage.tracker import Tracker
 from zoo_core.validation.inspection import Inspector
@@ -42,10 +43,11 @@ class Watch(Observer):
             self.inspector.other_choice = None
 
     def launching(self, name: str, call: Call) -> None:
-        self.sources[name] = call.signature.source
-        self.kernels.add(call.kernel)
+        for own, part in parts_of(name, call):
+            self.sources[own] = part.signature.source
+            self.kernels.add(part.kernel)
+            self.tracker.launched(own, part)
         self._addresses.update(map(_address, call.tensors))
-        self.tracker.launched(name, call)
         if self.inspector:
             self.inspector.launching(name, call)
 

@@ -24,7 +24,6 @@ from zoo_core.ops.rope import rope_angles
 from zoo_core.plugin import Spec, scale
 from zoo_qwen3.config import Qwen3Config
 from zoo_qwen3.kernels.qk_norm_rope import qk_norm_rope
-from zoo_qwen3.kernels.tiles import DECODE_PAGES_PER_TASK
 
 
 def _head_norm(name: str, heads: int, dim: int) -> Any:
@@ -44,7 +43,7 @@ class Qwen3Attention(Module):
         self.qk_norm_rope = qk_norm_rope(
             own.query, own.kv, own.dim, config.rms_norm_eps, spec.dtype
         )
-        self.attention = PagedAttention(heads, spec, pages_per_task=DECODE_PAGES_PER_TASK)
+        self.attention = PagedAttention(heads, spec)
 
     def forward(self, x: Tensor, residual: Tensor) -> Any:
         qkv = self.qkv_proj(x)

@@ -5,6 +5,7 @@ from zoo_core.ascend.emu.program import Program
 from zoo_core.ascend.graph.call import Call
 from zoo_core.ascend.graph.ir import Graph
 from zoo_core.ascend.graph.recording import trace
+from zoo_core.ops.fusion import is_fused
 from zoo_core.validation.accumulation import require_wide_accumulation
 from zoo_core.validation.coverage.tracker import Tracker
 
@@ -17,6 +18,9 @@ class WatchedEmu(Emu):
         self._programs: dict[tuple[Graph, bool], Program] = {}
 
     def run(self, call: Call, checks: bool = False) -> None:
+        if is_fused(call.kernel):  # its ops' own graphs have the goals
+            super().run(call, checks)
+            return
         graph = trace(call)
         probe = self._tracker.probe(graph)
         if (graph, checks) not in self._programs:

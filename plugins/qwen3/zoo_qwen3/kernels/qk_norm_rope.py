@@ -6,7 +6,16 @@ from pypto import DT_FP32, DYNAMIC
 from torch.nn import functional
 
 from zoo_core.ops import Arguments, Op, op
-from zoo_core.ops.tiles import Tile, join, last_axis, pypto_dtype, set_vector_tile, whole_rows
+from zoo_core.ops.tiles import (
+    Tile,
+    join,
+    last_axis,
+    one_task,
+    pypto_dtype,
+    set_vector_tile,
+    token_runs,
+    whole_rows,
+)
 from zoo_qwen3.kernels.tiles import QK_TILE_ELEMENTS
 
 
@@ -38,17 +47,17 @@ def qk_norm_rope(heads: int, kv_heads: int, dim: int, eps: float, dtype: torch.d
         angles: pypto.Tensor([DYNAMIC, 1, 2 * dim], DT_FP32),
         queries: pypto.Tensor([DYNAMIC, heads, dim], element),
         keys: pypto.Tensor([DYNAMIC, kv_heads, dim], element),
+        tile_rows: int,
     ):
         for first_head, norm, out in ((0, q_norm, queries), (heads, k_norm, keys)):
-            shape = norm.shape
-            # A token at a time, since lowering misjudges a ragged tile that it has to split.
-            for token in pypto.loop(qkv.shape[0]):
+            for token, count in token_runs(qkv.shape[0], tile_rows):
+                shape = [count, *norm.shape[1:]]
                 set_vector_tile(shape, QK_TILE_ELEMENTS)
-                pypto.set_pass_options(sg_set_scope=1)  # one task, so nothing passes through memory
-                x = pypto.view(qkv, shape, [token, first_head, 0], valid_shape=shape)
-                x = _normed(x, pypto.view(norm, shape, [0, 0, 0]), eps)
-                out[token:, 0:, 0:] = pypto.cast(_rotated(x, whole_rows(angles, token, 1)), element)
-                pypto.set_pass_options(sg_set_scope=-1)
+                with one_task():  # or the halves pass through memory
+                    x = pypto.view(qkv, shape, [token, first_head, 0], valid_shape=shape)
+                    x = _normed(x, pypto.view(norm, norm.shape, [0, 0, 0]), eps)
+                    x = _rotated(x, whole_rows(angles, token, count))
+                    out[token:, 0:, 0:] = pypto.cast(x, element)
 
     def naive(a: Arguments) -> None:
         q, k, _ = a.qkv.split([heads, kv_heads, kv_heads], 1)

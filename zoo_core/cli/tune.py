@@ -1,0 +1,113 @@
+"""`zoo tune`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from zoo_core.cli import options, terminal
+from zoo_core.errors import ZooError
+
+if TYPE_CHECKING:
+    from zoo_core.profiling.tuning import Tuned
+    from zoo_core.runtime.choice import Choice
+
+# For each height of tile, a prompt whose steps launch it. The last is past a tile of keys too.
+_PROMPTS = {16: 520, 64: 60, 128: 520}
+
+
+def tune(
+    model: options.Model,
+    kernel: Annotated[
+        str | None, Option(metavar="NAME", help="Only this kernel, as `zoo info` names it.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option(metavar="FILE.json", help="Where to write.", show_default="the plugin's tiles.json"),
+    ] = None,
+    weights: options.Weights = None,
+    revision: options.Revision = None,
+    platform: options.Platform = "auto",
+    device: options.Device = None,
+    dtype: options.Dtype = "bfloat16",
+    quantization: options.Quantization = None,
+    tensor_parallel_size: options.Ranks = 1,
+    plugin: options.Plugin = None,
+    json: options.Json = False,
+) -> None:
+    """Search for quicker tilings, validate the best, and write them for the plugin to ship."""
+    from zoo_core.ascend.platforms import Npu
+    from zoo_core.profiling import tuning
+    from zoo_core.profiling.launches import dry_network
+    from zoo_core.runtime.choice import Choice, choose
+    from zoo_core.runtime.tiles import Retiled, Tiles, tiles_file
+
+    source, build, target = choose(
+        model,
+        weights,
+        revision=revision,
+        plugin=plugin,
+        platform=platform,
+        device=device,
+        dtype=dtype,
+        quantization=quantization,
+        tensor_parallel_size=tensor_parallel_size,
+    )
+    file = output or tiles_file(source.plugin)
+    if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise ZooError(f"cannot write to {file}: name another file with --output")
+    shipped = Tiles.read(file if file.exists() else tiles_file(source.plugin))
+    card = target if isinstance(target, Npu) else None
+    with terminal.showing_progress():
+        plain = replace(source, plugin=Retiled(**vars(source.plugin)))
+        results = tuning.tune(dry_network(plain, build, routed=True), kernel, card)
+        tiles = Tiles({**shipped.by_case, **{one.case: one.tiling for one in results}})
+        tuned = replace(source, plugin=Retiled(**vars(source.plugin), tiles=tiles))
+        _validate(Choice(tuned, build, target), results)
+    changed = tiles.to_json() != shipped.to_json() or output is not None
+    if changed:
+        file.write_text(tiles.to_json())
+    if json:
+        found = [{**vars(one), "case": vars(one.case)} for one in results]
+        written = str(file) if changed else None
+        terminal.print_json({"format_version": 1, "written": written, "kernels": found})
+        return
+    _show(results, simulated=card is None)
+    terminal.say(f"Wrote {file}" if changed else f"Nothing beats {file}, so it stays as it is.")
+
+
+def _validate(chosen: "Choice", results: "list[Tuned]") -> None:
+    from zoo_core.profiling.launches import dry_network
+    from zoo_core.validation.run import run_validation
+    from zoo_core.validation.setup import Settings
+
+    source, build, platform = chosen
+    limit = dry_network(source, build).config.context_limit - 1
+    for prompt in sorted({min(_PROMPTS[one.case.rows], limit) for one in results if one.tiling}):
+        settings = Settings(build, batch=1, prompt_len=prompt, decode_steps=1)
+        if failure := run_validation(source, platform, settings).first_failure:
+            terminal.error(
+                f"The quickest tilings fail the validation at stage {failure.stage}, "
+                "so nothing was written."
+            )
+            raise typer.Exit(1)
+
+
+def _show(results: "list[Tuned]", *, simulated: bool) -> None:
+    from zoo_core.profiling.tuning import described
+
+    if simulated:
+        terminal.say("Simulated µs of a 910B, with the launch. Not measured on hardware.", "yellow")
+    rows = (
+        [
+            *(one.kernel, str(one.case.rows), described(one.tiling) or "the op's own"),
+            *(f"{one.before:,.1f}", f"{one.after:,.1f}", str(one.tried), str(one.refused)),
+        ]
+        for one in results
+    )
+    terminal.table(["kernel", "rows", "tiling", "µs before", "µs after", "tried", "refused"], rows)
+    if any(one.tiling for one in results):
+        terminal.say("The model passes its validation with these tilings.", "green")
