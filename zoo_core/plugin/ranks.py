@@ -15,6 +15,8 @@ Reduce = Callable[[Tensor, Literal["sum", "max"]], None]
 
 def all_reduce(tensor: Tensor, how: Literal["sum", "max"], reduce: Reduce) -> None:
     """A `TorchFunctionMode` sees this as one torch call, so it can defer, record or skip it."""
+    if reduce is _alone:  # nothing to do, so a fused stage need not be cut here
+        return
     if has_torch_function((tensor,)):
         handle_torch_function(all_reduce, (tensor,), tensor, how, reduce)
     else:
