@@ -67,6 +67,10 @@ class Platform(ABC):
         """Memory for a kernel to write. Poisoned, so that a part left unwritten cannot pass."""
         return torch.full(tuple(shape), poison(dtype), dtype=dtype, device=self.device)
 
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Memory for a kernel to write, as it comes. On a card, poison costs one more op."""
+        return torch.empty(tuple(shape), dtype=dtype, device=self.device)
+
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device).contiguous()
 
