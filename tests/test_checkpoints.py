@@ -141,8 +141,8 @@ def test_a_bad_tensor_is_named(zoo, folder, name, tensor, message):
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method"),
         ({"hidden_size": "96"}, "hidden_size is '96'"),
         ({"num_hidden_layers": 0}, "num_hidden_layers is 0"),
-        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ({"use_sliding_window": True}, "use_sliding_window is True"),
+        ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
+        ({"layer_types": ["sliding_attention"] * 2}, "needs use_sliding_window"),
     ],
 )
 def test_a_bad_config_value_is_named(zoo, folder, changes, message):

@@ -64,12 +64,12 @@ def test_expert_matmuls(check, quantized):
         codes, scales = int8.quantized_weights(values)
         return (codes, scales.view(scales_shape)) if quantized else (values,)
 
-    extents = torch.tensor([[0, 17, 17], [17, 0, 3]], dtype=torch.int32)
+    extents = torch.tensor([[0, 17, 17], [17, 0, 3]], dtype=torch.int32).split(1)
     stacks = *operand(900, 72, 1, -1), *operand(900, 72, 1, -1)
     kernel = expert_swiglu(72, 300, torch.float32, 0.7, quantized)
-    check(kernel, *operand(20, 72, -1, 1), *stacks, extents, tile_rows=16)
+    check(kernel, *operand(20, 72, -1, 1), *stacks, *extents, tile_rows=16)
     kernel = expert_down(72, 300, torch.float32, quantized)
-    check(kernel, *operand(20, 300, -1, 1), *operand(216, 300, 1, -1), extents, tile_rows=16)
+    check(kernel, *operand(20, 300, -1, 1), *operand(216, 300, 1, -1), *extents, tile_rows=16)
 
 
 @pytest.mark.parametrize("tokens", [1, 90])

@@ -9,6 +9,7 @@ from zoo_core.layers.linear import ColumnParallelLinear, Linear, RowParallelLine
 from zoo_core.layers.mlp import GatedMLP, SwiGLU
 from zoo_core.layers.module import Module, weight
 from zoo_core.layers.norm import LayerNorm, PostRMSNorm, RMSNorm
+from zoo_core.layers.routing import SoftmaxRouter
 from zoo_core.layers.selection import TopKeys
 from zoo_core.layers.vocabulary import Embedding, Head
 
@@ -32,6 +33,7 @@ __all__ = [
     "RMSNorm",
     "RoutedExperts",
     "RowParallelLinear",
+    "SoftmaxRouter",
     "SwiGLU",
     "TopKeys",
     "weight",

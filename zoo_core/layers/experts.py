@@ -100,6 +100,17 @@ class RoutedExperts(Module):
         self.combine = grouping.combine(width, chosen)
 
     def forward(self, x: Tensor, base: Tensor, picks: Tensor, weights: Tensor) -> Any:
+        ranks, groups = self.spec.ranks, self.spec.ranks.groups
+        if groups.count == 1:
+            part = self._own_part(x, base, picks, weights)
+            return ranks.sum(part) if self.reduce else part
+        # In data parallelism, each rank's experts serve the tokens of all the groups.
+        x, picks, weights = map(ranks.gather, (x, picks, weights))
+        part = self._own_part(x, groups.spread(base), picks, weights)
+        whole = groups.own(ranks.everyone.sum(part))
+        return whole if self.reduce else ranks.on_first(whole)
+
+    def _own_part(self, x: Tensor, base: Tensor, picks: Tensor, weights: Tensor) -> Any:
         spec, blank = self.spec, self.launch.blank
         rows, extents = self.sort_by_expert(picks.view(-1, 1), *self.tables)
         rows = rows.view(picks.shape)
@@ -110,16 +121,15 @@ class RoutedExperts(Module):
         outputs = blank(grouped.shape, torch.float32)
         if spec.int8:  # every row is quantised, also those of experts that have not run
             inner.zero_()
-        if spec.ranks.count > 1:  # the other ranks' experts add nothing here
+        if spec.ranks.everyone.count > 1:  # the other ranks' experts add nothing here
             outputs.zero_()
         tile_rows = tile_rows_for(picks.numel() // self.count)
         for bank, (gates, ups, downs) in self._batches(extents):
-            own = extents[:, bank.start : bank.stop].contiguous()
-            self.expert_swiglu.kernel(*inputs, *gates, *ups, own, inner, tile_rows=tile_rows)
+            own = extents[:, bank.start : bank.stop].split(1)
+            self.expert_swiglu.kernel(*inputs, *gates, *ups, *own, inner, tile_rows=tile_rows)
             activations = self.expert_down.quantizer(inner)
-            self.expert_down.kernel(*activations, *downs, own, outputs, tile_rows=tile_rows)
-        part = self.combine(base, outputs, rows, weights)
-        return spec.ranks.sum(part) if self.reduce else part
+            self.expert_down.kernel(*activations, *downs, *own, outputs, tile_rows=tile_rows)
+        return self.combine(base, outputs, rows, weights)
 
     def _batches(self, extents: Tensor) -> Iterator[tuple[range, list[Any]]]:
         """Each bank of experts; or, when streaming, only those reached, one at a time."""
@@ -134,7 +144,8 @@ class RoutedExperts(Module):
 
 def _banks(count: int, matrix_bytes: int, spec: Spec) -> list[range]:
     """This rank's experts in equal runs, whose stacks are no larger than PyPTO can address."""
-    own, index = spec.ranks.part(count, "the number of routed experts"), spec.ranks.index
+    ranks = spec.ranks.everyone
+    own, index = ranks.part(count, "the number of routed experts"), ranks.index
     most = max(1, _LARGEST_STACK_BYTES // matrix_bytes)
     size = max(n for n in range(1, min(most, own) + 1) if own % n == 0)
     return [range(first, first + size) for first in range(index * own, (index + 1) * own, size)]

@@ -1,8 +1,8 @@
 """The experts' matmuls, on rows sorted by expert. An expert with no rows is never read.
 
-`extents` [2, experts] holds each expert's first row and its number of rows. A stack holds the
-experts' matrices one below another. With `int8`, the rows and each stack are codes, and each is
-followed by its scales, as in `linear`.
+`starts` and `counts` [1, experts] hold each expert's first row and its number of rows. A stack
+holds the experts' matrices one below another. With `int8`, the rows and each stack are codes, and
+each is followed by its scales, as in `linear`.
 """
 
 from collections.abc import Iterator
@@ -28,13 +28,13 @@ __all__ = ["expert_down", "expert_swiglu"]
 
 
 def _blocks(
-    x: Tile, x_scales: Tile, extents: Tile, outputs: int, tile_rows: int
+    x: Tile, x_scales: Tile, starts: Tile, counts: Tile, outputs: int, tile_rows: int
 ) -> Iterator[tuple[list[Tile], Index, Index, Index]]:
     """The loops: a tile of an expert's rows and their scales, the expert, a row and a column."""
-    for expert in pypto.loop(extents.shape[1]):
+    for expert in pypto.loop(starts.shape[1]):
         for column in pypto.loop(0, outputs, Columns.widest(outputs).block):
-            for offset in pypto.loop(0, extents[1, expert], tile_rows):
-                row, count = extents[0, expert] + offset, extents[1, expert] - offset
+            for offset in pypto.loop(0, counts[0, expert], tile_rows):
+                row, count = starts[0, expert] + offset, counts[0, expert] - offset
                 rows = [
                     pypto.view(
                         t,
@@ -62,7 +62,7 @@ def _naive_products(
     a: Arguments, stack: Tensor, scales: Tensor | None
 ) -> Iterator[tuple[slice, Tensor]]:
     outputs = a.out.shape[1]
-    for expert, (first, count) in enumerate(a.extents.T.tolist()):
+    for expert, (first, count) in enumerate(torch.cat([a.starts, a.counts]).T.tolist()):
         rows, own = slice(first, first + count), slice(expert * outputs, (expert + 1) * outputs)
         both = (None, None) if scales is None else (a.x_scales[rows], scales[:, own])
         if count:
@@ -73,7 +73,7 @@ def _naive_products(
 def expert_swiglu(
     width: int, inner: int, dtype: torch.dtype, limit: float | None, int8: bool = False
 ) -> Op:
-    """x [rows, width], gates and ups [experts * inner, width], extents -> out [rows, inner].
+    """x [rows, width], gates and ups [experts * inner, width], starts, counts -> out [rows, inner].
 
     Each row gets its own expert's `swiglu`, in `dtype`.
     """
@@ -87,11 +87,12 @@ def expert_swiglu(
         gate_scales: pypto.Tensor([1, STATIC], DT_FP32) if int8 else None,
         ups: pypto.Tensor([STATIC, width], operand),
         up_scales: pypto.Tensor([1, STATIC], DT_FP32) if int8 else None,
-        extents: pypto.Tensor([2, DYNAMIC], DT_INT32),
+        starts: pypto.Tensor([1, DYNAMIC], DT_INT32),
+        counts: pypto.Tensor([1, DYNAMIC], DT_INT32),
         out: pypto.Tensor([DYNAMIC, inner], element),
         tile_rows: int,
     ):
-        for rows, expert, row, column in _blocks(x, x_scales, extents, inner, tile_rows):
+        for rows, expert, row, column in _blocks(x, x_scales, starts, counts, inner, tile_rows):
             gate = _product(rows, gates, gate_scales, expert, inner, column)
             up = _product(rows, ups, up_scales, expert, inner, column)
             out[row:, column:] = pypto.cast(gated(gate, up, limit), element)
@@ -106,7 +107,7 @@ def expert_swiglu(
 
 @op
 def expert_down(width: int, inner: int, dtype: torch.dtype, int8: bool = False) -> Op:
-    """x [rows, inner], downs [experts * width, inner], extents -> out [rows, width], in FP32."""
+    """x [rows, inner], downs [experts * width, inner], starts, counts -> FP32 [rows, width]."""
     operand = DT_INT8 if int8 else pypto_dtype(dtype)
 
     def emit(
@@ -114,11 +115,12 @@ def expert_down(width: int, inner: int, dtype: torch.dtype, int8: bool = False) 
         x_scales: pypto.Tensor([DYNAMIC, 1], DT_FP32) if int8 else None,
         downs: pypto.Tensor([STATIC, inner], operand),
         scales: pypto.Tensor([1, STATIC], DT_FP32) if int8 else None,
-        extents: pypto.Tensor([2, DYNAMIC], DT_INT32),
+        starts: pypto.Tensor([1, DYNAMIC], DT_INT32),
+        counts: pypto.Tensor([1, DYNAMIC], DT_INT32),
         out: pypto.Tensor([DYNAMIC, width], DT_FP32),
         tile_rows: int,
     ):
-        for rows, expert, row, column in _blocks(x, x_scales, extents, width, tile_rows):
+        for rows, expert, row, column in _blocks(x, x_scales, starts, counts, width, tile_rows):
             out[row:, column:] = _product(rows, downs, scales, expert, width, column)
 
     def naive(a: Arguments) -> None:

@@ -35,9 +35,12 @@ def rope_angles(rope: Rope, step: Step) -> torch.Tensor:
 
 def inverse_rope_angles(rope: Rope, step: Step) -> torch.Tensor:
     """As `rope_angles`, to rotate the other way: the sines' two halves trade places."""
-    half = rope.dim // 2
-    order = [*range(2 * half), *range(3 * half, 4 * half), *range(2 * half, 3 * half)]
-    return step.derived((rope, "inverse"), lambda: rope_angles(rope, step)[..., order].contiguous())
+
+    def make() -> torch.Tensor:
+        cos, sin = rope_angles(rope, step).chunk(2, -1)
+        return torch.cat([cos, *reversed(sin.chunk(2, -1))], -1)
+
+    return step.derived((rope, "inverse"), make)
 
 
 @lru_cache(maxsize=8)

@@ -20,6 +20,33 @@ def set_routing_tile(width: int) -> None:
     pypto.set_vec_tile_shapes(4, round_up(width, 16))
 
 
+def softmax(logits: Tile) -> Tile:
+    weights = pypto.exp(logits - pypto.amax(logits, -1, keepdim=True))
+    return weights / pypto.sum(weights, -1, keepdim=True)
+
+
+def naive_softmax(logits: Tensor) -> Tensor:
+    return logits.softmax(-1)
+
+
+@op
+def top_experts(experts: int, chosen: int) -> Op:
+    """Router logits [tokens, experts] -> the experts with the largest [tokens, chosen]."""
+
+    def emit(
+        logits: pypto.Tensor([DYNAMIC, experts], DT_FP32),
+        out: pypto.Tensor([DYNAMIC, chosen], DT_INT32),
+    ):
+        for row in pypto.loop(0, logits.shape[0], VECTOR_ROWS):
+            set_routing_tile(experts)
+            out[row:, 0:] = pypto.topk(rows_of(logits, row, VECTOR_ROWS), chosen, -1, True)[1]
+
+    def naive(a: Arguments) -> None:
+        a.out[:] = a.logits.topk(chosen).indices
+
+    return Op(emit, naive)
+
+
 @op
 def routing_weights(
     experts: int,

@@ -40,6 +40,12 @@ class SelectionLog:
         self._spill.append((layer, stage, name, "chosen"), chosen.long())
         self._spill.append((layer, stage, name, "scores"), scores.float())
 
+    def watch_softmax_router(self, layer: int, router: Any) -> None:
+        """Log the experts of a router that returns its logits, its weights and its choice."""
+        router.register_forward_hook(
+            lambda _, inputs, output: self.add(layer, "mlp", "experts", output[2], output[0])
+        )
+
     @contextmanager
     def watching_top_k(self, modeling: ModuleType, indexers: Sequence[Any]) -> Iterator[None]:
         """Log each layer's indexer (or None), whose scores only `select_topk_indices` sees."""

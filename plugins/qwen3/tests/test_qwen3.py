@@ -33,6 +33,12 @@ TINY = {
     "eos_token_id": 1,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+EXPERTS = {
+    "model_type": "qwen3_moe",
+    "num_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+}
 GEOMETRIES = {
     "8/8 heads, tied": {
         "num_attention_heads": 8,
@@ -53,6 +59,7 @@ GEOMETRIES = {
         "num_hidden_layers": 3,
         "rms_norm_eps": 0.01,
     },
+    "experts after a dense layer": EXPERTS | {"mlp_only_layers": [0], "norm_topk_prob": True},
     "YaRN": {"head_dim": 128, "rope_theta": 10000, "rope_scaling": YARN},
 }
 # As published, counting a tied embedding once.
@@ -63,6 +70,8 @@ PARAMETERS = {
     "qwen3-8b": 8_190_735_360,
     "qwen3-14b": 14_768_307_200,
     "qwen3-32b": 32_762_123_264,
+    "qwen3-30b-a3b": 30_532_122_624,
+    "qwen3-235b-a22b": 235_093_634_560,
 }
 
 

@@ -5,7 +5,7 @@ from zoo_qwen3.published import MODELS
 
 hooks = FamilyHooks(
     Family(
-        model_types=["qwen3"],
+        model_types=["qwen3", "qwen3_moe"],
         models=MODELS,
         supports=["w8a8", "tensor-parallel"],
         chat_format="zoo_qwen3.chat:FORMAT",

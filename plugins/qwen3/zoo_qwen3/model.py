@@ -1,9 +1,10 @@
-"""Qwen3: grouped-query attention with a norm on each query and key head, and a SwiGLU MLP.
+"""Qwen3: grouped-query attention with a norm on each query and key head, then an MLP or experts.
 
 Each `__init__` declares weights, caches and kernels, under the checkpoint's names. In `forward`
 those attributes are tensors, and functions that launch kernels.
 """
 
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -16,13 +17,15 @@ from zoo_core.layers import (
     PagedAttention,
     QKVLinear,
     RMSNorm,
+    RoutedExperts,
     RowParallelLinear,
+    SoftmaxRouter,
     SwiGLU,
     weight,
 )
 from zoo_core.ops.rope import rope_angles
-from zoo_core.plugin import Spec, scale
-from zoo_qwen3.config import Qwen3Config
+from zoo_core.plugin import Rope, Spec, scale
+from zoo_qwen3.config import LayerType, Qwen3Config, Qwen3MoeConfig
 from zoo_qwen3.kernels.qk_norm_rope import qk_norm_rope
 
 
@@ -32,18 +35,20 @@ def _head_norm(name: str, heads: int, dim: int) -> Any:
 
 
 class Qwen3Attention(Module):
-    def __init__(self, config: Qwen3Config, spec: Spec) -> None:
-        width, heads = config.hidden_size, Heads.of(config)
+    def __init__(self, config: Qwen3Config, spec: Spec, layer_type: LayerType) -> None:
+        width, heads, bias = config.hidden_size, Heads.of(config), config.attention_bias
         own = heads.shard(spec)  # this rank's
-        self.rope = config.rope
-        self.qkv_proj = QKVLinear(width, heads, spec)
-        self.o_proj = RowParallelLinear(heads.query * heads.dim, width, spec, residual=True)
+        self.rope = Rope(heads.dim, config.rope_settings(layer_type))
+        self.qkv_proj = QKVLinear(width, heads, spec, bias=bias)
+        self.o_proj = RowParallelLinear(
+            heads.query * heads.dim, width, spec, bias=bias, residual=True
+        )
         self.q_norm = _head_norm("q_norm", own.query, own.dim)
         self.k_norm = _head_norm("k_norm", own.kv, own.dim)
         self.qk_norm_rope = qk_norm_rope(
             own.query, own.kv, own.dim, config.rms_norm_eps, spec.dtype
         )
-        self.attention = PagedAttention(heads, spec)
+        self.attention = PagedAttention(heads, spec, window=config.window(layer_type))
 
     def forward(self, x: Tensor, residual: Tensor) -> Any:
         qkv = self.qkv_proj(x)
@@ -56,19 +61,31 @@ class Qwen3MLP(Module):
 
     def __init__(self, config: Qwen3Config, spec: Spec) -> None:
         width, inner = config.hidden_size, config.intermediate_size
-        self.swiglu = SwiGLU(width, inner, spec, names=("gate_proj", "up_proj"))
+        self.swiglu = SwiGLU(width, inner, spec, activation=config.hidden_act)
         self.down = RowParallelLinear(inner, width, spec, residual=True).stored_as("down_proj")
 
     def forward(self, x: Tensor, residual: Tensor) -> Any:
         return self.down(self.swiglu(x), residual)
 
 
+class Qwen3MoE(Module):
+    def __init__(self, config: Qwen3MoeConfig, spec: Spec) -> None:
+        width, count, chosen = config.hidden_size, config.num_experts, config.num_experts_per_tok
+        self.ranks = spec.ranks
+        self.gate = SoftmaxRouter(width, count, chosen, spec, normalize=config.norm_topk_prob)
+        self.experts = RoutedExperts(width, config.moe_intermediate_size, count, chosen, spec)
+
+    def forward(self, x: Tensor, residual: Tensor) -> Any:
+        return self.experts(x, self.ranks.on_first(residual), *self.gate(x))
+
+
 class Qwen3Layer(Layer):
-    def __init__(self, config: Qwen3Config, spec: Spec) -> None:
+    def __init__(self, config: Any, spec: Spec, layer_type: LayerType, experts: bool) -> None:
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, spec)
-        self.self_attn = Qwen3Attention(config, spec)
+        self.self_attn = Qwen3Attention(config, spec, layer_type)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, spec)
-        self.mlp = Qwen3MLP(config, spec)
+        self.mlp = Qwen3MoE(config, spec) if experts else Qwen3MLP(config, spec)
+        self.kind = ("moe" if experts else "decoder") + "/window" * bool(config.window(layer_type))
 
     def attend(self, hidden: Tensor) -> Any:
         return self.self_attn(self.input_layernorm(hidden), residual=hidden)
@@ -78,5 +95,9 @@ class Qwen3Layer(Layer):
 
 
 def decoder(spec: Spec) -> Decoder:
-    config = spec.parse(Qwen3Config)
-    return Decoder(config, spec, [Qwen3Layer(config, spec)] * config.num_hidden_layers)
+    config = spec.parse(Qwen3MoeConfig if spec.config["model_type"] == "qwen3_moe" else Qwen3Config)
+    layer = cache(lambda layer_type, experts: Qwen3Layer(config, spec, layer_type, experts))
+    numbers = range(config.num_hidden_layers)
+    return Decoder(
+        config, spec, [layer(config.layer_type(n), config.has_experts(n)) for n in numbers]
+    )

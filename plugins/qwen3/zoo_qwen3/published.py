@@ -1,4 +1,6 @@
-"""The published dense Qwen3 models."""
+"""The published Qwen3 models."""
+
+from dataclasses import replace
 
 from zoo_core import NamedModel
 
@@ -28,6 +30,20 @@ def _qwen3(size: str, layers: int, width: int, inner: int, heads: int, *, tied: 
     )
 
 
+def _with_experts(size: str, expert_inner: int, **sizes: int) -> NamedModel:
+    dense = _qwen3(size, **sizes, tied=False)
+    config = {
+        **dense.config,
+        "model_type": "qwen3_moe",
+        "num_key_value_heads": 4,
+        "moe_intermediate_size": expert_inner,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+    }
+    return replace(dense, config=config, reductions={**dense.reductions, "num_experts": 16})
+
+
 MODELS = [
     _qwen3("0.6B", layers=28, width=1024, inner=3072, heads=16, tied=True),
     _qwen3("1.7B", layers=28, width=2048, inner=6144, heads=16, tied=True),
@@ -35,4 +51,6 @@ MODELS = [
     _qwen3("8B", layers=36, width=4096, inner=12288, heads=32, tied=False),
     _qwen3("14B", layers=40, width=5120, inner=17408, heads=40, tied=False),
     _qwen3("32B", layers=64, width=5120, inner=25600, heads=64, tied=False),
+    _with_experts("30B-A3B", 768, layers=48, width=2048, inner=6144, heads=32),
+    _with_experts("235B-A22B", 1536, layers=94, width=4096, inner=12288, heads=64),
 ]

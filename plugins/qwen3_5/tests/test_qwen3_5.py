@@ -51,6 +51,13 @@ TINY = {
         "mrope_section": [3, 3, 2],
     },
 }
+EXPERTS = {
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 10,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 80,
+}
 GEOMETRIES = {
     "tiny": {},
     "equal heads, tied, full attention first": {
@@ -104,6 +111,12 @@ def test_agrees_with_transformers_in_fp32(tmp_path, platform, monkeypatch, geome
     for step_tokens in (3, 1):
         monkeypatch.setattr(scheduler, "STEP_TOKENS", step_tokens)
         assert_agrees(model, tmp_path, random_ids(14))
+
+
+def test_experts_and_biases_agree_with_transformers(tmp_path, platform):
+    save_checkpoint(tmp_path, TINY | EXPERTS, attention_bias=True)
+    model = zoo_core.load(tmp_path, platform=platform, dtype="float32")
+    assert_agrees(model, tmp_path, random_ids(20))
 
 
 def test_each_op_agrees_with_its_naive_version(tmp_path, platform):

@@ -5,7 +5,7 @@ from zoo_qwen3_5.published import MODELS
 
 hooks = FamilyHooks(
     Family(
-        model_types=["qwen3_5", "qwen3_5_text"],
+        model_types=["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"],
         models=MODELS,
         supports=["w8a8", "tensor-parallel"],
         chat_format="zoo_qwen3_5.chat:FORMAT",

@@ -1,7 +1,7 @@
 """Qwen3.5's config.json, multimodal or text-only. The defaults are transformers'."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import pydantic
 
@@ -12,6 +12,9 @@ _LARGEST_HEAD = 128  # a head's state must fit in one cube tile
 
 
 class Qwen35Config(GroupedQueryConfig, frozen=True):
+    reads_attention_bias: ClassVar[bool] = True
+
+    max_position_embeddings: int = pydantic.Field(32768, gt=0, le=2**24, strict=True)
     head_dim: Size = 256
     num_key_value_heads: Size | None = 4
     partial_rotary_factor: float = pydantic.Field(0.25, gt=0, le=1)
@@ -60,3 +63,21 @@ class Qwen35Config(GroupedQueryConfig, frozen=True):
         if self.layer_types is None:
             return (layer + 1) % self.full_attention_interval == 0
         return self.layer_types[layer] == "full_attention"
+
+
+class Qwen35MoeConfig(Qwen35Config, frozen=True):
+    intermediate_size: Size = 1  # no layer has a dense MLP
+    num_key_value_heads: Size | None = 2
+    moe_intermediate_size: Size = 512
+    shared_expert_intermediate_size: Size = 512
+    num_experts: Count = 256
+    num_experts_per_tok: Count = 8
+
+    @pydantic.model_validator(mode="after")
+    def _check_experts(self) -> "Qwen35MoeConfig":
+        if self.num_experts_per_tok > self.num_experts:
+            raise ValueError(
+                f"num_experts_per_tok ({self.num_experts_per_tok}) is more than "
+                f"num_experts ({self.num_experts})"
+            )
+        return self

@@ -1,4 +1,4 @@
-"""Qwen3.5: gated delta nets, with gated full attention in every few layers, and a SwiGLU MLP."""
+"""Qwen3.5: gated delta nets, gated full attention in every few layers, and an MLP or experts."""
 
 from typing import Any
 
@@ -8,9 +8,10 @@ from torch import Tensor
 from zoo_core import layers
 from zoo_core.layers import Decoder, Heads, PreNormLayer
 from zoo_core.plugin import Spec
-from zoo_qwen3_5.config import Qwen35Config
+from zoo_qwen3_5.config import Qwen35Config, Qwen35MoeConfig
 from zoo_qwen3_5.delta_net import GatedDeltaNet
 from zoo_qwen3_5.kernels.gates import output_gate
+from zoo_qwen3_5.moe import MixtureOfExperts
 
 _OFFSET = 1.0  # every norm but the delta net's own multiplies by 1 + weight
 
@@ -20,18 +21,26 @@ class GatedAttention(layers.Attention):
 
     def __init__(self, config: Qwen35Config, spec: Spec) -> None:
         width, heads, eps = config.hidden_size, Heads.of(config), config.rms_norm_eps
-        super().__init__(width, heads, spec, config.rope, norm_eps=eps, norm_offset=_OFFSET)
+        bias = config.attention_bias
+        super().__init__(
+            width, heads, spec, config.rope, output_bias=bias, norm_eps=eps, norm_offset=_OFFSET
+        )
         size, kv = heads.query * heads.dim, heads.kv * heads.dim
 
         def half(both: Tensor, which: int) -> Tensor:
-            return both.view(-1, 2, heads.dim, width)[:, which].flatten(0, 1)
+            return both.view(heads.query, 2, heads.dim, -1)[:, which].flatten(0, 1)
 
         stored = {"q_proj": 2 * size, "k_proj": kv, "v_proj": kv}
         self.qkv_proj = layers.QKVLinear(
-            width, heads, spec, stored=stored, prepare=lambda q, k, v: torch.cat([half(q, 0), k, v])
+            width,
+            heads,
+            spec,
+            bias=bias,
+            stored=stored,
+            prepare=lambda q, k, v: torch.cat([half(q, 0), k, v]),
         )
         self.gate_proj = layers.ColumnParallelLinear(
-            width, size, spec, stored={"q_proj": 2 * size}, prepare=lambda q: half(q, 1)
+            width, size, spec, bias=bias, stored={"q_proj": 2 * size}, prepare=lambda q: half(q, 1)
         )
         self.output_gate = output_gate(size // spec.ranks.count, spec.dtype)
 
@@ -42,9 +51,15 @@ class GatedAttention(layers.Attention):
 
 
 def decoder(spec: Spec) -> Decoder:
-    config = spec.parse(Qwen35Config)
+    config: Qwen35Config
+    mlp: layers.Module
+    if "moe" in spec.config["model_type"]:
+        config = spec.parse(Qwen35MoeConfig)
+        mlp = MixtureOfExperts(config, spec)
+    else:
+        config = spec.parse(Qwen35Config)
+        mlp = layers.GatedMLP(config.hidden_size, config.intermediate_size, spec)
     norm = layers.RMSNorm(config.hidden_size, config.rms_norm_eps, spec, offset=_OFFSET)
-    mlp = layers.GatedMLP(config.hidden_size, config.intermediate_size, spec)
     full = PreNormLayer(norm, GatedAttention(config, spec), mlp, "full attention")
     names = "input_layernorm", "linear_attn", "post_attention_layernorm", "mlp"
     linear = PreNormLayer(norm, GatedDeltaNet(config, spec), mlp, "delta net", names)

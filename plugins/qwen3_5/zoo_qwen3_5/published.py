@@ -1,9 +1,13 @@
-"""The published dense Qwen3.5 models: their `text_config`."""
+"""The published Qwen3.5 models: their `text_config`."""
+
+from typing import Any
 
 from zoo_core import NamedModel
 
+_FEWER_EXPERTS = {"num_experts": 16}
 
-def _qwen3_5(size: str, layers: int, **sizes: int) -> NamedModel:
+
+def _qwen3_5(size: str, layers: int, **sizes: Any) -> NamedModel:
     config = {
         "model_type": "qwen3_5_text",
         "vocab_size": 248320,
@@ -31,7 +35,8 @@ def _qwen3_5(size: str, layers: int, **sizes: int) -> NamedModel:
         name=f"qwen3.5-{size.lower()}",
         repository=f"Qwen/Qwen3.5-{size}",
         config=config,
-        reductions={"num_hidden_layers": 4},  # the fourth is the first with full attention
+        # The fourth layer is the first with full attention.
+        reductions={"num_hidden_layers": 4, **(_FEWER_EXPERTS if "num_experts" in sizes else {})},
     )
 
 
@@ -53,5 +58,19 @@ MODELS = [
         num_attention_heads=16,
         num_key_value_heads=4,
         linear_num_value_heads=32,
+    ),
+    _qwen3_5(
+        "35B-A3B",
+        layers=40,
+        model_type="qwen3_5_moe_text",
+        hidden_size=2048,
+        moe_intermediate_size=512,
+        shared_expert_intermediate_size=512,
+        num_experts=256,
+        num_experts_per_tok=8,
+        num_attention_heads=16,
+        num_key_value_heads=2,
+        linear_num_value_heads=32,
+        tie_word_embeddings=False,
     ),
 ]

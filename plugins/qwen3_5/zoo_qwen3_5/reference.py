@@ -3,9 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from zoo_core.reference import Reference, StoredTensors, pre_norm_reference, streamed_model
+from zoo_core.reference import (
+    Reference,
+    SelectionLog,
+    StoredTensors,
+    pre_norm_reference,
+    stream_experts,
+    streamed_model,
+)
 
-_NEVER_INT8 = ("in_proj_a", "in_proj_b")
+_NEVER_INT8 = ("in_proj_a", "in_proj_b", "shared_expert_gate")
 
 
 def reference(
@@ -15,5 +22,11 @@ def reference(
     if text := tensors.config.get("text_config"):
         shared = {"tie_word_embeddings", "quantization_config"} & tensors.config.keys()
         outer = {key: tensors.config[key] for key in shared}
-        tensors.config = {**outer, **text, "model_type": "qwen3_5_text"}
-    return pre_norm_reference(streamed_model(tensors, layers, int8, _NEVER_INT8), sequences)
+        model_type = tensors.config["model_type"].removesuffix("_text") + "_text"
+        tensors.config = {**outer, **text, "model_type": model_type}
+    model, log = streamed_model(tensors, layers, int8, _NEVER_INT8), SelectionLog()
+    for number, layer in enumerate(model.model.layers):
+        if hasattr(layer.mlp, "experts"):
+            stream_experts(layer.mlp.experts, tensors, f"model.layers.{number}.mlp.experts", int8)
+            log.watch_softmax_router(number, layer.mlp.gate)
+    return pre_norm_reference(model, sequences, log)
