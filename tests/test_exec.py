@@ -1,18 +1,14 @@
 """`zoo exec` runs code that was written for a card, on the stand-in card."""
 
 import os
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 from support import stand_in
-import torch
 
 from zoo_core.ascend.chip import CYCLES_PER_MICROSECOND
-from zoo_core.ascend.graph.forking import fork
 from zoo_core.ascend.timing.stitches import LAUNCH_CYCLES
-from zoo_core.cli import main
 
 PRELUDE = """\
 import sys, pypto, torch, torch_npu

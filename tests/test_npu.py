@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -95,7 +94,9 @@ def test_a_failed_compile_gives_its_reason_and_ends_all_launches():
     def job():
         card = select_platform("npu")
         with pytest.raises(ZooError, match=r"(?s)could not compile kernel huge.*196608"):
-            card.launch(huge, card.blank([56, 512], TABLE.dtype), card.empty([56, 512], TABLE.dtype))
+            card.launch(
+                huge, card.blank([56, 512], TABLE.dtype), card.empty([56, 512], TABLE.dtype)
+            )
         with pytest.raises(ZooError, match="no more kernels, since PyPTO could not compile"):
             card.run(lookup(card, 0))
         out = torch.zeros(1, 32)
