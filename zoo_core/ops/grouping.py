@@ -20,13 +20,13 @@ from zoo_core.ops.tiles import (
 
 __all__ = ["combine", "dispatch", "sort_by_expert", "sorting_tables"]
 
-_PAIRS = 32
+_PAIRS = 128  # in a tile: each tile waits for the one before
 
 
 def _one_hot(pairs: Tile, first: Index, expert_ids: Tile) -> Tile:
     """[pairs, experts], by arithmetic: the vector unit cannot compare integers."""
     experts = expert_ids.shape[1]
-    pypto.set_vec_tile_shapes(_PAIRS, min(round_up(experts, 16), 128))
+    pypto.set_vec_tile_shapes(_PAIRS, min(round_up(experts, 16), 64))
     picks = to_fp32(rows_of(pairs, first, _PAIRS))
     valid = [picks.valid_shape[0], experts]
     ids = pypto.expand_clone(expert_ids, [_PAIRS, experts], valid_shape=valid)
@@ -44,7 +44,7 @@ def sorting_tables(experts: int) -> dict[str, torch.Tensor]:
 def _earlier_hits(earlier: Tile, hits: Tile) -> Tile:
     """A running count down the rows, as a product: cumsum cannot lower a ragged tile."""
     pairs, experts = hits.valid_shape[0], hits.shape[1]
-    set_cube_tile(_PAIRS, _PAIRS, min(experts, 128), DT_FP32)
+    set_cube_tile(_PAIRS, _PAIRS, min(experts, 64), DT_FP32)
     triangle = pypto.view(earlier, earlier.shape, [0, 0], valid_shape=[pairs, pairs])
     return with_rows(pypto.matmul(triangle, hits, DT_FP32), pairs)
 
@@ -109,8 +109,9 @@ def dispatch(width: int, chosen: int, dtype: torch.dtype) -> Op:
     ):
         for token in pypto.loop(x.shape[0]):
             set_vector_tile([1, width])
+            row = whole_rows(x, token, 1)
             for pick in range(chosen):
-                out[rows[token, pick] :, 0:] = whole_rows(x, token, 1)
+                out[rows[token, pick] :, 0:] = row
 
     def naive(a: Arguments) -> None:
         a.out[a.rows] = a.x[:, None]

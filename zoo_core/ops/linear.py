@@ -28,6 +28,7 @@ __all__ = ["grouped_linear", "linear", "swiglu"]
 _WIDEST_TASK = 256  # with 128 rows, all of the 128 KB accumulator
 _NARROWEST_TASK = 64  # below this a task reloads more activations than it loads weights
 _BLOCK_WEIGHTS = 2**20
+_TASKS_OF_A_MATRIX = 4
 _TILINGS = {"task_columns": (128, 192, 256), "tasks_per_body": (2, 4)}
 
 
@@ -54,9 +55,12 @@ class Columns:
         return cls(task, min(task * tasks, outputs))
 
     @classmethod
-    def widest(cls, outputs: int) -> "Columns":
+    def widest(cls, inputs: int, outputs: int) -> "Columns":
         """For one of many matrices, which fill the cores between them."""
-        return cls(min(_WIDEST_TASK, round_up(outputs, 16)), min(_WIDEST_TASK, outputs))
+        task = min(_WIDEST_TASK, round_up(outputs, 16))
+        most = min(max(1, _BLOCK_WEIGHTS // (task * inputs)), _TASKS_OF_A_MATRIX)
+        tasks = max(n for n in range(1, most + 1) if ceil_div(outputs, task) % n == 0)
+        return cls(task, min(task * tasks, outputs))
 
 
 def multiply(x: Tile, weights: Tile, columns: Columns) -> Tile:
@@ -233,7 +237,7 @@ def grouped_linear(groups: int, inputs: int, outputs: int, dtype: torch.dtype) -
     x [tokens, groups * inputs], weights [groups * outputs, inputs] -> [tokens, groups * outputs].
     """
     element = pypto_dtype(dtype)
-    columns = Columns.widest(outputs) if groups > 1 else Columns.of(inputs, outputs)
+    columns = Columns.widest(inputs, outputs) if groups > 1 else Columns.of(inputs, outputs)
 
     def emit(
         x: pypto.Tensor([DYNAMIC, groups * inputs], element),
@@ -246,7 +250,10 @@ def grouped_linear(groups: int, inputs: int, outputs: int, dtype: torch.dtype) -
                 for row in pypto.loop(0, x.shape[0], tile_rows):
                     rows = columns_of(x, row, tile_rows, group * inputs, inputs)
                     block = weight_block(weights, group, outputs, column, columns)
-                    product = pypto.cast(multiply(rows, block, columns), element)
+                    set_cube_tile(tile_rows, inputs, columns.task, element)
+                    set_vector_tile([tile_rows, columns.task])
+                    # The cube rounds its FP32 sum as it stores it, which saves a vector task.
+                    product = pypto.matmul(rows, block, element, b_trans=True)
                     out[row:, group * outputs + column :] = product
 
     def naive(a: Arguments) -> None:

@@ -1,5 +1,7 @@
 """A lightning indexer's kernels: score every cached key for each token, and keep the best."""
 
+from collections.abc import Iterator
+
 import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC
@@ -10,7 +12,6 @@ from zoo_core.ops.attention import (
     MASKED,
     is_first,
     is_last,
-    scores_of,
 )
 from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.kv_cache import naive_gather, read_pages
@@ -19,6 +20,8 @@ from zoo_core.ops.tiles import (
     Index,
     Tile,
     join,
+    one_task,
+    set_cube_tile,
     pypto_dtype,
     round_up,
     rows_of,
@@ -39,6 +42,20 @@ __all__ = [
 
 _TOP_K_TILE = 1 << (TOP_K_TILE_BYTES // 4).bit_length() - 1  # the power of two that fits, in FP32
 _WIDEST_GATHER = 2048
+_PAGES_PER_BODY = 16
+
+
+def _stretches(count: Index, longest: int) -> Iterator[tuple[Index, int]]:
+    """Loops over keys that yield a start and a size: long stretches, and then single tiles.
+
+    A stitch holds only 128 loop bodies, and a ragged stretch costs as much as a full one.
+    """
+    whole = count // longest * longest if longest > KEYS_PER_TILE else 0
+    if longest > KEYS_PER_TILE:
+        for start in pypto.loop(0, whole, longest):
+            yield start, longest
+    for start in pypto.loop(whole, count, KEYS_PER_TILE):
+        yield start, KEYS_PER_TILE
 
 
 @op
@@ -48,7 +65,7 @@ def index_scores(heads: int, dim: int, dtype: torch.dtype, tokens_per_key: int) 
     Queries [tokens * heads, dim], head weights [tokens * heads, 1], key cache, block table,
     `Step.visible_keys`, out [tokens, keys]. The scores of hidden keys are left unwritten.
     """
-    element = pypto_dtype(dtype)
+    element, page_rows = pypto_dtype(dtype), PAGE_SIZE // tokens_per_key
 
     def emit(
         queries: pypto.Tensor([DYNAMIC, dim], element),
@@ -59,34 +76,29 @@ def index_scores(heads: int, dim: int, dtype: torch.dtype, tokens_per_key: int) 
         out: pypto.Tensor([DYNAMIC, DYNAMIC], DT_FP32),
     ):
         for token in pypto.loop(visible.shape[0]):
-            for start in pypto.loop(0, visible[token, 1], KEYS_PER_TILE):
-                length = (visible[token, 1] - start).min(KEYS_PER_TILE)
-                keys = read_pages(
-                    key_cache,
-                    block_table,
-                    visible[token, 0],
-                    start,
-                    length,
-                    [KEYS_PER_TILE, dim],
-                    0,
-                    PAGE_SIZE // tokens_per_key,
-                )
-                scores = scores_of(whole_rows(queries, token * heads, heads), keys, dim**-0.5)
-                scores = pypto.view(scores, scores.shape, [0, 0], valid_shape=[heads, length])
+            sequence, count = visible[token, 0], visible[token, 1]
+            for start, size in _stretches(count, _PAGES_PER_BODY * page_rows):
+                length = (count - start).min(size)
+                pages = block_table, sequence, start, length, [size, dim]
+                keys = read_pages(key_cache, *pages, 0, page_rows)
+                set_cube_tile(heads, dim, PAGE_SIZE, element)
+                own = whole_rows(queries, token * heads, heads)
+                scores = pypto.matmul(own, keys, DT_FP32, b_trans=True)
                 pypto.set_vec_tile_shapes(heads, 128)  # the sum wants every head in one tile
-                weighted = pypto.maximum(scores, 0.0) * whole_rows(
-                    head_weights, token * heads, heads
-                )
-                out[token:, start:] = pypto.sum(weighted, 0, keepdim=True)
+                with one_task():
+                    scores = pypto.view(scores, scores.shape, [0, 0], valid_shape=[heads, length])
+                    weights = whole_rows(head_weights, token * heads, heads)
+                    total = pypto.sum(pypto.maximum(scores, 0.0) * weights, 0, keepdim=True)
+                    out[token:, start:] = total * dim**-0.5
 
     def naive(a: Arguments) -> None:
         queries, weights = a.queries.view(-1, heads, dim).float(), a.head_weights.view(-1, heads)
         for token, (sequence, count) in enumerate(a.visible.tolist()):
-            pages, page_rows = a.block_table[sequence], PAGE_SIZE // tokens_per_key
+            pages = a.block_table[sequence]
             keys = naive_gather(a.key_cache, pages, torch.arange(count), page_rows)
             a.out[token, :count] = weights[token] @ (queries[token] @ keys.T * dim**-0.5).relu()
 
-    return Op(emit, naive, tuned(cube_merge=KEYS_PER_TILE * tokens_per_key // PAGE_SIZE))
+    return Op(emit, naive, tuned(cube_merge=_PAGES_PER_BODY, vector_batch=8))
 
 
 def keys_per_round(count: int) -> int:

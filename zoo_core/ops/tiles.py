@@ -61,14 +61,16 @@ def pypto_dtype(dtype: torch.dtype) -> Any:
     return _PYPTO_DTYPES[dtype]
 
 
-def tuned(*, cube_merge: int | None = None, cube_batch: int = 1) -> dict[str, Any]:
+def tuned(*, cube_merge: int | None = None, cube_batch: int = 1, vector_batch: int | None = None) -> dict[str, Any]:
     """Options for `pypto.frontend.jit`.
 
     Every task adds dependency edges, which cost more than a small task's work. So a few like
     vector tasks may become one, as may `cube_merge` matmuls that share an operand, and
-    `cube_batch` that only have the same shapes.
+    `cube_batch` matmuls or `vector_batch` vector tasks that only have the same shapes.
     """
-    passes = {"vec_nbuffer_setting": {-1: 4}, "cube_nbuffer_setting": {-1: cube_batch}}
+    # The key -2 lets tasks merge though they share no operand.
+    vector = {-2: 1, -1: vector_batch} if vector_batch else {-1: 4}
+    passes = {"vec_nbuffer_setting": vector, "cube_nbuffer_setting": {-1: cube_batch}}
     if cube_merge:
         passes["cube_l1_reuse_setting"] = {-1: cube_merge}
     # Unless it is set, every tenth iteration of a loop waits so as to reuse the first one's memory.
@@ -144,8 +146,12 @@ def set_cube_tile(
     fitting = _L1_TILE_BYTES // ((m + n) * item * k0)
     k1 = k0 * max(1, min(fitting, ceil_div(depth, k0)))
     # A short left operand stays in L1 whole, so a task waits for it on one dependency edge.
-    held = round_up(depth, k0)
-    left = held if (m * held + 2 * n * k1) * item <= chip.L1_BYTES and m == 16 else k1
+    left = round_up(depth, k0)
+    beside = (chip.L1_BYTES // item - unit * left) // (2 * n * k0) * k0  # 16 rows pad to `unit`
+    if m == 16 and 2 * beside >= k1:
+        k1 = min(k1, beside)
+    else:
+        left = k1
     pypto.set_cube_tile_shapes([m, m], [k0, left, k1], [n0, n])
 
 

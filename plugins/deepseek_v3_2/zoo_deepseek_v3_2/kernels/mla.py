@@ -1,5 +1,7 @@
 """Multi-head latent attention. The cache holds one row a token: its latent, then its RoPE key."""
 
+import math
+
 import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
@@ -15,6 +17,7 @@ from zoo_core.ops.tiles import (
     VECTOR_ROWS,
     columns_of,
     join,
+    one_task,
     pypto_dtype,
     rows_of,
     set_cube_tile,
@@ -26,6 +29,7 @@ from zoo_core.ops.tiles import (
 )
 from zoo_deepseek_v3_2.config import DeepseekV32Config
 
+_HEADS_PER_BODY = 8
 _LATENT_EPS = 1e-6  # fixed in the model, whatever rms_norm_eps is
 
 
@@ -75,26 +79,33 @@ def mla_queries(config: DeepseekV32Config, heads: int, dtype: torch.dtype) -> Op
     """
     element, kv_rank = pypto_dtype(dtype), config.kv_lora_rank
     plain_dim, rope_dim = config.qk_nope_head_dim, config.qk_rope_head_dim
+    query_dim, together = plain_dim + rope_dim, math.gcd(heads, _HEADS_PER_BODY)
 
     def emit(
-        queries: pypto.Tensor([DYNAMIC, heads * (plain_dim + rope_dim)], DT_FP32),
+        queries: pypto.Tensor([DYNAMIC, heads * query_dim], DT_FP32),
         key_up: pypto.Tensor([heads * kv_rank, plain_dim], element),
         angles: pypto.Tensor([DYNAMIC, 2 * rope_dim], DT_FP32),
         out: pypto.Tensor([DYNAMIC, heads * (kv_rank + rope_dim)], element),
         tile_rows: int,
     ):
-        for head in pypto.loop(heads):
+        for first in pypto.loop(0, heads, together):
             for row in pypto.loop(0, queries.shape[0], tile_rows):
-                source, target = [head * (plain_dim + rope_dim), head * (kv_rank + rope_dim)]
-                set_vector_tile([tile_rows, plain_dim])
-                plain = pypto.cast(columns_of(queries, row, tile_rows, source, plain_dim), element)
-                set_cube_tile(tile_rows, plain_dim, widest_task(tile_rows, kv_rank), element)
-                weights = whole_rows(key_up, head * kv_rank, kv_rank)
-                out[row:, target:] = pypto.matmul(plain, weights, element, b_trans=True)
-                set_vector_tile([tile_rows, rope_dim], ROPE_TILE_ELEMENTS)
-                rotated = columns_of(queries, row, tile_rows, source + plain_dim, rope_dim)
-                rotated = rotate(rotated, rows_of(angles, row, tile_rows))
-                out[row:, target + kv_rank :] = pypto.cast(rotated, element)
+                set_vector_tile([tile_rows, together * query_dim])
+                raw = columns_of(queries, row, tile_rows, first * query_dim, together * query_dim)
+                rounded, valid = pypto.cast(raw, element), [raw.valid_shape[0], plain_dim]
+                for n in range(together):
+                    head = first + n
+                    source, target = head * query_dim, head * (kv_rank + rope_dim)
+                    shape, place = [tile_rows, plain_dim], [0, n * query_dim]
+                    plain = pypto.view(rounded, shape, place, valid_shape=valid)
+                    set_cube_tile(tile_rows, plain_dim, widest_task(tile_rows, kv_rank), element)
+                    weights = whole_rows(key_up, head * kv_rank, kv_rank)
+                    out[row:, target:] = pypto.matmul(plain, weights, element, b_trans=True)
+                    set_vector_tile([tile_rows, rope_dim], ROPE_TILE_ELEMENTS)
+                    with one_task():
+                        rotated = columns_of(queries, row, tile_rows, source + plain_dim, rope_dim)
+                        rotated = rotate(rotated, rows_of(angles, row, tile_rows))
+                        out[row:, target + kv_rank :] = pypto.cast(rotated, element)
 
     def naive(a: Arguments) -> None:
         plain, rope = a.queries.unflatten(1, (heads, -1)).split([plain_dim, rope_dim], 2)
@@ -102,7 +113,7 @@ def mla_queries(config: DeepseekV32Config, heads: int, dtype: torch.dtype) -> Op
         absorbed = torch.einsum("thp,hrp->thr", plain.to(dtype).float(), key_up)
         a.out[:] = torch.cat([absorbed, naive_rotate(rope, a.angles[:, None])], 2).flatten(1)
 
-    return Op(emit, naive)
+    return Op(emit, naive, tuned(cube_merge=2, cube_batch=together // 2 or 1, vector_batch=together))
 
 
 @op
@@ -147,4 +158,4 @@ def sparse_attention(config: DeepseekV32Config, heads: int, dtype: torch.dtype) 
             keys = naive_gather(a.cache, a.block_table[sequence], positions[:visible])
             a.out[own] = (a.queries[own].float() @ keys.T * scale).softmax(-1) @ keys[:, :kv_rank]
 
-    return Op(emit, naive, tuned(cube_merge=4))
+    return Op(emit, naive, tuned(cube_merge=4, vector_batch=4))
