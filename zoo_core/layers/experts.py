@@ -124,22 +124,23 @@ class RoutedExperts(Module):
         if spec.ranks.everyone.count > 1:  # the other ranks' experts add nothing here
             outputs.zero_()
         tile_rows = tile_rows_for(picks.numel() // self.count)
-        for bank, (gates, ups, downs) in self._batches(extents):
-            own = extents[:, bank.start : bank.stop].split(1)
-            self.expert_swiglu.kernel(*inputs, *gates, *ups, *own, inner, tile_rows=tile_rows)
+        for banks in self._rounds(extents):
+            own = [extents[:, bank.start : bank.stop].split(1) for bank, _ in banks]
+            for (_, (gates, ups, _)), runs in zip(banks, own, strict=True):
+                self.expert_swiglu.kernel(*inputs, *gates, *ups, *runs, inner, tile_rows=tile_rows)
             activations = self.expert_down.quantizer(inner)
-            self.expert_down.kernel(*activations, *downs, *own, outputs, tile_rows=tile_rows)
+            for (_, (_, _, downs)), runs in zip(banks, own, strict=True):
+                self.expert_down.kernel(*activations, *downs, *runs, outputs, tile_rows=tile_rows)
         return self.combine(base, outputs, rows, weights)
 
-    def _batches(self, extents: Tensor) -> Iterator[tuple[range, list[Any]]]:
-        """Each bank of experts; or, when streaming, only those reached, one at a time."""
-        for bank in self.banks:
-            if not callable(self.stacks):
-                yield bank, self.stacks[bank]
-                continue
-            for expert in filter(extents[1].tolist().__getitem__, bank):
-                one = range(expert, expert + 1)
-                yield one, [[*map(self.launch.place, stack)] for stack in self.stacks(one)]
+    def _rounds(self, extents: Tensor) -> Iterator[list[tuple[range, list[Any]]]]:
+        """All the banks at once; or, when streaming, the experts that are reached, one by one."""
+        if not callable(self.stacks):
+            yield list(self.stacks.items())
+            return
+        counts = extents[1].tolist()
+        for one in (range(n, n + 1) for bank in self.banks for n in bank if counts[n]):
+            yield [(one, [[*map(self.launch.place, stack)] for stack in self.stacks(one)])]
 
 
 def _banks(count: int, matrix_bytes: int, spec: Spec) -> list[range]:

@@ -27,16 +27,15 @@ class Quantizer(Module):
 
     def __init__(self, width: int, spec: Spec, sharded: bool = False) -> None:
         """If `sharded`, each rank holds `width` columns of a wider row."""
-        self.ranks = spec.ranks if sharded else None
-        self.scales = int8.row_scales(width, spec.dtype) if spec.int8 else None
-        self.codes = int8.row_codes(width, spec.dtype) if spec.int8 else None
+        self.ranks, split = spec.ranks, spec.int8 and sharded and spec.ranks.count > 1
+        self.quantize = int8.quantize_rows(width, spec.dtype) if spec.int8 and not split else None
+        self.scales = int8.row_scales(width, spec.dtype) if split else None
+        self.codes = int8.row_codes(width, spec.dtype) if split else None
 
-    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, x: Tensor) -> Any:
         if self.scales is None or self.codes is None:
-            return (x,)
-        scales = self.scales(x)
-        if self.ranks:  # so that the result does not depend on the number of ranks
-            self.ranks.max(scales)
+            return self.quantize(x) if self.quantize else (x,)
+        scales = self.ranks.max(self.scales(x))  # so the result is that of a single rank
         return self.codes(x, scales), scales
 
 

@@ -62,12 +62,17 @@ class Op:
         """Emit the loops inside another kernel.
 
         As in a launch, outputs left out at the end are made, with as many rows as the first
-        tensor has, and are returned.
+        tensor has, and are returned. The loops start only when all earlier ones have finished.
         """
         types = [kind for kind in self.parameters.values() if isinstance(kind, pypto.Tensor)]
         outputs = [_local(kind, tensors[0].shape[0]) for kind in types[len(tensors) :]]
-        self.emit(**self._by_name([*tensors, *outputs], options))
+        for _ in pypto.loop(1, submit_before_loop=True):
+            self.emit_on(*tensors, *outputs, **options)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def emit_on(self, *tensors: Tile, **options: object) -> None:
+        """`emit` on all the arguments of a launch, with no wait for earlier loops."""
+        self.emit(**self._by_name(tensors, options))
 
     def _by_name(self, tensors: Sequence[Any], options: Mapping[str, object]) -> dict[str, Any]:
         absent = dict.fromkeys(inspect.signature(self.emit).parameters)

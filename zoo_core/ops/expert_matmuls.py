@@ -22,7 +22,7 @@ from zoo_core.ops.linear import (
     rescaled,
     weight_block,
 )
-from zoo_core.ops.tiles import Index, Tile, pypto_dtype
+from zoo_core.ops.tiles import Index, Tile, pypto_dtype, tuned
 
 __all__ = ["expert_down", "expert_swiglu"]
 
@@ -32,7 +32,7 @@ def _blocks(
 ) -> Iterator[tuple[list[Tile], Index, Index, Index]]:
     """The loops: a tile of an expert's rows and their scales, the expert, a row and a column."""
     for expert in pypto.loop(starts.shape[1]):
-        for column in pypto.loop(0, outputs, Columns.widest(outputs).block):
+        for column in pypto.loop(0, outputs, Columns.widest(x.shape[1], outputs).block):
             for offset in pypto.loop(0, counts[0, expert], tile_rows):
                 row, count = starts[0, expert] + offset, counts[0, expert] - offset
                 rows = [
@@ -51,7 +51,7 @@ def _blocks(
 def _product(
     rows: list[Tile], stack: Tile, scales: Tile, expert: Index, outputs: int, first: Index
 ) -> Tile:
-    columns = Columns.widest(outputs)
+    columns = Columns.widest(stack.shape[1], outputs)
     product = multiply(rows[0], weight_block(stack, expert, outputs, first, columns), columns)
     if scales is None:
         return product
@@ -127,4 +127,5 @@ def expert_down(width: int, inner: int, dtype: torch.dtype, int8: bool = False) 
         for rows, product in _naive_products(a, a.downs, a.scales):
             a.out[rows] = product
 
-    return Op(emit, naive)
+    columns = Columns.widest(inner, width)
+    return Op(emit, naive, tuned(cube_merge=columns.block // columns.task))

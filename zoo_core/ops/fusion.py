@@ -13,12 +13,14 @@ from typing import Any
 import pypto
 
 from zoo_core.ascend.graph.call import Call, Kernel, Parameter
-from zoo_core.ascend.graph.ir import scalar_sources
+from zoo_core.ascend.graph.ir import Graph, scalar_sources
 from zoo_core.ascend.graph.recording import trace, trace_ahead
 from zoo_core.ops.definition import entry_point, remembered
 from zoo_core.ops.tiles import VECTOR_ROWS, Tile, pypto_dtype, tile_rows_for, tuned
 
 Launch = tuple[str, Call]
+
+_NARROW_COLUMNS = 512
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Part:
     call: Call  # with no tensors
     arguments: tuple[int, ...]
     tile_rows: int  # for as many rows as its first tensor has
+    short_results: tuple[int, ...]  # those of its own tensors that it writes, if one tile holds them
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,13 @@ class _Effects:
     uses: frozenset[int]
     writes: frozenset[int]
     steers_by: frozenset[int]  # PyPTO reads these as it builds a stitch, before any task has run
+    # Along a dynamic axis PyPTO remembers only the last task that wrote, so within a stitch a
+    # reader waits for all of a result only if that is one tile high.
+    tracked: frozenset[int]
     # PyPTO adds a dependency edge for each tile that a task loads from a task of its own stitch.
     # Sharing a stitch is quicker than a barrier only while those are few.
     is_rowwise: bool  # vector work alone, on tiles that do not depend on each other
-    is_short: bool
+    is_narrow: bool  # a product that takes few tasks, such as a router's
     loads_few_tiles: bool
 
 
@@ -50,6 +56,7 @@ def fuse(name: str, launches: Sequence[Launch]) -> Call:
     places: dict[object, int] = {}
     buffers: dict[object, int] = {}
     tensors, parameters, owners, parts = [], [], [], []
+    trace_ahead(call for _, call in launches)
     for label, call in launches:
         arguments = []
         for parameter, tensor in zip(call.signature.tensors, call.tensors, strict=True):
@@ -63,15 +70,17 @@ def fuse(name: str, launches: Sequence[Launch]) -> Call:
                 owners.append(buffer)
             arguments.append(places[view])
         tile_rows = tile_rows_for(len(call.tensors[0]))
-        parts.append(Part(label, replace(call, tensors=()), tuple(arguments), tile_rows))
+        written = trace(call).written_arguments() if tile_rows <= VECTOR_ROWS else ()
+        short = tuple(at for at in written if len(call.tensors[at]) == len(call.tensors[0]))
+        parts.append(Part(label, replace(call, tensors=()), tuple(arguments), tile_rows, short))
     key = (
         name,
         *owners,
-        *[(p.name, p.call.kernel, p.call.specialisation, p.arguments, p.tile_rows) for p in parts],
+        *[(p.name, p.call.kernel, p.call.specialisation, p.arguments) for p in parts],
+        *[(p.tile_rows, p.short_results) for p in parts],
     )
 
     def make() -> Kernel:
-        trace_ahead(call for _, call in launches)
         effects = [_effects(call, part) for (_, call), part in zip(launches, parts, strict=True)]
         passes = map(_pass_options, parts, effects)
         steps = zip(_stitch_numbers(effects, owners), parts, passes, strict=True)
@@ -99,15 +108,34 @@ def _effects(call: Call, part: Part) -> _Effects:
     ops = [op for body in graph.bodies() for op in body.ops]
     matmuls = [op for op in ops if op.opcode == "A_MUL_B"]
     scatters = bool(steering) or any(op.opcode == "INDEX_OUTCAST" for op in ops)
+    widest = max(call.tensors[index].shape[-1] for index in graph.written_arguments())
+    tracked = (at for at in part.short_results if _is_written_in_one_tile(graph, at))
     return _Effects(
         uses=frozenset(part.arguments),
         writes=frozenset(part.arguments[index] for index in graph.written_arguments()),
         steers_by=frozenset(at for own, at in named if f"ARG_{own}" in steering),
-        is_short=part.tile_rows <= VECTOR_ROWS,
+        tracked=frozenset() if scatters else frozenset(part.arguments[at] for at in tracked),
         is_rowwise=not (matmuls or scatters),
+        is_narrow=widest <= _NARROW_COLUMNS,
         loads_few_tiles=all(
             op.attrs["cube_tile"][1][1] >= op.inputs[0].shape[-1] for op in matmuls
         ),
+    )
+
+
+def _is_written_in_one_tile(graph: Graph, argument: int) -> bool:
+    """Whether one op writes it, `VECTOR_ROWS` rows at a time, and no other axis is dynamic."""
+    slots = {slot for slot, index in graph.argument_slots.items() if index == argument}
+    stores = [
+        op
+        for body in graph.bodies()
+        for port in body.writes
+        if slots.intersection(port.slots)
+        for op in body.ops
+        if port.value in op.outputs
+    ]
+    return len(stores) == 1 and all(
+        op.inputs[0].shape[0] >= VECTOR_ROWS and -1 not in op.outputs[0].shape[1:] for op in stores
     )
 
 
@@ -120,8 +148,10 @@ def _stitch_numbers(effects: Sequence[_Effects], owners: Sequence[int]) -> list[
                 if second in later.writes:
                     yield 1
                 elif first in earlier.writes:
-                    tracked = first == second and second not in later.steers_by
-                    few = earlier.is_rowwise and earlier.is_short and later.loads_few_tiles
+                    tracked = first == second and first in earlier.tracked
+                    tracked = tracked and second not in later.steers_by
+                    light = earlier.is_rowwise or (earlier.is_narrow and later.is_rowwise)
+                    few = light and later.loads_few_tiles
                     yield 0 if tracked and few else 1
 
     numbers: list[int] = []
@@ -132,11 +162,11 @@ def _stitch_numbers(effects: Sequence[_Effects], owners: Sequence[int]) -> list[
 
 
 def _pass_options(part: Part, effects: _Effects) -> dict[str, Any]:
-    """With more rows than vector cores, a task takes several tiles, or scheduling would be the limit."""
+    """With many rows, a task takes several tiles, or scheduling would be the limit."""
     options = dict(part.call.kernel.op.jit_options.get("pass_options", {}))
-    if effects.is_rowwise and not effects.is_short:
-        # The key -2 lets tasks merge though they share no operand.
-        options["vec_nbuffer_setting"] = {-2: 1, -1: part.tile_rows // VECTOR_ROWS}
+    if effects.is_rowwise and part.tile_rows > VECTOR_ROWS:
+        batched = tuned(vector_batch=part.tile_rows // VECTOR_ROWS)["pass_options"]
+        options["vec_nbuffer_setting"] = batched["vec_nbuffer_setting"]
     return options
 
 
@@ -151,7 +181,7 @@ def _kernel(
         for stitch, part, passes in sorted(steps, key=lambda step: step[0]):
             with pypto.options(pass_options=passes):
                 for _ in pypto.loop(1, submit_before_loop=stitch > current):
-                    part.call.kernel.op(
+                    part.call.kernel.op.emit_on(
                         *(tensors[at] for at in part.arguments), **part.call.options
                     )
             current = stitch

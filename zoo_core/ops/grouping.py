@@ -14,6 +14,7 @@ from zoo_core.ops.tiles import (
     set_cube_tile,
     set_vector_tile,
     to_fp32,
+    tuned,
     whole_rows,
     with_rows,
 )
@@ -91,7 +92,7 @@ def sort_by_expert(experts: int) -> Op:
         a.rows[:, 0] = a.pairs[:, 0].argsort(stable=True).argsort()
         a.extents[:] = torch.stack([counts.cumsum(0) - counts, counts])
 
-    return Op(emit, naive)
+    return Op(emit, naive, tuned(vector_batch=1))  # a chain, with cores to spare
 
 
 @op
@@ -116,7 +117,7 @@ def dispatch(width: int, chosen: int, dtype: torch.dtype) -> Op:
     def naive(a: Arguments) -> None:
         a.out[a.rows] = a.x[:, None]
 
-    return Op(emit, naive)
+    return Op(emit, naive, tuned(vector_batch=chosen))
 
 
 @op

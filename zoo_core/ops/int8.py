@@ -18,7 +18,7 @@ from zoo_core.ops.tiles import (
     to_fp32,
 )
 
-__all__ = ["quantized_weights", "row_codes", "row_scales"]
+__all__ = ["quantize_rows", "quantized_weights", "row_codes", "row_scales"]
 
 _LARGEST_CODE = 127.0
 _SMALLEST_SCALE = 1e-30  # a row of zeros then gets codes of zero
@@ -31,27 +31,58 @@ def quantized_weights(matrix: Tensor) -> tuple[Tensor, Tensor]:
     if not matrix.is_meta:
         bands = (torch.split(tensor, _BAND_ROWS) for tensor in (matrix, codes, scales))
         for rows, own_codes, own_scales in zip(*bands, strict=True):
-            own_scales[:] = (rows.abs().amax(1, True) / _LARGEST_CODE).clamp(min=_SMALLEST_SCALE)
+            own_scales[:] = _naive_scales(rows)
             own_codes[:] = (rows / own_scales).round_()
     return codes, scales.view(1, -1)
+
+
+def _scales(x: Tile) -> Tile:
+    peak = pypto.amax(pypto.abs(x), -1, keepdim=True)
+    return pypto.maximum(peak / _LARGEST_CODE, _SMALLEST_SCALE)
+
+
+def _naive_scales(x: Tensor) -> Tensor:
+    return (x.float().abs().amax(1, True) / _LARGEST_CODE).clamp(min=_SMALLEST_SCALE)
+
+
+@op
+def quantize_rows(width: int, dtype: torch.dtype) -> Op:
+    """x [tokens, width] -> its INT8 codes [tokens, width], and its scales [tokens, 1]."""
+    element, rows = pypto_dtype(dtype), row_tile_height(width)
+
+    def emit(
+        x: pypto.Tensor([DYNAMIC, width], element),
+        codes: pypto.Tensor([DYNAMIC, width], DT_INT8),
+        scales: pypto.Tensor([DYNAMIC, 1], DT_FP32),
+    ):
+        for row in pypto.loop(0, x.shape[0], rows):
+            set_vector_tile([rows, width], multiple=32)
+            values = to_fp32(rows_of(x, row, rows))
+            scales[row:, 0:] = own = _scales(values)
+            codes[row:, 0:] = _to_int8(values / own)
+
+    def naive(a: Arguments) -> None:
+        a.scales[:] = _naive_scales(a.x)
+        a.codes[:] = (a.x.float() / a.scales).round()
+
+    return Op(emit, naive)
 
 
 @op
 def row_scales(width: int, dtype: torch.dtype) -> Op:
     """x [tokens, width] -> each row's scale [tokens, 1].
 
-    It is apart from `row_codes` so that ranks that split a row can agree on its scale.
+    Ranks that split a row agree on its scale between this and `row_codes`.
     """
     element, rows = pypto_dtype(dtype), row_tile_height(width)
 
     def emit(x: pypto.Tensor([DYNAMIC, width], element), out: pypto.Tensor([DYNAMIC, 1], DT_FP32)):
         for row in pypto.loop(0, x.shape[0], rows):
             set_vector_tile([rows, width])
-            peak = pypto.amax(pypto.abs(to_fp32(rows_of(x, row, rows))), -1, keepdim=True)
-            out[row:, 0:] = pypto.maximum(peak / _LARGEST_CODE, _SMALLEST_SCALE)
+            out[row:, 0:] = _scales(to_fp32(rows_of(x, row, rows)))
 
     def naive(a: Arguments) -> None:
-        a.out[:] = (a.x.float().abs().amax(1, True) / _LARGEST_CODE).clamp(min=_SMALLEST_SCALE)
+        a.out[:] = _naive_scales(a.x)
 
     return Op(emit, naive)
 

@@ -151,9 +151,7 @@ class BoundKernels:
         self._observer.added(branch)
 
     def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        if self._observer.checks or self.platform.name == "dry":
-            return self.platform.blank(shape, dtype)
-        return torch.empty(tuple(shape), dtype=dtype, device=self.platform.device)
+        return (self.platform.blank if self._observer.checks else self.platform.empty)(shape, dtype)
 
     def place(self, tensor: Tensor) -> Tensor:
         return self.platform.place(tensor)

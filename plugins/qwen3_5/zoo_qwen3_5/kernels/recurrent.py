@@ -1,10 +1,12 @@
 """The gated delta rule for one token of each sequence: decay the state, correct it, read it."""
 
+import math
+
 import pypto
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
 from zoo_core.ops import Arguments, Op, op
-from zoo_core.ops.tiles import Index, Tile, round_up, set_vector_tile, whole_rows
+from zoo_core.ops.tiles import Index, Tile, one_task, round_up, set_vector_tile, tuned, whole_rows
 from zoo_qwen3_5.kernels.heads import Heads, unit_rows
 
 _TILE_COLUMNS = 64  # a state's columns are independent, and its rows are summed in one tile
@@ -15,13 +17,14 @@ def _part(matrix: Tile, row: Index, column: Index, width: int) -> Tile:
 
 
 @op
-def delta_step(heads: Heads) -> Op:
+def delta_step(heads: Heads, *, heads_per_body: int = 4) -> Op:
     """qkv [tokens, width], log decays, betas, rows and slots [n, 2], states twice, out.
 
     PyPTO takes reading and writing one argument in one loop body for a cycle, so it comes twice.
     """
     key_dim, value_dim, count, group = heads.key_dim, heads.value_dim, heads.values, heads.group
     width, key_width, value_width = heads.width, heads.key_width, heads.value_width
+    together = math.gcd(count, heads_per_body)  # a stitch holds only 128 loop bodies
 
     def unit_column(qkv: Tile, row: Index, column: Index) -> Tile:
         set_vector_tile([1, key_dim])
@@ -50,13 +53,15 @@ def delta_step(heads: Heads) -> Op:
         out: pypto.Tensor([DYNAMIC, value_width], DT_FP32),
     ):
         for token in pypto.loop(tokens.shape[0]):
-            for head in pypto.loop(count):
-                row, home = [tokens[token, 0], (tokens[token, 1] * count + head) * key_dim]
-                state, read = stepped(
-                    whole_rows(states, home, key_dim), qkv, decays, betas, row, head
-                )
-                new_states[home:, 0:] = state
-                out[row:, head * value_dim :] = read
+            row, slot = [tokens[token, 0], tokens[token, 1]]
+            for first in pypto.loop(0, count, together):
+                for head in [first + n for n in range(together)]:
+                    home = (slot * count + head) * key_dim
+                    with one_task():
+                        state = whole_rows(states, home, key_dim)
+                        state, read = stepped(state, qkv, decays, betas, row, head)
+                        new_states[home:, 0:] = state
+                        out[row:, head * value_dim :] = read
 
     def naive(a: Arguments) -> None:
         for row, slot in a.tokens.tolist():
@@ -66,4 +71,5 @@ def delta_step(heads: Heads) -> Op:
             state += k.mT @ (v - k @ state) * a.betas[row, :, None, None]
             a.new_states.view(-1, *state.shape)[slot], a.out[row] = state, (q @ state).flatten()
 
-    return Op(emit, naive)
+    tilings = {"heads_per_body": [n for n in (2, 4, 8) if count % n == 0]}
+    return Op(emit, naive, tuned(vector_batch=together), tilings=tilings)
