@@ -15,6 +15,7 @@ from zoo_core.ops.kv_cache import naive_gather, read_pages
 from zoo_core.ops.tiles import (
     Index,
     Tile,
+    ceil_div,
     one_task,
     pypto_dtype,
     set_cube_tile,
@@ -101,10 +102,18 @@ def _scores(queries: list[Tile], keys: list[Tile], scale: float) -> Tile:
     set_cube_tile(rows, dim, min(count, PAGE_SIZE), keys[0].dtype)
     pairs = zip(queries, keys, strict=True)
     product = _stacked([pypto.matmul(q, k, DT_FP32, b_trans=True) for q, k in pairs])
-    set_vector_tile(product.shape, _SCORE_TILE)
+    _set_score_tile(product.shape)
     # Lowering loses a product's valid shape unless a view states it.
     valid = [product.shape[0] - rows + queries[0].valid_shape[0], keys[0].valid_shape[0]]
     return pypto.view(product, product.shape, [0, 0], valid_shape=valid) * scale
+
+
+def _set_score_tile(shape: list[int]) -> int:
+    """Tiles of equal height, which it returns."""
+    rows, keys = shape
+    height = ceil_div(rows, ceil_div(rows, max(1, _SCORE_TILE // keys)))
+    set_vector_tile([height, keys], _SCORE_TILE)
+    return height
 
 
 def _mixed(weights: Tile, values: list[Tile]) -> Tile:
@@ -166,12 +175,12 @@ class OnlineSoftmax:
         With a list of values, each is for an equal run of the rows.
         """
         values = values if isinstance(values, list) else [values]
-        set_vector_tile(scores.shape, _SCORE_TILE)
+        rows = _set_score_tile(scores.shape)
         peak = pypto.amax(scores, -1, keepdim=True)
         weights = pypto.exp(scores - peak)
         total = pypto.sum(weights, -1, keepdim=True)
         mix = _mixed(pypto.cast(weights, values[0].dtype), values)
-        set_vector_tile(mix.shape)
+        set_vector_tile([rows, mix.shape[1]])  # with other rows than the scores', it cannot compile
         # Left to itself, PyPTO joins this with the softmax, which then has to wait too.
         small = scores.shape[0] * max(scores.shape[1], mix.shape[1]) <= 2 * _SCORE_TILE
         with one_task() if small else nullcontext():
