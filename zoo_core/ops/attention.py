@@ -1,6 +1,5 @@
 """Causal grouped-query attention over the paged cache, with an online softmax."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -9,10 +8,12 @@ import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
 from torch import Tensor
 
+from zoo_core.ascend.chip import REDUCTION_TILE_BYTES
 from zoo_core.ops.activations import soft_cap
 from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.kv_cache import naive_gather, read_pages
 from zoo_core.ops.tiles import (
+    VECTOR_TILE_ELEMENTS,
     Index,
     Tile,
     ceil_div,
@@ -42,7 +43,7 @@ __all__ = [
 KEYS_PER_TILE = 512
 PREFILL_TOKENS = 128  # the cube's tallest tile
 _TASK_COLUMNS = 512  # of the cache
-_SCORE_TILE = 10240
+_SCORE_TILE = REDUCTION_TILE_BYTES // 4
 MASKED = -1e30
 """The score of a hidden key. It is finite, so that no infinities are subtracted."""
 
@@ -180,10 +181,11 @@ class OnlineSoftmax:
         weights = pypto.exp(scores - peak)
         total = pypto.sum(weights, -1, keepdim=True)
         mix = _mixed(pypto.cast(weights, values[0].dtype), values)
-        set_vector_tile([rows, mix.shape[1]])  # with other rows than the scores', it cannot compile
+        # PyPTO cannot compile the scope below if one of its tiles spans two of the scores'.
+        room = max(1, VECTOR_TILE_ELEMENTS // mix.shape[1])
+        set_vector_tile([max(n for n in range(1, room + 1) if rows % n == 0), mix.shape[1]])
         # Left to itself, PyPTO joins this with the softmax, which then has to wait too.
-        small = scores.shape[0] * max(scores.shape[1], mix.shape[1]) <= 2 * _SCORE_TILE
-        with one_task() if small else nullcontext():
+        with one_task():
             if not first:
                 before = self._carried(self._peak)
                 highest = pypto.maximum(peak, before)
@@ -358,4 +360,6 @@ def prefill_attention(
         _naive(a, heads, kv_heads, head_dim, how)
 
     tilings = {"heads_per_body": [n for n in (1, 2, 4) if heads % n == 0]}
-    return Op(emit, naive, tuned(cube_merge=KEYS_PER_TILE // PAGE_SIZE), tilings=tilings)
+    pairs = min(heads_per_body, 2)
+    options = tuned(cube_merge=KEYS_PER_TILE // PAGE_SIZE, cube_batch=pairs, vector_batch=4)
+    return Op(emit, naive, options, tilings=tilings)
