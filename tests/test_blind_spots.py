@@ -22,11 +22,11 @@ SOFTMAX = f"{OPS}.attention:OnlineSoftmax"
 BUGS = {
     "decode forgets all but its last tile": (
         (DECODE, "is_first(block))", "True)"),
-        ("attention", 1664),
+        ("attention", 512),
     ),
     "later pages of a tile are wrong": (
-        (f"{OPS}.kv_cache:read_pages", "offset // page_rows)", "min(offset // page_rows, 4))"),
-        ("attention", 640),
+        (f"{OPS}.kv_cache:read_pages", "offset // page_rows)", "min(offset // page_rows, 2))"),
+        ("attention", 384),
     ),
     "the peak goes stale on the third tile": (
         (SOFTMAX, "= peak, total, mix", "= peak if first else self._peak * 1.0, total, mix"),
@@ -161,16 +161,16 @@ def test_matmuls_that_accumulate_in_bf16(zoo, tiny, monkeypatch, tmp_path):
     assert "accumulates in bfloat16" in failure["detail"]
 
 
-def test_a_tile_that_overflows_only_at_a_long_context(zoo, monkeypatch, tmp_path):
-    right = "min(keys.shape[0], PAGE_SIZE), keys.dtype)"
+def test_a_tile_that_overflows_its_buffer(zoo, monkeypatch, tmp_path):
+    right = "min(count, PAGE_SIZE), keys[0].dtype)"
     wrong = f"""{right}
-    if keys.shape[0] > KEYS_PER_TILE:
+    if count > PAGE_SIZE:
         pypto.set_cube_tile_shapes([16, 16], [256, 256], [256, 256])"""
-    plant(monkeypatch, tmp_path, f"{OPS}.attention:scores_of", right, wrong)
+    plant(monkeypatch, tmp_path, f"{OPS}.attention:_scores", right, wrong)
     folder = save_checkpoint(tmp_path / "wide", head_dim=256, num_hidden_layers=1)
     failure = failed(zoo, folder)["first_failure"]
     assert (failure["layer"], failure["stage"]) == (0, "attention")
-    assert "planted_scores_of.py:" in failure["detail"]
+    assert "planted__scores.py:" in failure["detail"]
     assert "L0B holds 64 KB" in failure["detail"]
 
 

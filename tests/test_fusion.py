@@ -1,15 +1,18 @@
 import json
 
+import pypto
 import pytest
 import torch
 from support.checkpoints import TINY_QWEN3
 
 from zoo_core.ascend.platforms import Emu, Sim
 from zoo_core.errors import ZooError
-from zoo_core.ops import fusion
+from zoo_core.ops import Op, fusion, op
 from zoo_core.ops.linear import linear
 from zoo_core.ops.norm import rms_norm
+from zoo_core.ops.tiles import whole_rows
 from zoo_core.plugin import Ranks
+from zoo_core.profiling.kernels import profile_calls
 from zoo_core.profiling.launches import DryStep, dry_network
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.launcher import BoundKernels, LaunchLog
@@ -97,6 +100,31 @@ def test_each_op_waits_for_those_whose_memory_it_shares():
 
     # The norm, the QKV projection, RoPE, the cache write, attention and the output projection.
     assert stitches(16) == [0, 0, 1, 2, 3, 4]
+
+
+def test_a_result_that_is_written_row_by_row_is_read_only_in_a_later_stitch():
+    """PyPTO would make the reader wait for the last row alone."""
+
+    def stitches(writer, *inputs):
+        launch = BoundKernels({"first": writer, "proj": linear(64, 64, FP32)}, Emu())
+        with launch.observed_by(log := LaunchLog(fused=True)), launch.stage("a stage"):
+            launch("proj", launch("first", *inputs), WEIGHT)
+        return profile_calls(log.launches)[0].stitches
+
+    assert stitches(rms_norm(64, 1e-6, FP32), X, SCALE) == 1
+    assert stitches(doubled_by_row(), X) == 2
+
+
+@op
+def doubled_by_row():
+    rows = [pypto.DYNAMIC, 64], pypto.DT_FP32
+
+    def emit(x: pypto.Tensor(*rows), out: pypto.Tensor(*rows)):
+        for row in pypto.loop(x.shape[0]):
+            pypto.set_vec_tile_shapes(1, 64)
+            out[row:, 0:] = whole_rows(x, row, 1) * 2.0
+
+    return Op(emit)
 
 
 def test_a_fused_stage_that_runs_its_ops_out_of_order_fails_the_validation(

@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+import zoo_core
 from zoo_core.ops import attention
-from zoo_core.ops.attention import Softmax
+from zoo_core.ops.attention import Softmax, causal_mask, decode_attention, prefill_attention
 from zoo_core.ops.kv_cache import store_rows
 from zoo_core.ops.qkv import qk_rope, write_cache
 from zoo_core.plugin.step import PAGE_SIZE, Chunk, Step, pages_for
@@ -81,3 +82,25 @@ def test_cache_writes_touch_only_their_slots(check):
     )
     moves = torch.tensor([[4, 0], [4, 9], [0, 3]], dtype=torch.int32)
     check(store_rows(37, FP32), torch.randn(5, 37), moves, torch.zeros(10, 37))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "how"),
+    [
+        (64, 8, 128, Softmax(0.1)),
+        (64, 1, 128, Softmax(0.1)),
+        (28, 4, 128, Softmax(0.1)),
+        (16, 2, 256, Softmax(0.1, window=300, softcap=30.0)),
+    ],
+)
+def test_attention_compiles_with_any_grouping_of_heads(heads, kv_heads, dim, how, dtype):
+    step = Step([Chunk([0], 0, [0]), Chunk([0, 0], 0, [1])], torch.device("cpu"))
+    queries, cache = torch.zeros(3, heads * dim, dtype=dtype), torch.zeros(256, kv_heads * dim)
+    paged, mask = (*[cache.to(dtype)] * 2, step.block_table), causal_mask(step.device)
+    sizes, by_head = (heads, kv_heads, dim, how, dtype), queries.view(-1, dim)
+    decode = by_head, *paged, step.decode_tiles, *[mask] * bool(how.window), by_head.clone()
+    prefill = queries, *paged, step.prefill_tiles(128), mask, queries.clone()
+    assert zoo_core.compile(decode_attention(*sizes), *decode).buffers["vector"]
+    assert zoo_core.compile(prefill_attention(*sizes), *prefill).buffers["vector"]

@@ -31,7 +31,9 @@ class Part:
     call: Call  # with no tensors
     arguments: tuple[int, ...]
     tile_rows: int  # for as many rows as its first tensor has
-    short_results: tuple[int, ...]  # those of its own tensors that it writes, if one tile holds them
+    short_results: tuple[
+        int, ...
+    ]  # those of its own tensors that it writes, if one tile holds them
 
 
 @dataclass(frozen=True)

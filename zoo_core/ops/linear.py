@@ -56,9 +56,11 @@ class Columns:
 
     @classmethod
     def widest(cls, inputs: int, outputs: int) -> "Columns":
-        """For one of many matrices, which fill the cores between them."""
+        """For one of many matrices, which fill the cores between them. Their loop bodies are
+        larger, since a stitch holds only 128 of those.
+        """
         task = min(_WIDEST_TASK, round_up(outputs, 16))
-        most = min(max(1, _BLOCK_WEIGHTS // (task * inputs)), _TASKS_OF_A_MATRIX)
+        most = min(max(1, 2 * _BLOCK_WEIGHTS // (task * inputs)), _TASKS_OF_A_MATRIX)
         tasks = max(n for n in range(1, most + 1) if ceil_div(outputs, task) % n == 0)
         return cls(task, min(task * tasks, outputs))
 

@@ -61,7 +61,9 @@ def pypto_dtype(dtype: torch.dtype) -> Any:
     return _PYPTO_DTYPES[dtype]
 
 
-def tuned(*, cube_merge: int | None = None, cube_batch: int = 1, vector_batch: int | None = None) -> dict[str, Any]:
+def tuned(
+    *, cube_merge: int | None = None, cube_batch: int = 1, vector_batch: int | None = None
+) -> dict[str, Any]:
     """Options for `pypto.frontend.jit`.
 
     Every task adds dependency edges, which cost more than a small task's work. So a few like

@@ -113,7 +113,9 @@ def mla_queries(config: DeepseekV32Config, heads: int, dtype: torch.dtype) -> Op
         absorbed = torch.einsum("thp,hrp->thr", plain.to(dtype).float(), key_up)
         a.out[:] = torch.cat([absorbed, naive_rotate(rope, a.angles[:, None])], 2).flatten(1)
 
-    return Op(emit, naive, tuned(cube_merge=2, cube_batch=together // 2 or 1, vector_batch=together))
+    return Op(
+        emit, naive, tuned(cube_merge=2, cube_batch=together // 2 or 1, vector_batch=together)
+    )
 
 
 @op
