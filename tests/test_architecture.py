@@ -21,9 +21,10 @@ def test_the_core_names_no_family():
     assert matching(r"(?i)qwen|deepseek|smollm|llama(?!3)", CORE) == []
 
 
-def test_only_ascend_touches_pyptos_private_names():
-    others = [path for path in CORE + PLUGINS if "ascend" not in path.parts]
-    assert matching(r"pypto_impl|pypto\._|frontend\.parser|kernel\._", others) == []
+def test_only_the_adapter_touches_pyptos_private_names():
+    others = [path for path in CORE + PLUGINS if "adapter" not in path.parts]
+    private = r"pypto_impl|pypto(\.\w+)*(\.| import )_[a-z]|frontend\.parser|kernel\._[a-z]"
+    assert matching(private, others) == []
 
 
 def test_plugins_import_only_public_names():

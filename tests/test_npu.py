@@ -1,4 +1,4 @@
-"""The real `Npu` class on the stand-in card. PyPTO compiles in the process, as it does on a card."""
+"""The real `Npu` class on the stand-in card. PyPTO compiles in the process, as on a card."""
 
 import json
 import os

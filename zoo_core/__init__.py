@@ -9,7 +9,7 @@ from zoo_core.errors import ZooError
 from zoo_core.hookspecs import hookimpl
 
 if TYPE_CHECKING:
-    from zoo_core.api import compile, launch, load, profile, validate
+    from zoo_core.api import compile, launch, load, profile, torch_op, validate
 
 __all__ = [
     "Family",
@@ -22,6 +22,7 @@ __all__ = [
     "launch",
     "load",
     "profile",
+    "torch_op",
     "validate",
 ]
 

@@ -1,7 +1,8 @@
 """The Python interface: `zoo_core.load`, `validate`, `launch`, `compile` and `profile`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 from zoo_core.ascend.graph.call import Call, Kernel
 from zoo_core.ascend.lowering import CompiledKernel, compile_fully
@@ -9,6 +10,7 @@ from zoo_core.ascend.platforms import Platform, select_platform
 from zoo_core.host.resources import require_memory
 from zoo_core.profiling.kernels import KernelProfile, profile_kernel
 from zoo_core.profiling.outputs import prepare_folder
+from zoo_core.runtime import torch_ops
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.choice import choose
 from zoo_core.runtime.engine.engine import Engine
@@ -155,3 +157,13 @@ def profile(
     """
     call = Call.bind(kernel, *args, **kwargs)
     return profile_kernel(call.signature.name, call, second_opinion=cost_model)
+
+
+def torch_op(kernel: Kernel, *, writes: Collection[str] | None = None, **options: object) -> Any:
+    """Register a kernel as a `torch.library` op, which `torch.compile` keeps in its graph.
+
+    The op takes the kernel's arguments, and writes its outputs in place: on the card for tensors
+    that are there, and on `emu` for the host's. `writes` names the outputs, for a kernel whose
+    annotations leave its shapes open. Each of `options` is fixed, and left out of the op.
+    """
+    return torch_ops.register(kernel, writes, options)

@@ -1,4 +1,4 @@
-"""Use the stand-in card in a fork: torch cannot forget a device, and a new process starts slowly."""
+"""Use the stand-in card in a fork: torch cannot forget a device, and imports are slow."""
 
 import atexit
 import os

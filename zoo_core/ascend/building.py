@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
-from zoo_core.ascend.graph import adapter
+from zoo_core.ascend.graph.adapter import process
 from zoo_core.ascend.graph.child import flush_c_streams
 from zoo_core.errors import ZooError
 from zoo_core.host.cache import scratch_dir
@@ -49,7 +49,7 @@ def compiling() -> Iterator[None]:
         restore.callback(os.dup2, stdout, 1)
         restore.callback(_flush)
         os.dup2(log.fileno(), 1)
-        adapter.new_output_folder()
+        process.new_output_folder()
         yield
 
 

@@ -5,13 +5,12 @@ import platform
 import shlex
 import shutil
 import subprocess
-from importlib.metadata import version
 from pathlib import Path
 
-import pypto
 import torch
 from filelock import FileLock
 
+from zoo_core.ascend.graph.adapter import process, release
 from zoo_core.errors import ZooError
 from zoo_core.host import progress
 from zoo_core.host.cache import cache_dir, scratch_dir
@@ -31,7 +30,7 @@ def find_compiler(needed_for: str, command: str = "g++") -> list[str]:
 
 
 def calculator_library() -> Path:
-    key = f"pypto-{version('pypto')}-torch-{torch.__version__}-{platform.machine()}"
+    key = f"pypto-{release.version()}-torch-{torch.__version__}-{platform.machine()}"
     library = cache_dir(f"calculator/{key}") / _LIBRARY
     with FileLock(library.with_suffix(".lock")):
         if not library.exists():
@@ -42,12 +41,12 @@ def calculator_library() -> Path:
 def _build(library: Path) -> None:
     compiler = find_compiler("platform sim", os.environ.get("CXX") or "g++")
     progress.notice("Building the calculator for PyPTO's interpreter: about a minute, once")
-    pypto_lib = Path(pypto.__file__).parent / "lib"
+    sources, headers = process.calculator_sources()
     torch_root = Path(torch.__file__).parent
     includes = [
         torch_root / "include",
         torch_root / "include/torch/csrc/api/include",
-        pypto_lib / "calculator/include",
+        *headers,
     ]
     with scratch_dir() as folder:
         # PyPTO's own CMake project asks for C++17, which torch 2.14's headers refuse.
@@ -56,8 +55,8 @@ def _build(library: Path) -> None:
             *("-std=c++20", "-O1", "-shared", "-fPIC", "-w", "-D__DEVICE__"),
             f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
             *(f"-isystem{path}" for path in includes),
-            *map(str, sorted(pypto_lib.glob("calculator/src/*.cpp"))),
-            *(f"-L{torch_root / 'lib'}", f"-L{pypto_lib}"),
+            *map(str, sources),
+            *(f"-L{torch_root / 'lib'}", f"-L{process.LIBRARIES}"),
             *("-Wl,--no-as-needed", "-ltorch_cpu", "-lc10", "-lc_sec"),
             *("-o", str(folder / _LIBRARY)),
         ]

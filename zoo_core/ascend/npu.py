@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from zoo_core.ascend.building import build_folder, compile_log, compiling
-from zoo_core.ascend.graph import adapter
+from zoo_core.ascend.graph.adapter import kernels
 from zoo_core.ascend.graph.call import Call, Kernel
 from zoo_core.ascend.graph.diagnosis import logs_of, reason_from
 from zoo_core.ascend.platform import Platform
@@ -77,7 +77,7 @@ class Npu(Platform):
         # The card's context cannot cross a fork, so this compile alone stays in the process.
         with compiling() if is_new else nullcontext():
             try:
-                adapter.launch_on_card(call.kernel, call.tensors, call.options)
+                kernels.launch_on_card(call.kernel, call.tensors, call.options)
                 failure = None
             except Exception as error:  # PyPTO's own errors have no other base in common
                 failure = error

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
+from zoo_core.ascend.graph.adapter import release
 from zoo_core.ascend.npu import STAND_IN
 from zoo_core.ascend.platforms import Platform
 from zoo_core.ops.definition import forget_kernels
@@ -109,6 +110,7 @@ def _versions(source: Source) -> dict[str, str]:
     packages = ("zoo-core", "pypto", "torch", "transformers")
     return {
         **{name: version(name) for name in packages},
+        "pypto": release.version(),  # CANN's own may be ahead of the one that pip installed
         source.plugin.distribution: source.plugin.version,
         "python": host.python_version(),
     }

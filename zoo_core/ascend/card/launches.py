@@ -14,7 +14,6 @@ from weakref import WeakKeyDictionary
 
 import pypto
 import torch
-from pypto.frontend.parser.entry import JitCallableWrapper
 
 from zoo_core.ascend.building import build_folder
 from zoo_core.ascend.card.memory import CardTensor, on_host
@@ -22,7 +21,7 @@ from zoo_core.ascend.card.stream import STREAM
 from zoo_core.ascend.emu import Emu
 from zoo_core.ascend.emu.outputs import run_checking_outputs
 from zoo_core.ascend.emu.program import Program
-from zoo_core.ascend.graph import adapter
+from zoo_core.ascend.graph.adapter import kernels
 from zoo_core.ascend.graph.call import Call, Kernel, signature_of
 from zoo_core.ascend.graph.inline import Recording, tensor_behind
 from zoo_core.ascend.headers import precompiled_header, write_compiler
@@ -49,11 +48,9 @@ class Launches:
         def execute_kernel(kernel: Kernel, tensors: Sequence[torch.Tensor], _: object) -> None:
             self._launch_kernel(kernel, tensors)
 
-        # jit still parses the arguments and checks their devices, as it does on a card.
-        JitCallableWrapper._execute_kernel = _outside_dynamo(execute_kernel)
+        wait = partial(STREAM.synchronise, "synchronize()")
+        kernels.divert_launches(_outside_dynamo(execute_kernel), self._launch_function, wait)
         pypto.function = self._record_function
-        pypto.runtime._device_run_once_data_from_host = self._launch_function
-        pypto.runtime._device_synchronize = partial(STREAM.synchronise, "synchronize()")
 
     def run(self, program: Program, tensors: Sequence[torch.Tensor]) -> None:
         """Every launch ends here, with host tensors."""
@@ -64,7 +61,7 @@ class Launches:
             program.run(tensors)
 
     def _launch_kernel(self, kernel: Kernel, tensors: Sequence[torch.Tensor]) -> None:
-        for_card = kernel._runtime_options["run_mode"] == pypto.RunMode.NPU
+        for_card = kernels.is_for_a_card(kernel)
         if for_card and not all(isinstance(tensor, CardTensor) for tensor in tensors):
             raise ZooError(f"kernel {kernel.__name__} runs on npu, but its tensors are on the host")
         call = _as_a_card_binds(kernel, [on_host(t).view(t.shape or [1]) for t in tensors])
@@ -106,7 +103,7 @@ def _compile(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> None:
         if header:
             write_compiler(header, Path(folder))
             os.environ["PATH"] = f"{folder}:{os.environ.get('PATH', '')}"
-        adapter.compile_as_a_launch_does(kernel, tensors)
+        kernels.compile_as_a_launch_does(kernel, tensors)
 
 
 def _as_a_card_binds(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> Call:
@@ -116,7 +113,7 @@ def _as_a_card_binds(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> Call:
         replace(parameter, sizes=(), open_rank=True).check(signature.name, tensor)
         sizes = (-1 if i in parameter.dynamic_axes else n for i, n in enumerate(tensor.shape))
         static.append((tensor.dtype, *sizes))
-    specialisation = repr((static, kernel._make_hashable(kernel.kwargs)))  # as jit's cache has it
+    specialisation = repr((static, kernels.options_key(kernel)))
     return Call(kernel, signature, tensors, kernel.kwargs, specialisation)
 
 

@@ -143,6 +143,8 @@ def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
     # In inference mode, ops such as `to` and `item` arrive whole, and would hide their copies.
     if tensors and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result
+    if op.namespace == "zoo":  # a kernel from `torch_op`, which finds its platform by the device
+        return op._op_dk(torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
     if op.overloadpacket not in _TAKE_HOST_TENSORS:
         _require_one_device(op, tensors)
     elif tensors[0].device.type == "npu":

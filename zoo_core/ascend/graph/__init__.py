@@ -1,5 +1,3 @@
 """PyPTO in a child process, and the typed graph that comes back from it."""
 
-from zoo_core.ascend.graph.importing import import_pypto
-
-import_pypto()
+from zoo_core.ascend.graph import adapter  # noqa: F401  (it imports pypto, without side effects)

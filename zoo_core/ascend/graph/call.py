@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 
 import pypto
 import torch
-from pypto.frontend.parser.entry import JitCallableWrapper
 
+from zoo_core.ascend.graph.adapter import kernels
 from zoo_core.ascend.graph.dtypes import torch_dtype
 from zoo_core.errors import ZooError
 
@@ -63,23 +63,24 @@ _signatures: WeakKeyDictionary[Kernel, Signature] = WeakKeyDictionary()
 
 
 def is_kernel(value: object) -> bool:
-    return isinstance(value, JitCallableWrapper)
+    return kernels.is_kernel(value)
 
 
 def signature_of(kernel: Kernel) -> Signature:
     if not is_kernel(kernel):
         raise ZooError(f"{kernel!r} is not a kernel: decorate it with @pypto.frontend.jit")
     if kernel not in _signatures:
-        function = kernel._original_func
+        function = kernels.function_of(kernel)
         source = f"{inspect.getfile(function)}:{function.__code__.co_firstlineno}"
-        annotated, options = kernel._cached_signature
-        if not annotated:
+        if not (annotated := kernels.annotations_of(kernel)):
             raise ZooError(
                 f"kernel {kernel.__name__} ({source}) has no pypto.Tensor parameter. "
                 "A kernel's module cannot use `from __future__ import annotations`."
             )
         tensors = tuple(_parameter(tensor) for tensor in annotated)
-        _signatures[kernel] = Signature(kernel.__name__, tensors, tuple(options), source)
+        _signatures[kernel] = Signature(
+            kernel.__name__, tensors, kernels.option_names(kernel), source
+        )
     return _signatures[kernel]
 
 
@@ -96,7 +97,7 @@ def _parameter(annotated: pypto.Tensor) -> Parameter:
         sizes=tuple(dim if type(dim) is int else None for dim in dims),
         dynamic_axes=frozenset(dynamic),
         open_rank=not dims or len(dims) < len(annotated.shape),
-        dtype=None if annotated.status_dtype is None else torch_dtype(int(annotated.dtype)),
+        dtype=torch_dtype(int(annotated.dtype)) if kernels.states_its_dtype(annotated) else None,
     )
 
 
@@ -112,10 +113,7 @@ class Call:
     @classmethod
     def bind(cls, kernel: Kernel, *args: object, **kwargs: object) -> "Call":
         signature = signature_of(kernel)
-        try:
-            tensors, options, _ = kernel._parse_call_args(args, kwargs)
-        except RuntimeError as error:
-            raise ZooError(f"kernel {signature.name}: {error}") from error
+        tensors, options = kernels.split_arguments(kernel, args, kwargs)
         static = []
         for parameter, tensor in zip(signature.tensors, tensors, strict=True):
             parameter.check(signature.name, tensor)

@@ -3,7 +3,9 @@
 import re
 from pathlib import Path
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+from zoo_core.ascend.graph.adapter.notes import MARK
+
+_COLOUR_OR_NOTES = re.compile(rf"\x1b\[[0-9;]*m|{MARK}{{.*?}}")
 _LOGGED_ERROR = re.compile(r"^\[ERROR\s*\].*?\[[\w.]+:\d+\](?:\[\w+\])*:?\s*(.+)$", re.MULTILINE)
 _PARSER_LOCATION = re.compile(r"^\s*(?:ERROR|BUG)\s+(\S.*?:\d+):\d+", re.MULTILINE)
 _NATIVE_FRAME = re.compile(r"\.so[\w.]*\(|\[0x[0-9a-f]+\]")
@@ -19,8 +21,8 @@ def logs_of(pid: int, printed: Path) -> str:
 
 def reason_from(symptom: str, log: str) -> str:
     """A failed pass raises only "Run pass failed": why is in the log's first errors."""
-    log = _COLOUR.sub("", log)
-    lines = _readable(_COLOUR.sub("", symptom).splitlines())
+    log = _COLOUR_OR_NOTES.sub("", log)
+    lines = _readable(_COLOUR_OR_NOTES.sub("", symptom).splitlines())
     if location := _PARSER_LOCATION.search(log):
         lines.append(f"at {location[1]}")
     # "Verify for" lines compare with goldens that are only placeholders.

@@ -13,13 +13,12 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-import pypto
 import torch
+
+from zoo_core.ascend.graph.adapter import process
 
 _PR_SET_PDEATHSIG = 1
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# PyDLL keeps the GIL during a call, so no other thread can enter PyPTO meanwhile.
-_PYPTO = ctypes.PyDLL(str(Path(pypto.__file__).parent / "lib/libtile_fwk_interface.so"))
 
 
 @contextlib.contextmanager
@@ -43,8 +42,8 @@ def signals_deferred() -> Iterator[None]:
 
 def fork() -> int:
     # A compile in this process, as on a card, leaves PyPTO's two threads waiting for more. A child
-    # would hand its work to them, and they are not forked. PyPTO starts new ones when it must.
-    _host_machine("13DestroyThread")
+    # would hand its work to them, and they are not forked.
+    process.stop_compile_threads()
     # The child must never collect the parent's garbage: its finalisers would delete the parent's
     # files, or wait for threads that were not forked.
     collecting, pid = gc.isenabled(), None
@@ -60,15 +59,6 @@ def fork() -> int:
         if collecting:
             gc.enable()
     return pid
-
-
-def _host_machine(method: str) -> None:
-    """Call a method of PyPTO's compile queue, which has no Python binding, by its C++ name."""
-    instance = _PYPTO["_ZN3npu8tile_fwk11HostMachine11GetInstanceEv"]
-    instance.restype = ctypes.c_void_p
-    call = _PYPTO[f"_ZN3npu8tile_fwk11HostMachine{method}Ev"]
-    call.restype = None
-    call(ctypes.c_void_p(instance()))
 
 
 def isolate(folder: Path, keep: int) -> None:
@@ -89,9 +79,7 @@ def isolate(folder: Path, keep: int) -> None:
     os.environ["HOME"] = os.environ["PYPTO_HOME"] = str(folder)
     # PyPTO puts this path in shell commands unquoted, so it must hold nothing of the user's.
     os.environ["TILE_FWK_OUTPUT_DIR"] = f"/proc/{os.getpid()}/cwd"
-    # A compile that failed in the parent leaves both of these behind.
-    _host_machine("19ClearStashFuncQueue")
-    pypto._controller.Controller.end_function()
+    process.abandon_compile()  # in case one failed in the parent
 
 
 def _release_connections(keep: int) -> None:

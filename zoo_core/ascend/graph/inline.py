@@ -9,15 +9,14 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import pypto
 import torch
-from pypto import _utils, pypto_impl
 
 from zoo_core.ascend.graph import recovery
+from zoo_core.ascend.graph.adapter import notes, process
 from zoo_core.ascend.graph.dtypes import torch_dtype
 from zoo_core.ascend.graph.ir import Graph
 from zoo_core.ascend.graph.parse import parse_graph
@@ -49,12 +48,12 @@ class Recording:
     def of(self, function: Callable[..., Any]) -> Iterator[Any]:
         """Enter PyPTO's own `function`, and keep the graph once the block has ended."""
         with _tracing():
-            _utils.set_source_location(filename=self._file, lineno=self._line)
+            process.enter_line(self._file, self._line)
             with function(self._name, *self._tensors) as recorder:
-                _utils.clear_source_location()
+                process.leave_line()
                 yield recorder
-            program = json.loads(Path(pypto_impl.LogTopFolder(), "program.json").read_bytes())
-            recovery.restore(program, pypto_impl.Dump())
+            program = json.loads((process.output_folder() / "program.json").read_bytes())
+            recovery.restore(program, process.text_dump())
         slots = {index: index for index in range(len(self._names))}  # `_tracing` reset the count
         source = f"{self._file}:{self._line}"
         self.graph = parse_graph(program, self._name, source, self._names, slots)
@@ -98,14 +97,13 @@ def _tracing() -> Iterator[None]:
     verifying = pypto.get_verify_options()["enable_pass_verify"]
     with scratch_dir() as folder, patch.dict(os.environ):
         os.environ["TILE_FWK_OUTPUT_DIR"] = str(folder)
-        pypto_impl.Reset()
-        recovery.annotate_ops()
+        process.forget_program()
+        notes.annotate_ops()
         pypto.set_host_options(compile_stage=pypto.CompStage.TENSOR_GRAPH)
         pypto.set_verify_options(enable_pass_verify=False)
         try:
             yield
         finally:
-            pypto._controller.Controller.end_function()  # PyPTO skips these two after an error
-            _utils._source_location_depth = 0
+            process.abandon_trace()
             pypto.set_host_options(compile_stage=pypto.CompStage(stage))
             pypto.set_verify_options(enable_pass_verify=verifying)

@@ -14,9 +14,9 @@ from weakref import WeakKeyDictionary
 
 import pypto
 import torch
-from pypto import pypto_impl
 
 from zoo_core.ascend.graph import recovery, sources
+from zoo_core.ascend.graph.adapter import kernels, notes, process
 from zoo_core.ascend.graph.call import Call, Kernel
 from zoo_core.ascend.graph.child import run_in_child, run_in_children, usable_cores
 from zoo_core.ascend.graph.ir import Graph
@@ -45,15 +45,10 @@ def record(
     """Compile the kernel so far. Returns PyPTO's output folder."""
     kernel = call.kernel
     tensors = to_pypto(call)
-    kernel.kwargs = dict(call.options)
-    host_options = {"compile_stage": _STAGES[until], "compile_monitor_enable": False}
-    kernel._host_options = {**(kernel._host_options or {}), **host_options}
-    kernel._runtime_options = {**kernel._runtime_options, "run_mode": int(pypto.RunMode.SIM)}
-    kernel._verify_options = None
-    kernel._setup_verify_data = lambda tensors: None  # the stock one feeds the interpreter zeros
+    kernels.stop_at(kernel, _STAGES[until], call.options)
     sources.guard_sources()
-    pypto_impl.DeviceInit()
-    pypto_impl.ResetLog("")  # a new output folder, in case an earlier compile chose one
+    process.start_device()
+    process.new_output_folder()
     # The caller's script may have asked for it, and with no data to verify PyPTO crashes.
     pypto.set_verify_options(enable_pass_verify=False)
     prepare(tensors)
@@ -61,16 +56,15 @@ def record(
         kernel.compile(tensors)
     finally:
         sources.require_loaded_annotations(kernel, tensors)
-    return Path(pypto_impl.LogTopFolder())
+    return process.output_folder()
 
 
 def to_pypto(call: Call) -> list[pypto.Tensor]:
     """A child cannot use its parent's card, so of a tensor that is there it takes the shape."""
-    kernel = call.kernel
     tensors = [
         t if t.is_cpu else torch.empty(t.shape, dtype=t.dtype, device="meta") for t in call.tensors
     ]
-    return list(kernel._convert_tensors_with_metadata(tensors, kernel._cached_signature[0]))
+    return kernels.as_pypto_tensors(call.kernel, tensors)
 
 
 def trace(call: Call) -> Graph:
@@ -98,9 +92,9 @@ def trace_ahead(calls: Iterable[Call]) -> None:
 
 
 def export(call: Call) -> Export:
-    recovery.annotate_ops()
+    notes.annotate_ops()
     with pypto.options("jit_scope"):  # so that the kernel's options end with it
-        return (record(call, "graph") / "program.json").read_bytes(), pypto_impl.Dump()
+        return (record(call, "graph") / "program.json").read_bytes(), process.text_dump()
 
 
 def _export_until_an_error(calls: list[Call], _: Path) -> list[Export]:

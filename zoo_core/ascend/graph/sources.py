@@ -9,8 +9,8 @@ from types import CodeType
 from typing import Any
 
 import psutil
-from pypto.frontend.parser.diagnostics import Source
 
+from zoo_core.ascend.graph.adapter import kernels
 from zoo_core.ascend.graph.call import Kernel
 from zoo_core.errors import ZooError
 
@@ -20,24 +20,16 @@ _STARTED = psutil.Process().create_time() - 2  # both clocks are coarse
 @cache
 def guard_sources() -> None:
     """In a child: make PyPTO's parser refuse a function whose file holds other code by now."""
-    read = Source.__init__
-
-    def read_and_check(source: Any, function: Callable[..., object]) -> None:
-        try:
-            read(source, function)
-        finally:
-            _require_loaded_code(inspect.unwrap(function))
-
-    Source.__init__ = read_and_check
+    kernels.after_reading_a_source(lambda read: _require_loaded_code(inspect.unwrap(read)))
 
 
 def require_loaded_annotations(kernel: Kernel, tensors: list[Any]) -> None:
     """After a compile. Annotations are no part of a function's code, yet PyPTO parses them too."""
-    file = kernel._original_func.__code__.co_filename
-    parsed = kernel._parser and kernel._parser._signature_cache
-    if not parsed or not _saved_since_start(file):
+    file = kernels.function_of(kernel).__code__.co_filename
+    if not _saved_since_start(file):
         return
-    for tensor, loaded, given in zip(parsed[0], kernel._cached_signature[0], tensors, strict=False):
+    both = kernels.parsed_annotations(kernel), kernels.annotations_of(kernel)
+    for tensor, loaded, given in zip(*both, tensors, strict=False):
         if tensor is not given and _layout(tensor) != _layout(loaded):
             raise _changed(file, kernel.__name__)
 

@@ -8,8 +8,8 @@ from typing import Literal
 
 import pypto
 import torch
-from pypto.cost_model import _cost_model_run_once_data_from_host
 
+from zoo_core.ascend.graph.adapter.process import run_cost_model
 from zoo_core.ascend.graph.call import Call
 from zoo_core.ascend.graph.child import flush_c_streams
 from zoo_core.ascend.graph.ir import scalar_sources
@@ -63,7 +63,7 @@ def run_control_flow(
     ]
     topology = output / "dyn_topo.txt"
     topology.write_text("")  # a launch with no tasks writes none
-    _cost_model_run_once_data_from_host(to_pypto(replace(call, tensors=stand_ins)), [])
+    run_cost_model(to_pypto(replace(call, tensors=stand_ins)))
     flush_c_streams()
     stitches: dict[str, Stitch] = defaultdict(dict)
     with topology.open() as file:

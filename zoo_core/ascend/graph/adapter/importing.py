@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from zoo_core.ascend import stack
+from zoo_core.ascend.graph.adapter import release
 from zoo_core.errors import ZooError, first_line
 
 _INSTALL = "pip install pypto==0.2.0"
@@ -17,7 +19,12 @@ _INSTALL = "pip install pypto==0.2.0"
 def import_pypto() -> None:
     if "pypto" in sys.modules:
         _undo_debug_logging()
-        return
+    else:
+        _import_quietly()
+    release.require_usable()
+
+
+def _import_quietly() -> None:
     _refuse_the_other_pypto()
     # pypto calls logging.basicConfig(DEBUG), which does nothing while the root has a handler.
     placeholder = logging.NullHandler()
@@ -25,8 +32,11 @@ def import_pypto() -> None:
     try:
         with _files_diverted():
             importlib.import_module("pypto")
-    except (ImportError, OSError) as error:
-        raise ZooError(f"cannot import pypto: {first_line(error)}. Run: {_INSTALL}") from error
+    except Exception as error:  # CANN's copy builds a part of itself as it loads
+        folder = stack.package_folder("pypto")
+        which = f" ({stack.pypto_version()}, at {folder})" if folder else ""
+        problem = f"cannot import pypto{which}: {first_line(error)}"
+        raise ZooError(f"{problem}. Run: {_INSTALL}") from error
     finally:
         logging.root.removeHandler(placeholder)
 

@@ -1,0 +1,99 @@
+"""Have a trace keep what `program.json` leaves out. `recovery` reads these notes back."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import pypto
+from pypto import _controller, pypto_impl
+from pypto.frontend.parser import parser
+
+_MACHINERY = (os.path.dirname(pypto.__file__) + os.sep, contextlib.__file__, __file__)
+# 0.2.0 gives each op a `backtrace` field that it never uses. 0.2.1 has only the file's name.
+_HAS_BACKTRACE = hasattr(pypto_impl, "SetLocation")
+_SET, _CLEAR = ("SetLocation", "ClearLocation") if _HAS_BACKTRACE else ("SetSpan", "ClearSpan")
+MARK = "#zoo-notes"
+
+
+def take_notes(entry: dict[str, Any]) -> dict[str, Any]:
+    """Those of an op or a function in `program.json`, whose file's name is then plain again."""
+    if MARK in entry.get("file", ""):
+        entry["file"], _, entry["backtrace"] = entry["file"].rpartition(MARK)
+    return dict(json.loads(entry.get("backtrace") or "{}"))
+
+
+@cache
+def annotate_ops() -> None:
+    """Before tracing: note each op's tile shapes, and its line in the kernel's own source."""
+    set_location = getattr(pypto_impl, _SET)
+    place = ("", 0)
+
+    def located(file: str, line: int, _: str = "", **notes: object) -> None:
+        nonlocal place
+        file, line = place = _kernels_own_line() if file.startswith(_MACHINERY) else (file, line)
+        text = json.dumps({"vector_tile": pypto_impl.GetVecTile(), **notes})
+        set_location(*((file, line, text) if _HAS_BACKTRACE else (file + MARK + text, line)))
+
+    def noting(name: str, notes: Callable[..., dict[str, Any]]) -> None:
+        add_op = getattr(pypto_impl, name)
+
+        def add_with_notes(*operands: Any) -> Any:
+            located(*place, **notes(*operands))
+            result = add_op(*operands)
+            getattr(pypto_impl, _CLEAR)()
+            return result
+
+        setattr(pypto_impl, name, add_with_notes)
+
+    setattr(pypto_impl, _SET, located)
+    noting("Where", lambda _, *sides: {"scalars": _scalars(sides)})
+    for matmul in ("Matmul", "BatchMatmul"):
+        noting(matmul, lambda *_: {"cube_tile": pypto_impl.GetCubeTile()[:3]})
+    _annotate_prints()
+    # pypto.cond wants only its caller's line, and inspect.stack() takes a third of a trace.
+    _controller.inspect = SimpleNamespace(stack=_callers_caller)
+
+
+def _scalars(operands: tuple[Any, ...]) -> list[float]:
+    scalars = [operand for operand in operands if isinstance(operand, pypto_impl.Element)]
+    return [s._get_float_data() if s._is_float() else s._get_signed_data() for s in scalars]
+
+
+def _callers_caller() -> list[Any]:
+    frame = sys._getframe(2)
+    return [None, SimpleNamespace(filename=frame.f_code.co_filename, lineno=frame.f_lineno)]
+
+
+def _kernels_own_line() -> tuple[str, int]:
+    """The innermost line outside PyPTO: a helper's, or the statement that the parser is on."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        file = frame.f_code.co_filename
+        if not file.startswith(_MACHINERY):
+            return file, frame.f_lineno
+        if file == parser.__file__ and hasattr(node := frame.f_locals.get("node"), "lineno"):
+            return frame.f_locals["self"].source_name(), node.lineno  # type: ignore[union-attr]
+        frame = frame.f_back
+    return "", 0
+
+
+def _annotate_prints() -> None:
+    """Of `pass_verify_print` and `pass_verify_save` only the text is kept, so the rest joins it."""
+    print_if, to_file = pypto_impl.PrintIf, pypto_impl.ToFile
+
+    def noted(text: str, condition: Any, scalars: Sequence[Any]) -> str:
+        dumped = [scalar.Dump() for scalar in scalars]
+        return json.dumps({"text": text, "condition": condition.Dump(), "scalars": dumped})
+
+    def print_noting(condition: Any, text: str, tensors: Any, scalars: Any) -> None:
+        print_if(condition, noted(text, condition, scalars), tensors, scalars)
+
+    def save_noting(tensor: Any, name: str, scalars: Any, condition: Any) -> None:
+        to_file(tensor, noted(name, condition, scalars), scalars, condition)
+
+    pypto_impl.PrintIf, pypto_impl.ToFile = print_noting, save_noting

@@ -1,0 +1,81 @@
+"""The state that PyPTO keeps for the whole process, and the files that it ships."""
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+
+import pypto
+from pypto import _controller, _utils, pypto_impl
+from pypto.cost_model import _cost_model_run_once_data_from_host
+
+from zoo_core.ascend.graph.adapter import release
+
+LIBRARIES = release.folder() / "lib"
+# PyDLL keeps the GIL during a call, so no other thread can enter PyPTO meanwhile.
+_INTERFACE = ctypes.PyDLL(str(LIBRARIES / "libtile_fwk_interface.so"))
+
+
+def start_device() -> None:
+    pypto_impl.DeviceInit()
+
+
+def forget_program() -> None:
+    pypto_impl.Reset()
+
+
+def new_output_folder() -> None:
+    """PyPTO keeps the folder of its first compile, whatever TILE_FWK_OUTPUT_DIR says later."""
+    pypto_impl.ResetLog("")
+
+
+def output_folder() -> Path:
+    return Path(pypto_impl.LogTopFolder())
+
+
+def text_dump() -> str:
+    return str(pypto_impl.Dump())
+
+
+def enter_line(file: str, line: int) -> None:
+    _utils.set_source_location(filename=file, lineno=line)
+
+
+def leave_line() -> None:
+    _utils.clear_source_location()
+
+
+def abandon_trace() -> None:
+    """PyPTO skips this after an error."""
+    _controller.Controller.end_function()
+    _utils._source_location_depth = 0
+
+
+def stop_compile_threads() -> None:
+    """PyPTO starts new ones when it must."""
+    _host_machine("DestroyThread")
+
+
+def abandon_compile() -> None:
+    _host_machine("ClearStashFuncQueue")
+    abandon_trace()
+
+
+def _host_machine(method: str) -> None:
+    """Call a method of PyPTO's compile queue, which has no Python binding, by its C++ name."""
+    instance = _INTERFACE[release.host_machine_symbol("GetInstance")]
+    instance.restype = ctypes.c_void_p
+    call = _INTERFACE[release.host_machine_symbol(method)]
+    call.restype = None
+    call(ctypes.c_void_p(instance()))
+
+
+def run_cost_model(tensors: Sequence[pypto.Tensor]) -> None:
+    _cost_model_run_once_data_from_host(tensors, [])
+
+
+def calculator_sources() -> tuple[list[Path], list[Path]]:
+    """The C++ files of the interpreter's calculator, and the folders of their headers."""
+    if (old := LIBRARIES / "calculator").exists():
+        return sorted(old.glob("src/*.cpp")), [old / "include"]
+    new = LIBRARIES / "framework"
+    return sorted(new.glob("src/calculator/**/*.cpp")), [new / "include", new / "3rd/include"]
