@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.checkpoints import (
-    TINY_QWEN3,
+    TINY_QWEN3_5,
     random_ids,
     save_byte_tokenizer,
     save_published,
@@ -13,7 +13,7 @@ from support.checkpoints import (
     transformers_logits,
 )
 from support.deepseek import TINY_V4, TINY_V32
-from support.serving import load_tiny
+from support.serving import finish, load_tiny
 
 import zoo_core
 from zoo_core.plugin.step import PAGE_SIZE
@@ -21,17 +21,6 @@ from zoo_core.runtime.engine.request import Request
 from zoo_core.runtime.engine.sampling import Sampling
 from zoo_core.runtime.engine.scheduler import Scheduler
 from zoo_core.runtime.engine.snapshots import Snapshots
-
-
-def finish(engine, prompts, max_tokens, **settings):
-    sampling = Sampling(max_tokens=max_tokens, ignore_eos=True, **settings)
-    requests = [engine.request(prompt, sampling) for prompt in prompts]
-    for request in requests:
-        engine.scheduler.add(request)
-    while engine.scheduler.busy:
-        engine.step()
-    assert engine.scheduler.pool.free == engine.scheduler.pool.size
-    return requests
 
 
 def test_preempted_and_prefix_sharing_requests_equal_the_reference(tiny, platform):
@@ -75,18 +64,6 @@ def test_a_shared_prefix_serves_the_mtp_layer_too(tmp_path, platform):
     first, second = (finish(engine, [random_ids(140, vocabulary=5)], 12)[0] for _ in range(2))
     assert (first.reused, second.reused) == (0, 128)
     assert (second.tokens, second.accepted) == (first.tokens, first.accepted)
-
-
-TINY_QWEN3_5 = {
-    **TINY_QWEN3,
-    "model_type": "qwen3_5_text",
-    "head_dim": 64,
-    "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 16,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-}
 
 
 @pytest.mark.parametrize(

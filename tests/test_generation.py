@@ -11,8 +11,8 @@ from support.checkpoints import (
 from support.serving import load_tiny
 
 from zoo_core import ZooError
-from zoo_core.plugin.step import Chunk
-from zoo_core.runtime.engine import model as model_module
+from zoo_core.plugin.step import PAGE_SIZE, Chunk
+from zoo_core.runtime.engine import engine as engine_module
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,8 @@ def test_each_row_equals_its_solo_run_amid_nan(tiny, platform, batch):
     executor = model._engine.executor
     solo = [model.logits(prompt)[-1] for prompt in prompts]
     executor.allocate(2 * batch + 1, 1)
-    assert all(cache.isnan().all() for layer in executor.caches for cache in layer.values())
+    pools = [cache[:-PAGE_SIZE] for layer in executor.caches for cache in layer.values()]
+    assert all(pool.isnan().all() for pool in pools)  # the last page is the fillers'
     pages = [[2 * n + 2, 2 * n + 1] for n in range(batch)]
     executor.forward([Chunk(p[:-1], 0, own) for p, own in zip(prompts, pages, strict=True)])
     last = [Chunk(p[-1:], len(p) - 1, own) for p, own in zip(prompts, pages, strict=True)]
@@ -49,7 +50,7 @@ def test_cached_decode_equals_the_uncached_reference_across_page_edges(tiny, mod
 def test_prompts_take_turns_when_pages_are_short(tiny, platform, model, monkeypatch):
     prompts = [random_ids(length, seed=length) for length in (130, 4, 200, 9)]
     expected = tokens(model.generate(prompts, max_tokens=3))
-    monkeypatch.setattr(model_module, "_POOL_BYTES", 1)
+    monkeypatch.setattr(engine_module, "_POOL_BYTES", 1)
     small = load_tiny(tiny, platform)
     assert tokens(small.generate(prompts, max_tokens=3)) == expected
     assert small._engine.scheduler.pool.size == 2

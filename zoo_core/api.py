@@ -7,7 +7,6 @@ from typing import Any
 from zoo_core.ascend.graph.call import Call, Kernel
 from zoo_core.ascend.lowering import CompiledKernel, compile_fully
 from zoo_core.ascend.platforms import Platform, select_platform
-from zoo_core.host.resources import require_memory
 from zoo_core.profiling.kernels import KernelProfile, profile_kernel
 from zoo_core.profiling.outputs import prepare_folder
 from zoo_core.runtime import torch_ops
@@ -15,7 +14,7 @@ from zoo_core.runtime.build import Build
 from zoo_core.runtime.choice import choose
 from zoo_core.runtime.engine.engine import Engine
 from zoo_core.runtime.engine.model import Model
-from zoo_core.runtime.parallel import new_network, ranks_on_this_host
+from zoo_core.runtime.engine.start import start_engine
 from zoo_core.runtime.source import PathOrName, Source
 from zoo_core.validation.report import Report
 from zoo_core.validation.run import run_validation
@@ -33,6 +32,8 @@ def load(
     speculative: str | None = None,
     quantization: str | None = None,
     tensor_parallel_size: int = 1,
+    data_parallel_size: int = 1,
+    enforce_eager: bool = False,
     plugin: str | None = None,
     override: str | Sequence[str] | None = None,
 ) -> Model:
@@ -54,20 +55,9 @@ def load(
         speculative=speculative,
         quantization=quantization,
         tensor_parallel_size=tensor_parallel_size,
+        data_parallel_size=data_parallel_size,
     )
-    return Model(start_engine(*chosen))
-
-
-def start_engine(source: Source, build: Build, platform: Platform) -> Engine:
-    network = new_network(source.plugin, source.config, build, platform)
-    if platform.device.type == "cpu":
-        size = network.model_bytes() * ranks_on_this_host(build.tensor_parallel_size)
-        require_memory(size, f"holding {source.name} in {build.quantization or build.dtype}")
-    try:
-        return Engine(network, source.folder())
-    except BaseException:
-        network.close()
-        raise
+    return Model(start_engine(*chosen, enforce_eager))
 
 
 def validate(

@@ -29,6 +29,16 @@ TINY_QWEN3 = {
     "bos_token_id": 0,
     "eos_token_id": 1,
 }
+TINY_QWEN3_5 = {
+    **TINY_QWEN3,
+    "model_type": "qwen3_5_text",
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 
 
 def save_checkpoint(folder, config=TINY_QWEN3, **options):

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import zoo_core
 from zoo_core.runtime.engine.engine import Engine
 from zoo_core.runtime.engine.model import Model
+from zoo_core.runtime.engine.sampling import Sampling
 from zoo_core.serve.server import Server, bind, url_of
 
 KEY = "sesame"
@@ -69,6 +70,17 @@ def in_a_process(*arguments):
             yield process, Client(found[0])
         finally:
             process.kill()
+
+
+def finish(engine, prompts, max_tokens, **settings):
+    sampling = Sampling(max_tokens=max_tokens, ignore_eos=True, **settings)
+    requests = [engine.request(prompt, sampling) for prompt in prompts]
+    for request in requests:
+        engine.scheduler.add(request)
+    while engine.scheduler.busy:
+        engine.step()
+    assert engine.scheduler.pool.free == engine.scheduler.pool.size
+    return requests
 
 
 _networks = {}

@@ -102,12 +102,18 @@ def new_plugin(
 @app.command()
 def info(
     model: options.Model,
+    context: Annotated[
+        int | None, Option(help="Tokens in a sequence.", show_default="32768, or the model's limit")
+    ] = None,
+    sequences: Annotated[int, Option(help="How many sequences the caches must hold.")] = 1,
+    card_gb: Annotated[float, Option(help="A card's memory, in GB.")] = 64,
     weights: options.Weights = None,
     revision: options.Revision = None,
     dtype: options.Dtype = "bfloat16",
     speculative: options.Speculative = None,
     quantization: options.Quantization = None,
     tensor_parallel_size: options.Ranks = 1,
+    data_parallel_size: options.Groups = 1,
     plugin: options.Plugin = None,
     json: options.Json = False,
 ) -> None:
@@ -124,8 +130,9 @@ def info(
         speculative=speculative,
         quantization=quantization,
         tensor_parallel_size=tensor_parallel_size,
+        data_parallel_size=data_parallel_size,
     )
-    description = describe(source, build)
+    description = describe(source, build, context, sequences, card_gb)
     if json:
         terminal.print_json(asdict(description))
     else:

@@ -24,6 +24,12 @@ Quantization = Annotated[
     Literal["w8a8"] | None, Option(help="INT8 weights and activations in projections and experts.")
 ]
 Ranks = Annotated[int, Option(min=1, help="Split each layer across this many devices.")]
+Groups = Annotated[
+    int, Option(min=1, help="Groups of ranks, each with its own requests and cache.")
+]
+EnforceEager = Annotated[
+    bool, Option("--enforce-eager", help="Do not record decode steps and replay them.")
+]
 Plugin = Annotated[
     str | None, Option(metavar="PACKAGE", help="Which plugin, where two claim the model.")
 ]

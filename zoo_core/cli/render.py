@@ -45,19 +45,28 @@ def plugins(rows: list[dict[str, Any]]) -> None:
 
 
 def description(model: Description) -> None:
-    each = ", each rank" if model.tensor_parallel_size > 1 else ""
-    state = model.cache_bytes_per_sequence
+    groups, assumed, state = model.data_parallel_size, model.assumed, model.cache_bytes_per_sequence
+    cards, split = groups * model.tensor_parallel_size, built_for(model)
+    each = ", each rank" if cards > 1 else ""
+    room = _sequences(model.room, assumed.context)
+    if groups > 1:
+        split += f" in each of {groups} groups" if cards > groups else f", {groups} groups"
+        if model.room_in_one_group is not None:
+            room += f"; {model.room_in_one_group:,} without data parallelism"
     facts = {
         "model": model.name,
         "plugin": model.plugin,
         "model_type": model.model_type,
         "weights on the hub": model.repository,
         "parameters": f"{model.parameters:,}",
-        "built for": built_for(model),
+        "built for": split,
         f"weights{each}": size(model.weight_bytes),
         f"cache a token{each}": size(model.cache_bytes_per_token),
         f"state a sequence{each}": state and size(state),
-        "64 GB cards needed": model.cards or "no split fits",
+        "assumed": f"{_sequences(assumed.sequences, assumed.context)}, "
+        f"in {assumed.usable_share:.0%} of each card",
+        f"{assumed.card_bytes / 1e9:g} GB cards needed": model.cards or "no split fits",
+        f"room on {cards} card{'s' * (cards > 1)}": room,
         "layers": ", ".join(f"{count} {kind}" for kind, count in model.layers.items()),
         "hidden size": f"{model.hidden_size:,}",
         "vocabulary": f"{model.vocabulary:,}",
@@ -66,6 +75,10 @@ def description(model: Description) -> None:
     table(["", ""], ((name, str(value)) for name, value in facts.items() if value))
     say()
     table(["kernel", "source"], model.kernel_sources.items())
+
+
+def _sequences(count: int, tokens: int) -> str:
+    return f"{count:,} sequence{'s' * (count != 1)} of {tokens:,} tokens"
 
 
 def compiled(kernels: list[Compiled], dumped_to: Path | None) -> None:

@@ -15,7 +15,7 @@ from zoo_core.errors import ZooError
 
 _VALIDATE, _GENERATE, _COMPILE = "Validate", "Generate", "Compile"
 _RUNNING = ("platform", "device", "seed")
-_GENERATING = (*_RUNNING, "max_tokens", "temperature", "top_p", "top_k", "raw", "thinking")
+_GENERATING = (*_RUNNING, "max_tokens", "temperature", "top_p", "top_k", "raw", "thinking", "enforce_eager")
 # What each mode takes, beyond the model, its weights and its dtype.
 _MODE_OPTIONS = {
     "validate": (
@@ -87,6 +87,7 @@ def run(
         bool | None,
         _option(_GENERATE, "Switch the model's reasoning on or off.", "--thinking/--no-thinking"),
     ] = None,
+    enforce_eager: options.EnforceEager = False,
     compile_only: Annotated[
         bool, _option(_COMPILE, "Lower every kernel. Needs no weights.", "--compile-only")
     ] = False,
@@ -164,7 +165,7 @@ def run(
         sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
         Sampling(max_tokens=max_tokens, seed=seed, **sampling)  # refuse before any download
         with terminal.showing_progress():
-            loaded = zoo_core.load(model, weights, **where)
+            loaded = zoo_core.load(model, weights, enforce_eager=enforce_eager, **where)
         (completion,) = loaded.generate(
             [prompt],
             max_tokens,

@@ -19,7 +19,7 @@ def serve(
     api_key: Annotated[
         str | None, Option(envvar="ZOO_API_KEY", help="Require this bearer token.")
     ] = None,
-    cache_tokens: Annotated[int, Option(help="The size of the cache that requests share.")] = 32768,
+    cache_tokens: Annotated[int, Option(help="The size of the cache that a group's requests share.")] = 32768,
     max_requests: Annotated[
         int, Option(min=1, help="Running and waiting together. More get 429.")
     ] = 256,
@@ -35,6 +35,8 @@ def serve(
     speculative: options.Speculative = None,
     quantization: options.Quantization = None,
     tensor_parallel_size: options.Ranks = 1,
+    data_parallel_size: options.Groups = 1,
+    enforce_eager: options.EnforceEager = False,
     plugin: options.Plugin = None,
 ) -> None:
     """Serve a model over OpenAI's API."""
@@ -49,8 +51,8 @@ def serve(
             f"zoo serve needs {error.name}, from the extra zoo-core[serve]: "
             "in zoo's checkout, run pip install '.[serve]'"
         ) from error
-    from zoo_core.api import start_engine
     from zoo_core.runtime.choice import choose
+    from zoo_core.runtime.engine.start import start_engine
 
     with terminal.showing_progress():
         source, build, target = choose(
@@ -66,9 +68,10 @@ def serve(
             speculative=speculative,
             quantization=quantization,
             tensor_parallel_size=tensor_parallel_size,
+            data_parallel_size=data_parallel_size,
         )
         listener = bind(host, port)
-        engine = start_engine(source, build, target)
+        engine = start_engine(source, build, target, enforce_eager)
     with closing(engine.network), listener:
         defaults = checkpoint_defaults(engine.folder) if generation_config == "auto" else {}
         with terminal.showing_progress():
@@ -80,6 +83,7 @@ def serve(
                 most_requests=max_requests,
                 defaults=defaults,
             )
+            server.compile_every_variant()
         if defaults:
             listed = ", ".join(f"{name} {value}" for name, value in defaults.items())
             terminal.warn(f"Defaults from generation_config.json: {listed}")

@@ -13,12 +13,12 @@ from zoo_core.errors import ZooError
 Reduce = Callable[[Tensor, Literal["sum", "max"]], None]
 
 
-def all_reduce(tensor: Tensor, how: Literal["sum", "max"], reduce: Reduce) -> None:
+def all_reduce_(tensor: Tensor, how: Literal["sum", "max"], reduce: Reduce) -> None:
     """A `TorchFunctionMode` sees this as one torch call, so it can defer, record or skip it."""
     if reduce is _alone:  # nothing to do, so a fused stage need not be cut here
         return
     if has_torch_function((tensor,)):
-        handle_torch_function(all_reduce, (tensor,), tensor, how, reduce)
+        handle_torch_function(all_reduce_, (tensor,), tensor, how, reduce)
     else:
         reduce(tensor, how)
 
@@ -96,12 +96,12 @@ class Ranks:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """All-reduce to the sum, in place. Every rank must call it."""
-        all_reduce(tensor, "sum", self._reduce)
+        all_reduce_(tensor, "sum", self._reduce)
         return tensor
 
     def max(self, tensor: Tensor) -> Tensor:
         """All-reduce to the maximum, in place. Every rank must call it."""
-        all_reduce(tensor, "max", self._reduce)
+        all_reduce_(tensor, "max", self._reduce)
         return tensor
 
     share, once = shard, on_first  # their names in the first release

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import TypeAlias
 
 import torch
@@ -62,6 +63,13 @@ class Runner(ABC):
 
     def pick(self, logits: Tensor, candidates: int) -> Tensor:
         """[rows, 1]: the best id below `candidates` in each row. It launches "greedy_pick"."""
-        ids = self.launch.place(torch.arange(candidates, dtype=torch.float32)[None])
-        picked: Tensor = self.launch("greedy_pick", logits, ids)
+        if candidates not in self._ids:
+            ids = torch.arange(candidates, dtype=torch.float32)[None]
+            self._ids[candidates] = self.launch.place(ids)
+        picked: Tensor = self.launch("greedy_pick", logits, self._ids[candidates])
         return picked
+
+    @cached_property
+    def _ids(self) -> dict[int, Tensor]:
+        """The pick's, which go to the device once."""
+        return {}

@@ -48,6 +48,7 @@ class Step:
         self.device = device
         self.first_rows = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)][:-1]
         self.context = max(chunk.end for chunk in chunks)
+        self._width = pages_for(self.context)
         self._derived: dict[Hashable, Any] = {}
 
     def table(self, values: Sequence[Any]) -> Tensor:
@@ -82,7 +83,7 @@ class Step:
                     base = chunk.slot * ring_pages
                     pages = [base + page % ring_pages for page in range(pages_for(chunk.end))]
                     chunks.append(Chunk(tokens, chunk.start + skip, pages, chunk.slot))
-            return Step(chunks, self.device)
+            return self._with(chunks)
 
         firsts = range(0, self.first_rows[-1] + len(self.chunks[-1].token_ids), most_tokens)
         return self.derived(
@@ -113,7 +114,7 @@ class Step:
     @cached_property
     def block_table(self) -> Tensor:
         """[chunks, pages]: each sequence's pages in order, padded with page 0."""
-        width = pages_for(self.context)
+        width = self._width
         return self.table([[*chunk.pages, *[0] * width][:width] for chunk in self.chunks])
 
     def visible_keys(self, tokens_per_key: int = 1) -> Tensor:
@@ -135,6 +136,9 @@ class Step:
         """The longer chunks, cut in tiles: first row, token count, chunk and first position."""
         key = ("prefill_tiles", tile_tokens)
         return self.derived(key, lambda: self._tiles(tile_tokens, lambda tokens: tokens > 1))
+
+    def _with(self, chunks: Sequence[Chunk]) -> "Step":
+        return Step(chunks, self.device)
 
     def _tiles(self, size: int, wanted: Callable[[int], bool]) -> Tensor:
         tiles = [

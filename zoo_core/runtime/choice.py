@@ -39,10 +39,10 @@ def choose(
     """
     build = Build(**build_options)
     overrides = [override] if isinstance(override, str) else list(override or ())
-    if runs and overrides and build.tensor_parallel_size > 1:
+    if runs and overrides and build.world_size > 1:
         raise ZooError("--override reaches only this process, so it needs one rank")
     if runs:
-        follow_if_launched(build.tensor_parallel_size)
+        follow_if_launched(build.world_size)
     target = select_platform(platform, device)
     source = resolve(
         model, weights, revision, plugin_name=plugin, published_weights=published_weights

@@ -12,7 +12,7 @@ from zoo_core.discovery.registry import Plugin
 from zoo_core.errors import ZooError
 from zoo_core.plugin.config import Spec
 from zoo_core.plugin.layout import Checkpoint, Layout, Part
-from zoo_core.plugin.ranks import Ranks
+from zoo_core.plugin.ranks import Groups, Ranks
 from zoo_core.plugin.runner import Runner, Stage
 from zoo_core.plugin.step import Chunk, Step, Tensors
 from zoo_core.runtime.build import DTYPES, Build
@@ -44,12 +44,15 @@ class Network:
         self.plugin = plugin
         self.build = build
         self.platform = platform
+        ranks = ranks or Ranks(0, build.tensor_parallel_size)
+        if ranks.groups.count != build.data_parallel_size:
+            ranks = replace(ranks, groups=Groups(0, build.data_parallel_size))
         self.spec = Spec(
             config,
             DTYPES[build.dtype],
             drafting=build.speculative is not None,
             int8=build.quantization is not None,
-            ranks=ranks or Ranks(0, build.tensor_parallel_size),
+            ranks=ranks,
         )
         self.layout: Layout = plugin.call("checkpoint_layout", spec=self.spec)
         kernels = plugin.call("build_kernels", spec=self.spec)
@@ -84,6 +87,16 @@ class Network:
         place = self.platform.place
         return {name: place(v) if torch.is_tensor(v) else v for name, v in loaded.items()}
 
+    def end_weights(self, checkpoint: Checkpoint) -> dict[Part, Tensors]:
+        """The embedding's and the heads'. A tensor that they share goes to the device once."""
+        loaded = {
+            part: self.plugin.call("load_weights", spec=self.spec, checkpoint=checkpoint, part=part)
+            for part in self.ends
+        }
+        distinct = {id(v): v for held in loaded.values() for v in held.values()}
+        placed = {n: self.platform.place(v) if torch.is_tensor(v) else v for n, v in distinct.items()}
+        return {part: {k: placed[id(v)] for k, v in held.items()} for part, held in loaded.items()}
+
     def keep_constant(self, weights: Tensors) -> None:
         for tensor in filter(torch.is_tensor, weights.values()):
             self.platform.keep_constant(tensor)
@@ -110,8 +123,10 @@ class Network:
             for name, cache in caches
         }
 
-    def copy_state(self, caches: Sequence[Tensors], source: int, target: int) -> None:
-        """Copy what every layer keeps for the sequence in one slot to another slot."""
+    def copy_state(self, caches: Sequence[Tensors], source: int, target: int, group: int) -> None:
+        """Copy what every layer keeps for the sequence in one slot of a group to another slot."""
+        if group != self.spec.ranks.groups.index:
+            return
         for layer, held in enumerate(caches):
             for name, cache in self.runner.caches(layer).items():
                 if rows := cache.rows_per_sequence:
@@ -141,6 +156,7 @@ class Network:
 
     def check_alive(self) -> None:
         """Raise if no step can ever run again."""
+        self.platform.check_alive()
 
     def close(self) -> None:
         """Stop any other processes."""

@@ -7,14 +7,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from zoo_core.runtime.engine.request import Request
-from zoo_core.runtime.engine.scheduler import Scheduler
+from zoo_core.runtime.engine.engine import Engine
 
 _WAITS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 
 
 class Metrics(Collector):
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, engine: Engine) -> None:
+        self._scheduler, self._passes = engine.scheduler, engine.executor.passes
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         self._requests = Counter("zoo_requests", "Ended requests.", ["outcome"], registry=registry)
@@ -30,6 +30,8 @@ class Metrics(Collector):
         yield GaugeMetricFamily("zoo_cache_pages", "In all.", pool.size)
         yield GaugeMetricFamily("zoo_cache_pages_used", "By requests.", pool.size - pool.free)
         yield CounterMetricFamily("zoo_preemptions", "For want of pages.", scheduler.preemptions)
+        yield CounterMetricFamily("zoo_graphs_recorded", "Of decode steps.", self._passes.recorded)
+        yield CounterMetricFamily("zoo_graph_replays", "Of decode steps.", self._passes.replayed)
 
     def ended(self, request: Request) -> None:
         outcome = "error" if request.error else request.finish_reason or "cancelled"

@@ -8,17 +8,18 @@ import uvicorn
 
 from zoo_core.errors import ZooError, first_line
 from zoo_core.host import progress
-from zoo_core.host.resources import require_memory
 from zoo_core.plugin.step import PAGE_SIZE, pages_for
 from zoo_core.runtime.chat.messages import Json
 from zoo_core.runtime.engine.engine import Engine
 from zoo_core.runtime.engine.sampling import Sampling
+from zoo_core.runtime.engine.warm_up import WarmUp
 from zoo_core.serve.app import Routes
 from zoo_core.serve.connection import Connection
 from zoo_core.serve.worker import Worker
 
 _DRAIN_SECONDS = 600
-_WARM_UP_TOKENS = 20  # enough for the tall tiles
+_WARM_UP_TOKENS = 20
+_WARM_UP_STEPS = 5
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -49,8 +50,11 @@ class Server:
         most_requests: int,
         defaults: Json | None = None,
     ) -> None:
-        _reserve(engine, pages_for(cache_tokens), most_requests)
-        _warm_up(engine)
+        engine.reserve(pages := pages_for(cache_tokens), most_requests)
+        # Any one request then fits, so none can wait for ever.
+        engine.context_limit = min(engine.context_limit, pages * PAGE_SIZE)
+        _try_a_request(engine)
+        self._warm_up = WarmUp(engine.executor, engine.context_limit, engine.slots_for(most_requests))
         self.worker = Worker(engine, most_requests, self.drain)
         config = uvicorn.Config(
             Routes(self.worker, names, api_key, defaults or {}).app(),
@@ -60,6 +64,10 @@ class Server:
             timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
         self._http = uvicorn.Server(config)
+
+    def compile_every_variant(self) -> None:
+        """Before it listens, so that no request stalls the others for a compile."""
+        self._warm_up.run()
 
     def drain(self) -> None:
         """Take no more requests, and stop when those in hand have ended."""
@@ -80,24 +88,16 @@ class Server:
             raise self.worker.fatal
 
 
-def _reserve(engine: Engine, pages: int, requests: int) -> None:
-    network = engine.network
-    if network.platform.device.type == "cpu":
-        slots = engine.slots_for(requests) + engine.snapshots_for(pages)
-        size = network.cache_bytes(pages, slots)
-        require_memory(size, f"a cache of {pages * PAGE_SIZE:,} tokens (--cache-tokens)")
-    engine.reserve(pages, requests)
-    # Any one request then fits, so none can wait for ever.
-    engine.context_limit = min(engine.context_limit, pages * PAGE_SIZE)
-
-
-def _warm_up(engine: Engine) -> None:
-    """Kernels are traced or compiled at their first launch."""
+def _try_a_request(engine: Engine) -> None:
+    """It shows whether the whole model runs, and whether its decode step can be recorded."""
     progress.status("Warming up")
     prompt = [0] * min(_WARM_UP_TOKENS, engine.context_limit - 1)
-    request = engine.request(prompt, Sampling(max_tokens=3, ignore_eos=True))
+    request = engine.request(prompt, Sampling(max_tokens=_WARM_UP_STEPS, ignore_eos=True))
     engine.scheduler.add(request)
     while engine.scheduler.busy:
         engine.step()
     if request.error:
         raise request.error
+    passes = engine.executor.passes
+    if passes.obstacle and not passes.recorded:
+        progress.notice(f"Decode steps are not replayed, because the model's runner {passes.obstacle}")

@@ -78,7 +78,7 @@ class Worker(threading.Thread):
     def __init__(self, engine: Engine, most_requests: int, on_fatal: Callable[[], None]) -> None:
         super().__init__(name="zoo engine", daemon=True)
         self.engine = engine
-        self.metrics = Metrics(engine.scheduler)
+        self.metrics = Metrics(engine)
         self.fatal: Exception | None = None
         """Why no step can ever run again."""
         self._most_requests, self._on_fatal = most_requests, on_fatal

@@ -1,9 +1,10 @@
 """Run one planned step, and give each request the tokens that it earned."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 
+import torch
 from torch import Tensor
 
 from zoo_core.errors import ZooError
@@ -11,41 +12,40 @@ from zoo_core.plugin.step import Chunk
 from zoo_core.runtime.engine.executor import Executor
 from zoo_core.runtime.engine.request import Request
 from zoo_core.runtime.engine.sampler import logprobs_of
+from zoo_core.runtime.passes import Outputs
 
-_SCORED_ROWS = 128  # the most of a prompt's logits that are held at once
+SCORED_ROWS = 128  # the most of a prompt's logits that are held at once
 _NOT_FINITE = "the model's logits are not finite: --validate finds the layer at fault"
 
 
 class Decoding:
-    def __init__(self, executor: Executor, candidates: int) -> None:
-        """Only ids below `candidates` are chosen: an embedding can have rows that no token has."""
+    def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        self._candidates = candidates
+        self._candidates = executor.candidates
 
     def run(self, chunks: dict[Request, Chunk]) -> None:
-        hidden = self._executor.forward(list(chunks.values()))
-        starts = accumulate((len(chunk.token_ids) for chunk in chunks.values()), initial=0)
+        executor = self._executor
+        batch = executor.batch([(request.group, chunk) for request, chunk in chunks.items()])
         # A request's position p is row offsets[request] + p.
-        offsets = {r: start - r.cached for r, start in zip(chunks, starts, strict=False)}
-        for request, chunk in chunks.items():
-            self._score_prompt(request, hidden, offsets[request], chunk.end)
+        offsets = {r: row - r.cached for r, row in zip(chunks, batch.first_rows, strict=True)}
         # The rows that predict a token: the last known one's, and the draft's.
-        running = {request: chunk for request, chunk in chunks.items() if not request.done}
-        predicting = [(r, p) for r, c in running.items() for p in range(r.length - 1, c.end)]
+        predicting = [(r, p) for r, c in chunks.items() for p in range(r.length - 1, c.end)]
+        outputs = executor.run(executor.plan(batch, [offsets[r] + p for r, p in predicting]))
+        for request, chunk in chunks.items():
+            self._score_prompt(request, outputs.hidden, offsets[request], chunk.end)
         if predicting:
-            logits = self._executor.logits(hidden[[offsets[r] + p for r, p in predicting]])
-            self._advance([request for request, _ in predicting], logits)
+            self._advance([request for request, _ in predicting], outputs)
         for request, chunk in chunks.items():
             # A rejected draft's position stays uncached, so the next step overwrites it.
             request.cached = min(chunk.end, request.length - 1)
         unfinished = {request: chunk for request, chunk in chunks.items() if not request.done}
-        if self._executor.network.spec.drafting and unfinished:
-            self._draft(unfinished, offsets, hidden)
+        if executor.network.spec.drafting and unfinished:
+            self._draft(unfinished, offsets, outputs.hidden)
 
     def _score_prompt(self, request: Request, hidden: Tensor, offset: int, end: int) -> None:
         while request.unscored and (first := request.unscored.start) < end:
-            stop = min(first + _SCORED_ROWS, request.unscored.stop, end)
-            logits = self._executor.logits(hidden[[*range(offset + first, offset + stop)]]).cpu()
+            stop = min(first + SCORED_ROWS, request.unscored.stop, end)
+            logits = self._executor.logits(hidden[offset + first : offset + stop]).cpu()
             tokens, top = request.tokens[first + 1 : stop + 1], request.sampling.logprobs or 0
             request.prompt_logprobs += (
                 scored := logprobs_of(logits, tokens, top, self._candidates)
@@ -54,25 +54,24 @@ class Decoding:
                 request.error = ZooError(_NOT_FINITE)
         request.finish_if_full()
 
-    def _advance(self, owners: list[Request], logits: Tensor) -> None:
+    def _advance(self, owners: list[Request], outputs: Outputs) -> None:
         wanted = [
             row
             for row, r in enumerate(owners)
             if not r.sampler.takes_the_best or r.sampling.logprobs is not None
         ]
-        on_host: dict[int, Tensor] = {}
-        if wanted:  # in one copy for the whole batch
-            copied = (logits if len(wanted) == len(owners) else logits[wanted]).cpu()
-            on_host = dict(zip(wanted, copied, strict=True))
+        picks, on_host = _download(outputs, wanted)
         advanced = set()
-        for row, (request, best) in enumerate(zip(owners, self._best(logits), strict=True)):
+        for row, (request, best) in enumerate(zip(owners, picks, strict=False)):
             if request in advanced:
                 # The draft's row stands only if the model then chose that very token itself.
                 right = request.tokens[-1] == request.draft
                 request.drafted += 1
                 request.accepted += right
-                if request.done or not right:
+                if not right:
                     continue
+            if request.done:
+                continue
             advanced.add(request)
             try:
                 self._append(request, best, on_host.get(row))
@@ -93,20 +92,32 @@ class Decoding:
     def _draft(
         self, chunks: dict[Request, Chunk], offsets: dict[Request, int], hidden: Tensor
     ) -> None:
-        """Run the MTP layer on the positions that stood, and guess each request's next token."""
+        """Run the MTP layer on the step's positions, and guess each request's next token."""
+        executor = self._executor
+        # A rejected draft keeps its row, so that every step has the same shapes.
         shifted = [
-            replace(c, token_ids=r.tokens[c.start + 1 : r.cached + 1]) for r, c in chunks.items()
+            (r.group, replace(c, token_ids=[*r.tokens[c.start + 1 : c.end + 1], 0][: c.end - c.start]))
+            for r, c in chunks.items()
         ]
-        rows = [offsets[r] + p for r, c in chunks.items() for p in range(c.start, r.cached)]
-        drafted = self._executor.draft(shifted, hidden[rows])
-        last_rows = [end - 1 for end in accumulate(len(chunk.token_ids) for chunk in shifted)]
-        guesses = self._best(self._executor.logits(drafted[last_rows], "draft_head"))
-        for r, guess in zip(chunks, guesses, strict=True):
+        batch = executor.batch(shifted)
+        sources, last_rows = [0] * batch.rows, []
+        for (r, chunk), row in zip(chunks.items(), batch.first_rows, strict=True):
+            followed = range(offsets[r] + chunk.start, offsets[r] + chunk.end)
+            sources[row : row + len(followed)] = followed
+            last_rows.append(row + r.cached - chunk.start - 1)
+        guesses, _ = _download(executor.run(executor.plan(batch, last_rows, sources), hidden))
+        for r, guess in zip(chunks, guesses, strict=False):
             decoding = r.prompt_length <= r.cached == r.length - 1
             r.draft = guess if decoding and r.length + 1 < r.length_limit else None
 
-    def _best(self, logits: Tensor) -> list[int | None]:
-        """None for a row that is not finite."""
-        picked = self._executor.network.runner.pick(logits, self._candidates).flatten().tolist()
-        finite = logits.sum(1).isfinite().tolist()
-        return [token if sound else None for token, sound in zip(picked, finite, strict=True)]
+
+def _download(
+    outputs: Outputs, rows: Sequence[int] = ()
+) -> tuple[list[int | None], dict[int, Tensor]]:
+    """In one copy: each row's best id, or None if it is not finite; and these rows' logits."""
+    _, logits, best = outputs
+    assert logits is not None
+    assert best is not None
+    copied = torch.cat([best, *(logits[row] for row in rows)]).cpu()
+    picks = [None if token < 0 else int(token) for token in copied[: len(best)].tolist()]
+    return picks, dict(zip(rows, copied[len(best) :].view(-1, logits.shape[1]), strict=True))

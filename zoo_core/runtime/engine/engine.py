@@ -1,7 +1,7 @@
 """The one engine behind `Model.generate` and the server. One thread at a time may step it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -10,7 +10,7 @@ import torch
 from zoo_core.errors import ZooError
 from zoo_core.host.arguments import whole_number
 from zoo_core.plugin.chat import ChatFormat
-from zoo_core.plugin.step import Chunk, pages_for
+from zoo_core.plugin.step import PAGE_SIZE, Chunk, pages_for
 from zoo_core.runtime.chat.answer import AnswerForm
 from zoo_core.runtime.chat.grammar import GrammarCompiler
 from zoo_core.runtime.chat.messages import TEXT_ONLY, Chat
@@ -21,6 +21,8 @@ from zoo_core.runtime.checkpoint.tokenizer import Tokenizer, has_tokenizer
 from zoo_core.runtime.engine import scheduler
 from zoo_core.runtime.engine.decoding import Decoding
 from zoo_core.runtime.engine.executor import Executor
+from zoo_core.runtime.engine.groups import Schedulers
+from zoo_core.runtime.engine.memory import require_room
 from zoo_core.runtime.engine.request import Request
 from zoo_core.runtime.engine.sampling import Sampling
 from zoo_core.runtime.engine.snapshots import Snapshots
@@ -30,6 +32,8 @@ Prompt = str | Sequence[int]
 
 _STATE_BYTES = 2 * 2**30
 _SNAPSHOT_BYTES = 2**30
+_POOL_BYTES = 2 * 2**30  # past this, the prompts of one call take turns
+_FEWEST_CARD_PAGES = 256
 
 
 class PromptTooLong(ZooError):
@@ -39,7 +43,7 @@ class PromptTooLong(ZooError):
 class Engine:
     """Turns prompts into requests, and runs the scheduler's steps until they have their tokens."""
 
-    def __init__(self, network: Network, folder: Path) -> None:
+    def __init__(self, network: Network, folder: Path, enforce_eager: bool = False) -> None:
         self.network, self.folder = network, folder
         self.context_limit = network.config.context_limit
         family, vocabulary = network.plugin.family, network.config.vocab_size
@@ -53,8 +57,9 @@ class Engine:
             tokenizer.template = tokenizer.template or family.chat_template
             self._stop_ids |= tokenizer.end_tokens
             self._candidates = min(tokenizer.size, vocabulary)
-        self.executor = Executor(network, network.open(folder))
-        self._decoding = Decoding(self.executor, self._candidates)
+        checkpoint = network.open(folder)
+        self.executor = Executor(network, checkpoint, self._candidates, replay=not enforce_eager)
+        self._decoding = Decoding(self.executor)
         self.scheduler = self._new_scheduler(0, 0)
 
     @property
@@ -87,21 +92,42 @@ class Engine:
         each = self.network.cache_bytes(0, 1)
         return min(pages, _SNAPSHOT_BYTES // each) if each else 0
 
-    def reserve(self, pages: int, requests: int) -> None:
-        """While idle, make the caches at least this large. Growing them drops what they hold."""
-        held, slots = (self.scheduler.pool.size, self.scheduler.slots), self.slots_for(requests)
-        if pages > held[0] or slots > held[1]:
-            pages, slots = max(pages, held[0]), max(slots, held[1])
-            self.scheduler = self._new_scheduler(0, 0)
-            self.executor.allocate(pages, slots + self.snapshots_for(pages))
-            self.scheduler = self._new_scheduler(pages, slots)
+    def pages_to_hold(self, needs: Sequence[int]) -> int:
+        """The size of a cache for requests that each need so many pages."""
+        wanted, longest = sum(needs), max(needs, default=0)
+        affordable = _POOL_BYTES // max(self.network.cache_bytes(1, 0), 1)
+        if self.network.platform.device.type == "cpu":
+            return max(min(wanted, affordable), longest)
+        # Some kernels are compiled for their cache's height, so on a card it seldom changes.
+        pages = min(_FEWEST_CARD_PAGES, max(affordable, 1))
+        while pages < longest:
+            pages *= 2
+        return pages
 
-    def _new_scheduler(self, pages: int, slots: int) -> scheduler.Scheduler:
-        snapshots, drafting = None, self.network.spec.drafting
-        if self.network.cache_bytes(0, 1):
-            spare = range(slots, slots + self.snapshots_for(pages))
-            snapshots = Snapshots(spare, self.executor.copy_state)
-        return scheduler.Scheduler(pages, slots, drafting=drafting, snapshots=snapshots)
+    def reserve(self, pages: int, requests: int) -> None:
+        """While idle, make each group's caches this large or more. Growing them empties them."""
+        first, slots = self.scheduler.groups[0], self.slots_for(requests)
+        if pages <= first.pool.size and slots <= first.slots:
+            return
+        pages, slots = max(pages, first.pool.size), max(slots, first.slots)
+        self.scheduler = self._new_scheduler(0, 0)
+        self.executor.release()
+        with_snapshots = slots + self.snapshots_for(pages)
+        size = self.network.cache_bytes(pages + 1, with_snapshots + 1)
+        doing = f"a cache of {pages * PAGE_SIZE:,} tokens"
+        require_room(self.network, size, doing, "ask for fewer tokens, or use more cards")
+        self.executor.allocate(pages, with_snapshots)
+        self.scheduler = self._new_scheduler(pages, slots)
+
+    def _new_scheduler(self, pages: int, slots: int) -> Schedulers:
+        def of(group: int) -> scheduler.Scheduler:
+            snapshots, drafting = None, self.network.spec.drafting
+            if self.network.cache_bytes(0, 1):
+                spare = range(slots, slots + self.snapshots_for(pages))
+                snapshots = Snapshots(spare, partial(self.executor.copy_state, group))
+            return scheduler.Scheduler(pages, slots, drafting=drafting, snapshots=snapshots)
+
+        return Schedulers([*map(of, range(self.network.build.data_parallel_size))])
 
     def encode(self, prompt: Prompt) -> list[int]:
         return self.checked(self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
@@ -143,7 +169,7 @@ class Engine:
         """Returns the requests that ran. If the step fails, they end with its error."""
         chunks = self.scheduler.plan()
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(), self.executor.naming_faults():
                 self._decoding.run(chunks)
         except Exception as error:
             for request in chunks:
@@ -155,5 +181,5 @@ class Engine:
         """Every position's, on the CPU. It disturbs no request, so it may run between steps."""
         pages, size, executor = range(pages_for(len(tokens))), scheduler.STEP_TOKENS, self.executor
         chunks = [Chunk(tokens[at : at + size], at, pages) for at in range(0, len(tokens), size)]
-        with executor.own_caches(len(pages)):
+        with executor.own_caches(self.pages_to_hold([len(pages)])), executor.naming_faults():
             return torch.cat([executor.logits(executor.forward([c])).cpu() for c in chunks])

@@ -15,8 +15,6 @@ from zoo_core.runtime.engine.engine import Engine, Prompt
 from zoo_core.runtime.engine.request import FinishReason, Request
 from zoo_core.runtime.engine.sampling import Logprobs, Sampling
 
-_POOL_BYTES = 2 * 2**30  # past this, prompts take turns
-
 
 @dataclass(frozen=True)
 class Completion:
@@ -148,8 +146,7 @@ class Model:
 
     def _reserve_for(self, requests: list[Request]) -> None:
         needs = [pages_for(request.length_limit) for request in requests]
-        affordable = _POOL_BYTES // max(self._engine.network.cache_bytes(1, 0), 1)
-        self._engine.reserve(max([min(sum(needs), affordable), *needs]), len(requests))
+        self._engine.reserve(self._engine.pages_to_hold(needs), len(requests))
 
     def _finish(
         self,

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 
 class PagePool:
@@ -35,6 +36,10 @@ class PagePool:
             self._free.pop(page, None)
             pages.append(page)
         return pages
+
+    def known(self, keys: Iterable[bytes]) -> int:
+        """How many pages `share` would give."""
+        return len([*takewhile(self._pages.__contains__, keys)])
 
     def publish(self, page: int, key: bytes) -> None:
         """The page is full, and will not be written again."""

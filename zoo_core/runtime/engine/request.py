@@ -36,6 +36,8 @@ class Request:
     """Where its prompt parts from an earlier one's. Later prompts are likely to part there too."""
     pages: list[int] = field(default_factory=list)
     slot: int = 0
+    group: int = 0
+    """The data-parallel group whose cache has its pages and its slot."""
     draft: int | None = None
     """A guess at the next token, which the next step runs as well."""
     drafted: int = 0

@@ -32,6 +32,14 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.waiting or self.running)
 
+    @property
+    def pages_in_hand(self) -> int:
+        """What its running and waiting requests need for the tokens that they have."""
+        return sum(pages_for(request.length) for request in (*self.running, *self.waiting))
+
+    def pages_cached(self, request: Request) -> int:
+        return self.pool.known(request.page_keys(request.length - 1, self._lookahead))
+
     def add(self, request: Request) -> None:
         if not request.done:
             self.waiting.append(request)

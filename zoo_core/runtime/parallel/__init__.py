@@ -6,13 +6,16 @@ from typing import Any
 
 from zoo_core.ascend.platforms import Platform
 from zoo_core.discovery.registry import Plugin
+from zoo_core.plugin.layout import Part
+from zoo_core.plugin.step import Tensors
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.network import Network
 from zoo_core.runtime.parallel.follower import follow_if_launched
-from zoo_core.runtime.parallel.lead import LeadNetwork
+from zoo_core.runtime.parallel.lead import LeadNetwork, LeadPasses
 from zoo_core.runtime.parallel.link import launched_rank
+from zoo_core.runtime.passes import Passes
 
-__all__ = ["follow_if_launched", "new_network", "ranks_on_this_host"]
+__all__ = ["follow_if_launched", "new_network", "new_passes", "ranks_on_this_host"]
 
 
 def ranks_on_this_host(count: int) -> int:
@@ -22,5 +25,13 @@ def ranks_on_this_host(count: int) -> int:
 def new_network(
     plugin: Plugin, config: Mapping[str, Any], build: Build, platform: Platform
 ) -> Network:
-    kind = LeadNetwork if build.tensor_parallel_size > 1 else Network
+    kind = LeadNetwork if build.world_size > 1 else Network
     return kind(plugin, config, build, platform)
+
+
+def new_passes(
+    network: Network, weights: Mapping[Part, Tensors], caches: Mapping[int, Tensors]
+) -> Passes:
+    if isinstance(network, LeadNetwork):
+        return LeadPasses(network, weights, caches)
+    return Passes(network, weights, caches)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -16,14 +17,16 @@ from zoo_core.ascend.graph.call import Call
 from zoo_core.ascend.platforms import select_platform
 from zoo_core.discovery.registry import Registry
 from zoo_core.errors import KernelError, ZooError, first_line
-from zoo_core.plugin.ranks import Ranks
+from zoo_core.plugin.layout import Part
 from zoo_core.plugin.step import Chunk, Tensors
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.launcher import Observer
 from zoo_core.runtime.network import Network
-from zoo_core.runtime.parallel.link import Disconnected, Link, launched_rank, launchers_store
+from zoo_core.runtime.parallel.link import Disconnected, Link, launched_rank, launchers_store, ranks_of
+from zoo_core.runtime.passes import Pass, Passes
 
 LOST_A_PEER = 3
+_SIZES = "--tensor-parallel-size times --data-parallel-size"
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ def follow_if_launched(count: int) -> None:
     if count == 1 or (launched := launched_rank()) is None:
         return
     if launched[1] != count:
-        raise ZooError(f"torchrun started {launched[1]} ranks, not --tensor-parallel-size {count}")
+        raise ZooError(f"torchrun started {launched[1]} ranks, but {_SIZES} is {count}")
     if launched[0]:
         for number in (signal.SIGINT, signal.SIGTERM):  # the lead drains, then stops the rest
             signal.signal(number, signal.SIG_IGN)
@@ -85,20 +88,20 @@ def follow(store: dist.Store, index: int, card: int, *, local: bool) -> int:
 
 
 class Follower:
-    """Its public methods are the commands. Weights and caches are known by the lead's numbers."""
+    """Its public methods are the commands. It knows what it holds by the lead's numbers."""
 
     def __init__(self, store: dist.Store, index: int, card: int, local: bool) -> None:
         given: Assignment = pickle.loads(store.get("assignment"))
         device = None if given.first_device is None else given.first_device + card
-        platform, count = select_platform(given.platform, device), given.build.tensor_parallel_size
-        ranks = Ranks(index, count, lambda tensor, how: self._link.reduce(tensor, how))
+        platform = select_platform(given.platform, device)
+        ranks = ranks_of(index, given.build, lambda: self._link)
         plugins = Registry().only(given.distribution).plugins
         plugin = next(p for p in plugins if p.entry_point == given.entry_point)
         self._network = Network(plugin, given.config, given.build, platform, ranks)
         self._checkpoint = self._network.open(given.folder, streaming=given.streaming)
-        self._held: dict[int, Tensors] = {}
+        self._held: dict[int, Any] = {}
         store.set(f"ready/{index}", "")
-        self._link: Link = Link(store, index, count, platform.device, local)
+        self._link: Link = Link(store, index, given.build, platform.device, local)
 
     def obey(self) -> None:
         while (command := self._link.receive()) is not None:
@@ -106,6 +109,10 @@ class Follower:
             for number in released:
                 del self._held[number]
             getattr(self, name)(*arguments)
+        self._link.close()
+
+    def carry_on(self) -> None:
+        """The lead only wanted to know that this rank is there."""
 
     def load_weights(self, number: int, layer: int) -> None:
         self._held[number] = self._network.weights(self._checkpoint, layer)
@@ -115,21 +122,22 @@ class Follower:
     def new_caches(self, number: int, layer: int, pages: int, sequences: int) -> None:
         self._held[number] = self._network.new_caches(layer, pages, sequences)
 
-    def copy_state(self, numbers: Sequence[int], source: int, target: int) -> None:
-        self._network.copy_state([self._held[number] for number in numbers], source, target)
+    def copy_state(self, numbers: Sequence[int], source: int, target: int, group: int) -> None:
+        self._network.copy_state([self._held[number] for number in numbers], source, target, group)
 
-    def run_layers(
-        self, numbers: Mapping[int, tuple[int, int]], hidden: Tensor, chunks: Sequence[Chunk]
-    ) -> None:
-        network = self._network
-        held = {layer: (self._held[w], self._held[c]) for layer, (w, c) in numbers.items()}
-        network.run_layers(held, network.platform.place(hidden), network.step(chunks))
+    def new_passes(self, number: int, layers: Mapping[int, tuple[int, int]]) -> None:
+        weights: dict[Part, Tensors] = {layer: self._held[w] for layer, (w, _) in layers.items()}
+        caches = {layer: self._held[c] for layer, (_, c) in layers.items()}
+        self._held[number] = Passes(self._network, weights, caches)
+
+    def run_pass(self, number: int, work: Pass) -> None:
+        self._held[number].run(work)
 
     def run_stage(
         self,
         stage: tuple[int, str],
         numbers: tuple[int, int],
-        hidden: Tensor,
+        shape: Sequence[int],
         chunks: Sequence[Chunk],
         checks: bool,
     ) -> None:
@@ -137,5 +145,6 @@ class Follower:
         network, (weights, caches) = self._network, (self._held[number] for number in numbers)
         run = network.stages(stage[0])[stage[1]]
         observer = SharedSelections(Observer(), self._link, checks)
+        self._link.copy_from_lead(hidden := network.platform.blank(shape, torch.float32))
         with network.launch.observed_by(observer):
-            run(network.platform.place(hidden), weights, caches, network.step(chunks))
+            run(hidden, weights, caches, network.step(chunks))

@@ -10,22 +10,23 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 
 from zoo_core.ascend.platforms import Platform
 from zoo_core.discovery.registry import Plugin
-from zoo_core.errors import ZooError, first_line
+from zoo_core.errors import KernelError, ZooError, first_line
 from zoo_core.plugin.layout import Checkpoint, Part
-from zoo_core.plugin.ranks import Ranks
 from zoo_core.plugin.runner import Stage
 from zoo_core.plugin.step import Step, Tensors
 from zoo_core.runtime.build import Build
-from zoo_core.runtime.network import Held, Network
+from zoo_core.runtime.network import Network
 from zoo_core.runtime.parallel.follower import Assignment, SharedSelections
-from zoo_core.runtime.parallel.link import Disconnected
+from zoo_core.runtime.parallel.link import Disconnected, ranks_of
 from zoo_core.runtime.parallel.team import Team
+from zoo_core.runtime.passes import Outputs, Pass, Passes
+from zoo_core.runtime.passes.graphs import npu
 
 
 class _Numbered(dict[str, Any]):
@@ -47,14 +48,11 @@ class LeadNetwork(Network):
     def __init__(
         self, plugin: Plugin, config: Mapping[str, Any], build: Build, platform: Platform
     ) -> None:
-        ranks = Ranks(0, build.tensor_parallel_size, self._reduce)
+        ranks = ranks_of(0, build, lambda: self._team.link)
         super().__init__(plugin, config, build, platform, ranks)
         self._numbers = count()
         self._released: deque[int] = deque()
         self._ended: ZooError | None = ZooError("no checkpoint is open")
-
-    def _reduce(self, tensor: Tensor, how: Literal["sum", "max"]) -> None:
-        self._team.link.reduce(tensor, how)
 
     def open(self, folder: Path, *, streaming: bool = False) -> Checkpoint:
         checkpoint, device = super().open(folder, streaming=streaming), self.platform.device
@@ -77,6 +75,7 @@ class LeadNetwork(Network):
             self._abandon(failure)
         if self._ended:
             raise self._ended
+        super().check_alive()
 
     def close(self) -> None:
         if not self._ended:
@@ -97,6 +96,7 @@ class LeadNetwork(Network):
             released = [self._released.popleft() for _ in range(len(self._released))]
             self._team.link.send((command, arguments, released))
             yield
+            self._wait_for_the_card()
         except Disconnected as error:
             self._abandon(cause := self._team.why_disconnected(str(error)))
             raise cause from error
@@ -104,6 +104,17 @@ class LeadNetwork(Network):
             known = isinstance(error, ZooError)
             self._abandon(error if known else ZooError(f"rank 0: {first_line(error)}"))  # type: ignore[arg-type]
             raise
+
+    def _wait_for_the_card(self) -> None:
+        if self.platform.device.type == "cpu":
+            return
+        with npu().device(self.platform.device):
+            (reached := npu().Event()).record()
+        self._team.wait(reached.query)
+        try:
+            self.platform.synchronize()
+        except KernelError as error:  # a collective that lost a rank looks like any other fault
+            raise self._team.cause() or error from None
 
     def _numbered(self, number: int, tensors: Tensors) -> Tensors:
         numbered = _Numbered(tensors)
@@ -121,14 +132,9 @@ class LeadNetwork(Network):
         with self._together("new_caches", number := next(self._numbers), layer, pages, sequences):
             return self._numbered(number, super().new_caches(layer, pages, sequences))
 
-    def copy_state(self, caches: Sequence[Tensors], source: int, target: int) -> None:
-        with self._together("copy_state", [_number(held) for held in caches], source, target):
-            super().copy_state(caches, source, target)
-
-    def run_layers(self, held: Held, hidden: Tensor, step: Step) -> Tensor:
-        numbers = {layer: (_number(w), _number(c)) for layer, (w, c) in held.items()}
-        with self._together("run_layers", numbers, hidden.cpu(), step.chunks):
-            return super().run_layers(held, hidden, step)
+    def copy_state(self, caches: Sequence[Tensors], source: int, target: int, group: int) -> None:
+        with self._together("copy_state", [*map(_number, caches)], source, target, group):
+            super().copy_state(caches, source, target, group)
 
     def stages(self, layer: int) -> Mapping[str, Stage]:
         return {name: partial(self._run_stage, layer, name) for name in self.runner.stages(layer)}
@@ -137,12 +143,33 @@ class LeadNetwork(Network):
         self, layer: int, name: str, hidden: Tensor, weights: Tensors, caches: Tensors, step: Step
     ) -> Tensor:
         own = self.launch.observer
-        inputs = ((_number(weights), _number(caches)), hidden.cpu(), step.chunks)
+        inputs = ((_number(weights), _number(caches)), tuple(hidden.shape), step.chunks)
         with (
             self._together("run_stage", (layer, name), *inputs, own.checks),
             self.launch.observed_by(SharedSelections(own, self._team.link, own.checks)),
         ):
+            self._team.link.copy_from_lead(hidden)
             return self.runner.stages(layer)[name](hidden, weights, caches, step)
+
+
+class LeadPasses(Passes):
+    """Every other rank has passes of its own, and runs the same work."""
+
+    def __init__(
+        self,
+        network: LeadNetwork,
+        weights: Mapping[Part, Tensors],
+        caches: Mapping[int, Tensors],
+    ) -> None:
+        self._together, self._number = network._together, next(network._numbers)
+        layers = {layer: (_number(weights[layer]), _number(held)) for layer, held in caches.items()}
+        with self._together("new_passes", self._number, layers):
+            super().__init__(network, weights, caches)
+        weakref.finalize(self, network._released.append, self._number)
+
+    def run(self, work: Pass, earlier: Tensor | None = None) -> Outputs:
+        with self._together("run_pass", self._number, work):
+            return super().run(work, earlier)
 
 
 def _dismiss(team: Team) -> None:

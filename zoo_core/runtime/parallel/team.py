@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 import torch
@@ -18,13 +19,15 @@ from zoo_core.runtime.parallel.follower import LOST_A_PEER, Assignment
 from zoo_core.runtime.parallel.link import Link, launched_rank, launchers_store
 
 _POLL_SECONDS = 0.05
+_SPIN_SECONDS = 1e-4
+_LOOK_SECONDS = 1
 _START_SECONDS = 600
 _LAST_WORDS_SECONDS = 3
 
 
 class Team:
     def __init__(self, assignment: Assignment, device: torch.device) -> None:
-        self._count = assignment.build.tensor_parallel_size
+        self._count = assignment.build.world_size
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._cleanup = ExitStack()
         progress.status(f"Starting {self._count} ranks")
@@ -33,7 +36,7 @@ class Team:
             self._store = self._spawn() if local else launchers_store()
             self._store.set("assignment", pickle.dumps(assignment))
             self._await_ready()
-            self.link = Link(self._store, 0, self._count, device, local)
+            self.link = Link(self._store, 0, assignment.build, device, local)
         except BaseException:
             self.close()
             raise
@@ -51,7 +54,6 @@ class Team:
                 start_new_session=True,  # Ctrl-C is for the lead to handle
             )
             self._cleanup.enter_context(process)
-            self._cleanup.callback(process.kill)
         return dist.FileStore(str(folder / "store"))
 
     def _await_ready(self) -> None:
@@ -76,14 +78,34 @@ class Team:
                 return ZooError(f"rank {rank} of {self._count} died, with {how}")
         return None
 
-    def why_disconnected(self, symptom: str) -> ZooError:
+    def cause(self) -> ZooError | None:
+        """`failure`, with time for a rank that is going to say why."""
         deadline = time.monotonic() + _LAST_WORDS_SECONDS
         with suppress(RuntimeError):  # torchrun's store may have gone too
             while time.monotonic() < deadline:
                 if failure := self.failure():
                     return failure
                 time.sleep(_POLL_SECONDS)
-        return ZooError(f"one of the {self._count} ranks died or cannot be reached: {symptom}")
+        return None
+
+    def why_disconnected(self, symptom: str) -> ZooError:
+        unknown = ZooError(f"one of the {self._count} ranks died or cannot be reached: {symptom}")
+        return self.cause() or unknown
+
+    def wait(self, done: Callable[[], bool]) -> None:
+        """HCCL does not notice a dead rank, so the lead watches the others while its card works."""
+        next_look = time.monotonic() + _LOOK_SECONDS
+        while not done():
+            time.sleep(_SPIN_SECONDS)
+            if time.monotonic() > next_look:
+                if failure := self.failure():
+                    raise failure
+                self.link.send(("carry_on", (), ()))  # gloo does notice, on any host
+                next_look = time.monotonic() + _LOOK_SECONDS
 
     def close(self) -> None:
-        self._cleanup.close()
+        with self._cleanup:
+            for process in self._processes.values():
+                process.kill()
+            if hasattr(self, "link"):
+                self.link.close()
