@@ -7,10 +7,10 @@ from support.deepseek import TINY_V4, TINY_V32
 from support.serving import finish, load_tiny
 
 import zoo_core
-from zoo_qwen3.model import Qwen3Attention
 from zoo_core.runtime.engine.warm_up import WarmUp
 from zoo_core.runtime.launcher import LaunchLog
 from zoo_core.runtime.passes.batch import bucket
+from zoo_qwen3.model import Qwen3Attention
 
 slow = pytest.mark.slow
 
@@ -38,7 +38,9 @@ def test_a_replay_runs_no_python_of_the_model_on_values(tiny, platform, monkeypa
     engine.reserve(1, 1)
     finish(engine, [[5, 6]], 4)
     monkeypatch.setattr(
-        Qwen3Attention, "forward", lambda *a, **k: devices.append(a[1].device.type) or forward(*a, **k)
+        Qwen3Attention,
+        "forward",
+        lambda *a, **k: devices.append(a[1].device.type) or forward(*a, **k),
     )
     finish(engine, [[5, 7]], 4)
     assert devices[-4:] == [engine.network.platform.device.type, "meta", "meta", "meta"]
@@ -60,7 +62,13 @@ def test_enforce_eager_records_nothing(tiny, platform):
         (lambda layer, hidden: hidden.is_meta or hidden.tolist(), "reads a tensor on the host"),
         (lambda layer, hidden: hidden.is_meta or layer.step.table([1]), "different work in layers"),
     ],
-    ids=["a table read", "an upload", "a value read", "an unrehearsed read", "an unrehearsed table"],
+    ids=[
+        "a table read",
+        "an upload",
+        "a value read",
+        "an unrehearsed read",
+        "an unrehearsed table",
+    ],
 )
 def test_a_runner_that_cannot_be_recorded_runs_eagerly(tiny, platform, monkeypatch, habit, reason):
     forward = Qwen3Attention.forward

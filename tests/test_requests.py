@@ -19,6 +19,7 @@ from support.checkpoints import edit_json, save_checkpoint, transformers_logits
 from support.serving import in_a_thread, load_tiny
 
 import zoo_core
+from zoo_core.runtime.engine import decoding
 from zoo_core.serve.schemas import ChatBody, CompletionBody, checkpoint_defaults
 
 ASK = [{"role": "user", "content": "Hi"}]
@@ -32,32 +33,18 @@ def checkpoint(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def model(checkpoint, platform):
-    return load_tiny(checkpoint, platform)
-
-
-@pytest.fixture(scope="module")
-def engine(checkpoint, platform):
-    return load_tiny(checkpoint, platform)._engine
-
-
-@pytest.fixture(scope="module")
-def server(engine):
-    with in_a_thread(engine, most_requests=8) as client:
-        yield client
-
-
 @pytest.fixture
 def says(engine, server, monkeypatch):
     """Make the server and `generate` favour this text, each time that they are asked."""
 
     def script(text):
         tokens = cycle(engine.tokenizer.encode(text + END))
-        one_hot = torch.eye(320).to(engine.network.platform.device)
-        monkeypatch.setattr(
-            type(engine.executor), "logits", lambda *_: 99 * one_hot[[next(tokens)]]
-        )
+
+        def download(outputs, rows):
+            token = next(tokens)
+            return [token], dict.fromkeys(rows, 99 * torch.eye(320)[token])
+
+        monkeypatch.setattr(decoding, "_download", download)
 
     return script
 

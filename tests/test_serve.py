@@ -27,22 +27,6 @@ def checkpoint(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def model(checkpoint, platform):
-    return load_tiny(checkpoint, platform)
-
-
-@pytest.fixture(scope="module")
-def engine(checkpoint, platform):
-    return load_tiny(checkpoint, platform)._engine
-
-
-@pytest.fixture(scope="module")
-def server(engine):
-    with in_a_thread(engine) as client:
-        yield client
-
-
 @pytest.fixture
 def held(engine, server, monkeypatch):
     """After the first step, no other runs until this is set."""
@@ -174,7 +158,7 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_their_pages(server, he
 
 def test_a_failed_step_answers_its_requests_and_the_server_stays_up(server, engine, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(engine.executor, "forward", lambda _: 1 / 0)
+        patch.setattr(engine.executor, "run", lambda _: 1 / 0)
         with pytest.raises(openai.InternalServerError, match="the step failed: division by zero"):
             server.api.completions.create(**ENDLESS)
         with pytest.raises(openai.APIError, match="the step failed"):

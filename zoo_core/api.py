@@ -6,16 +6,14 @@ from typing import Any
 
 from zoo_core.ascend.graph.call import Call, Kernel
 from zoo_core.ascend.lowering import CompiledKernel, compile_fully
-from zoo_core.ascend.platforms import Platform, select_platform
+from zoo_core.ascend.platforms import select_platform
 from zoo_core.profiling.kernels import KernelProfile, profile_kernel
 from zoo_core.profiling.outputs import prepare_folder
 from zoo_core.runtime import torch_ops
-from zoo_core.runtime.build import Build
 from zoo_core.runtime.choice import choose
-from zoo_core.runtime.engine.engine import Engine
 from zoo_core.runtime.engine.model import Model
 from zoo_core.runtime.engine.start import start_engine
-from zoo_core.runtime.source import PathOrName, Source
+from zoo_core.runtime.source import PathOrName
 from zoo_core.validation.report import Report
 from zoo_core.validation.run import run_validation
 from zoo_core.validation.setup import Settings

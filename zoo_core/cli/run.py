@@ -15,7 +15,16 @@ from zoo_core.errors import ZooError
 
 _VALIDATE, _GENERATE, _COMPILE = "Validate", "Generate", "Compile"
 _RUNNING = ("platform", "device", "seed")
-_GENERATING = (*_RUNNING, "max_tokens", "temperature", "top_p", "top_k", "raw", "thinking", "enforce_eager")
+_GENERATING = (
+    *_RUNNING,
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "raw",
+    "thinking",
+    "enforce_eager",
+)
 # What each mode takes, beyond the model, its weights and its dtype.
 _MODE_OPTIONS = {
     "validate": (

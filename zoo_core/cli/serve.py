@@ -19,7 +19,9 @@ def serve(
     api_key: Annotated[
         str | None, Option(envvar="ZOO_API_KEY", help="Require this bearer token.")
     ] = None,
-    cache_tokens: Annotated[int, Option(help="The size of the cache that a group's requests share.")] = 32768,
+    cache_tokens: Annotated[
+        int, Option(help="The size of the cache that a group's requests share.")
+    ] = 32768,
     max_requests: Annotated[
         int, Option(min=1, help="Running and waiting together. More get 429.")
     ] = 256,

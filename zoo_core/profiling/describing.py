@@ -74,7 +74,9 @@ def describe(
     if not 1e-9 <= card_gb <= 1e6:  # nor is NaN
         raise ZooError(f"--card-gb must be above 0 and at most 1,000,000, not {card_gb}")
     assumed = Assumed(
-        min(_PLANNED_TOKENS, limit) if context is None else whole_number("--context", context, 1, limit),
+        min(_PLANNED_TOKENS, limit)
+        if context is None
+        else whole_number("--context", context, 1, limit),
         whole_number("--sequences", sequences, 1, _MOST_SEQUENCES),
         round(card_gb * 1e9),
     )

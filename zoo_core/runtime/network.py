@@ -94,7 +94,9 @@ class Network:
             for part in self.ends
         }
         distinct = {id(v): v for held in loaded.values() for v in held.values()}
-        placed = {n: self.platform.place(v) if torch.is_tensor(v) else v for n, v in distinct.items()}
+        placed = {
+            n: self.platform.place(v) if torch.is_tensor(v) else v for n, v in distinct.items()
+        }
         return {part: {k: placed[id(v)] for k, v in held.items()} for part, held in loaded.items()}
 
     def keep_constant(self, weights: Tensors) -> None:

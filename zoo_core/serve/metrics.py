@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from zoo_core.runtime.engine.request import Request
 from zoo_core.runtime.engine.engine import Engine
+from zoo_core.runtime.engine.request import Request
 
 _WAITS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 

@@ -54,7 +54,9 @@ class Server:
         # Any one request then fits, so none can wait for ever.
         engine.context_limit = min(engine.context_limit, pages * PAGE_SIZE)
         _try_a_request(engine)
-        self._warm_up = WarmUp(engine.executor, engine.context_limit, engine.slots_for(most_requests))
+        self._warm_up = WarmUp(
+            engine.executor, engine.context_limit, engine.slots_for(most_requests)
+        )
         self.worker = Worker(engine, most_requests, self.drain)
         config = uvicorn.Config(
             Routes(self.worker, names, api_key, defaults or {}).app(),
@@ -100,4 +102,6 @@ def _try_a_request(engine: Engine) -> None:
         raise request.error
     passes = engine.executor.passes
     if passes.obstacle and not passes.recorded:
-        progress.notice(f"Decode steps are not replayed, because the model's runner {passes.obstacle}")
+        progress.notice(
+            f"Decode steps are not replayed, because the model's runner {passes.obstacle}"
+        )

@@ -96,7 +96,10 @@ class Decoding:
         executor = self._executor
         # A rejected draft keeps its row, so that every step has the same shapes.
         shifted = [
-            (r.group, replace(c, token_ids=[*r.tokens[c.start + 1 : c.end + 1], 0][: c.end - c.start]))
+            (
+                r.group,
+                replace(c, token_ids=[*r.tokens[c.start + 1 : c.end + 1], 0][: c.end - c.start]),
+            )
             for r, c in chunks.items()
         ]
         batch = executor.batch(shifted)

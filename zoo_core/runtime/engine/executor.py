@@ -76,7 +76,7 @@ class Executor:
 
     @contextmanager
     def naming_faults(self) -> Iterator[None]:
-        """A card's fault shows as torch's error in a later download. The platform must hear of it."""
+        """A card's fault shows as torch's error in a download. The platform must hear of it."""
         try:
             yield
         except RuntimeError:

@@ -93,7 +93,10 @@ class WarmUp:
     def _passes(self, groups: Sequence[Sizes]) -> list[Pass]:
         executor, filler = self._executor, self._executor.filler
         chunks = [
-            (group, Chunk([0] * tokens, end - tokens, [*filler.pages] * pages_for(end), filler.slot))
+            (
+                group,
+                Chunk([0] * tokens, end - tokens, [*filler.pages] * pages_for(end), filler.slot),
+            )
             for group, sizes in enumerate(groups)
             for tokens, end in sizes
         ]

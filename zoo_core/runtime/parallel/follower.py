@@ -22,7 +22,13 @@ from zoo_core.plugin.step import Chunk, Tensors
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.launcher import Observer
 from zoo_core.runtime.network import Network
-from zoo_core.runtime.parallel.link import Disconnected, Link, launched_rank, launchers_store, ranks_of
+from zoo_core.runtime.parallel.link import (
+    Disconnected,
+    Link,
+    launched_rank,
+    launchers_store,
+    ranks_of,
+)
 from zoo_core.runtime.passes import Pass, Passes
 
 LOST_A_PEER = 3

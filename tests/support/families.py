@@ -1,0 +1,98 @@
+"""Each family's chat format on a small tokenizer, and what its model might say."""
+
+import json
+
+import pydantic
+
+from support.chats import (
+    CLOCK,
+    DEEPSEEK_TAGS,
+    DSML,
+    save_chat_tokenizer,
+)
+from zoo_core.runtime.chat.answer import Answer, AnswerForm
+from zoo_core.runtime.chat.messages import Chat
+from zoo_core.runtime.chat.prompt import ChatEncoder
+from zoo_core.runtime.chat.stream import TextStream
+from zoo_core.runtime.checkpoint.tokenizer import Tokenizer
+from zoo_deepseek_v3_2.chat import FORMAT as V32
+from zoo_deepseek_v4.chat import FORMAT as V4
+from zoo_qwen3.chat import FORMAT as QWEN3
+from zoo_qwen3_5.chat import FORMAT as QWEN3_5
+
+FORMATS = {"qwen3": QWEN3, "qwen3.5": QWEN3_5, "v3.2": V32, "v4": V4}
+MARKINGS = ["special", "added", "text"]
+ASK = [{"role": "user", "content": "Q"}]
+
+
+class Family:
+    def __init__(self, folder, name, marked):
+        own = {} if "qwen" in name else {"tags": DEEPSEEK_TAGS, "template": None}
+        save_chat_tokenizer(folder, marked=marked, **own)
+        self.tokenizer = Tokenizer(folder)
+        self.encoder = ChatEncoder(self.tokenizer, FORMATS[name])
+
+    def encode(self, messages=ASK, **fields):
+        return self.encoder.encode(Chat.model_validate({"messages": messages, **fields}))
+
+    def prompt(self, *arguments, **fields):
+        return self.tokenizer.decode(self.encode(*arguments, **fields)[0], special=True)
+
+    def read(self, said, **fields):
+        """The answer of a model that says this text, or these ids."""
+        ids = self.tokenizer.encode(said) if isinstance(said, str) else said
+        return streamed(self.tokenizer, ids, form=self.encode(**fields)[1])
+
+
+def streamed(tokenizer, ids, prompt=(), stops=(), form=None):
+    stream, answer = TextStream(tokenizer, prompt, stops, form or AnswerForm()), Answer()
+    for token in ids:
+        if not stream.stopped:
+            stream.add(token)
+            answer.extend(stream.take())
+    stream.end()
+    answer.extend(stream.take())
+    return answer
+
+
+def calls_of(answer):
+    functions = (call["function"] for call in answer.tool_calls)
+    return [(function["name"], json.loads(function["arguments"])) for function in functions]
+
+
+def dsml(block):
+    return (
+        f'<{DSML}{block}>\n<{DSML}invoke name="f">\n'
+        f'<{DSML}parameter name="text" string="true">  7\n</{DSML}parameter>\n'
+        f'<{DSML}parameter name="count" string="false">7</{DSML}parameter>\n'
+        f'<{DSML}parameter name="place" string="false">{{"x": [true]}}</{DSML}parameter>\n'
+        f'</{DSML}invoke>\n<{DSML}invoke name="clock">\n\n</{DSML}invoke>\n</{DSML}{block}>'
+    )
+
+
+TWO_CALLS = {
+    "qwen3": '<tool_call>\n{"name": "f", "arguments": {"text": "  7\\n", "count": 7, "place": '
+    '{"x": [true]}}}\n</tool_call>\n<tool_call>\n{"name": "clock"}\n</tool_call>',
+    "qwen3.5": "<tool_call>\n<function=f>\n<parameter=text>\n  7\n\n</parameter>\n"
+    '<parameter=count>\n7\n</parameter>\n<parameter=place>\n{"x": [true]}\n</parameter>\n'
+    "</function>\n</tool_call>\n<tool_call>\n<function=clock>\n</function>\n</tool_call>",
+    "v3.2": dsml("function_calls"),
+    "v4": dsml("tool_calls"),
+}
+ARGUMENTS = {"text": "  7\n", "count": 7, "place": {"x": [True]}}
+
+
+class Place(pydantic.BaseModel):
+    x: list[bool]
+
+
+class Typed(pydantic.BaseModel):
+    text: str
+    count: int
+    place: Place | None
+
+
+TOOLS = [
+    {"type": "function", "function": {"name": "f", "parameters": Typed.model_json_schema()}},
+    CLOCK,
+]
