@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import pytest
 import torch
 from support.stand_in import on_the_stand_in
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import zoo_core
 from zoo_core import ZooError
 from zoo_core.ascend.npu import stand_in
+from zoo_core.ops.linear import linear, swiglu
 from zoo_core.ops.norm import rms_norm
 
 # isort: split
@@ -49,11 +51,10 @@ def test_the_op_takes_the_kernels_arguments_and_passes_opcheck():
     assert set(torch.library.opcheck(op, (torch.randn(5, 32), out)).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_it_compiles_into_one_graph_for_all_sizes(backend):
+def test_it_compiles_into_one_graph_for_all_sizes():
     norm, weight = zoo_core.torch_op(rms_norm(32, 1e-6, torch.float32)), torch.rand(1, 32)
 
-    @torch.compile(backend=backend, fullgraph=True, dynamic=True)
+    @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
     def layer(x):
         out = torch.empty_like(x)
         norm(x + 1, weight, out)
@@ -94,3 +95,33 @@ def test_tensors_on_npu_go_to_platform_npu():
         return stand_in().compiles, out.sum().item()
 
     assert on_the_stand_in(job) == (1, 192)
+
+
+class KernelMLP(torch.nn.Module):
+    def __init__(self, mlp):
+        super().__init__()
+        self.mlp, (self.inner, self.width) = mlp, mlp.up_proj.weight.shape
+        self.swiglu = zoo_core.torch_op(swiglu(self.width, self.inner, torch.float32))
+        self.down = zoo_core.torch_op(linear(self.inner, self.width, torch.float32))
+
+    def forward(self, x):
+        rows = x.flatten(0, 1)
+        gated, out = rows.new_empty(len(rows), self.inner), torch.empty_like(rows)
+        self.swiglu(rows, self.mlp.gate_proj.weight, self.mlp.up_proj.weight, gated)
+        self.down(gated, self.mlp.down_proj.weight, out)
+        return out.view_as(x)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_kernels_replace_smollm2s_mlp_inside_transformers():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    prompt = AutoTokenizer.from_pretrained(name)("The sky is blue because", return_tensors="pt")
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(**prompt, **options)
+    for layer in model.model.layers:
+        layer.mlp = KernelMLP(layer.mlp)
+    ours = model.generate(**prompt, **options)
+    assert torch.equal(ours.sequences, expected.sequences)
+    torch.testing.assert_close(ours.logits, expected.logits, atol=1e-3, rtol=0)

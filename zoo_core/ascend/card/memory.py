@@ -144,7 +144,9 @@ def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
     if tensors and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result
     if op.namespace == "zoo":  # a kernel from `torch_op`, which finds its platform by the device
-        return op._op_dk(torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
+        return op.redispatch(
+            torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1), *args, **kwargs
+        )
     if op.overloadpacket not in _TAKE_HOST_TENSORS:
         _require_one_device(op, tensors)
     elif tensors[0].device.type == "npu":
