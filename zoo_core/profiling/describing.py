@@ -1,6 +1,7 @@
 """`zoo info`: a model's sizes, from its config alone."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from zoo_core.ascend.graph.call import signature_of
@@ -62,6 +63,21 @@ class Description:
     """Where each of `kernels` is written, as FILE:LINE."""
 
 
+@dataclass(frozen=True)
+class _Rank:
+    """What the first rank holds, which is the most."""
+
+    weight_bytes: int
+    sequence_bytes: int
+
+    @classmethod
+    def of(cls, network: Network, assumed: Assumed) -> "_Rank":
+        return cls(network.model_bytes(), network.cache_bytes(pages_for(assumed.context), 1))
+
+    def room(self, assumed: Assumed) -> int:
+        return int(max(0, assumed.usable_bytes - self.weight_bytes) // max(1, self.sequence_bytes))
+
+
 def describe(
     source: Source,
     build: Build,
@@ -80,7 +96,16 @@ def describe(
         whole_number("--sequences", sequences, 1, _MOST_SEQUENCES),
         round(card_gb * 1e9),
     )
-    one_group = _split(source, replace(build, data_parallel_size=1), build.world_size)
+    own, groups = _Rank.of(network, assumed), build.data_parallel_size
+    one_group = replace(build, tensor_parallel_size=build.world_size, data_parallel_size=1)
+
+    def first_rank(split: Build) -> _Rank | None:
+        try:
+            return own if split == build else _Rank.of(dry_network(source, split), assumed)
+        except ZooError:  # it does not divide the model
+            return None
+
+    undivided = first_rank(one_group)
     return Description(
         name=source.name,
         plugin=source.plugin.distribution,
@@ -91,13 +116,13 @@ def describe(
         tensor_parallel_size=build.tensor_parallel_size,
         data_parallel_size=build.data_parallel_size,
         parameters=stored_elements(network.layout),
-        weight_bytes=network.model_bytes(),
+        weight_bytes=own.weight_bytes,
         cache_bytes_per_token=network.cache_bytes(1, 0) // PAGE_SIZE,
         cache_bytes_per_sequence=network.cache_bytes(0, 1),
         assumed=assumed,
-        cards=_fewest_cards(source, build, assumed),
-        room=_room(network, assumed),
-        room_in_one_group=_room(one_group, assumed) if one_group else None,
+        cards=_fewest_cards(first_rank, build, assumed),
+        room=groups * own.room(assumed),
+        room_in_one_group=undivided.room(assumed) if undivided else None,
         hidden_size=network.config.hidden_size,
         vocabulary=network.config.vocab_size,
         context_limit=network.config.context_limit,
@@ -107,31 +132,16 @@ def describe(
     )
 
 
-def _split(source: Source, build: Build, ranks: int) -> Network | None:
-    """With so many ranks in each group, if that divides the model."""
-    try:
-        return dry_network(source, replace(build, tensor_parallel_size=ranks))
-    except ZooError:
-        return None
-
-
-def _fewest_cards(source: Source, build: Build, assumed: Assumed) -> int | None:
+def _fewest_cards(
+    first_rank: Callable[[Build], _Rank | None], build: Build, assumed: Assumed
+) -> int | None:
     ranks, groups = 1, build.data_parallel_size
     while ranks * groups <= MOST_RANKS:
-        if (network := _split(source, build, ranks)) is None:
+        if (rank := first_rank(replace(build, tensor_parallel_size=ranks))) is None:
             ranks += 1
             continue
-        caches = math.ceil(assumed.sequences / groups) * _sequence_bytes(network, assumed)
-        if (needed := network.model_bytes() + caches) <= assumed.usable_bytes:
+        needed = rank.weight_bytes + math.ceil(assumed.sequences / groups) * rank.sequence_bytes
+        if needed <= assumed.usable_bytes:
             return ranks * groups
         ranks = math.ceil(ranks * needed / assumed.usable_bytes)  # no fewer could do
     return None
-
-
-def _room(network: Network, assumed: Assumed) -> int:
-    spare = max(0, assumed.usable_bytes - network.model_bytes())
-    return network.build.data_parallel_size * int(spare // _sequence_bytes(network, assumed))
-
-
-def _sequence_bytes(network: Network, assumed: Assumed) -> int:
-    return max(1, network.cache_bytes(pages_for(assumed.context), 1))
