@@ -8,6 +8,7 @@ BENCHMARKS = {
     "cycles": "cycles:cycles",
     "sweep": "cycles:sweep",
     "silicon": "silicon:calibration",
+    "peers": "peers:against_the_makers",
     "profile": "cycles:profile_time",
     "edit": "cycles:edit_loop",
     "emulator": "emulator:against_transformers",

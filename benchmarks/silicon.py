@@ -7,7 +7,7 @@ import copy
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -19,6 +19,7 @@ import torch
 from zoo_core.ascend import chip
 from zoo_core.ascend.graph.call import Call, Kernel
 from zoo_core.ascend.timing.stitches import LAUNCH_CYCLES
+from zoo_core.plugin.step import pages_for
 from zoo_core.profiling.kernels import KernelProfile, profile_kernel
 
 # isort: split
@@ -147,20 +148,21 @@ def indexer_prolog() -> Call:
     )
 
 
-def glm_attention(stitched: int) -> Call:
+def glm_attention(stitched: int, batch: int = 8, context: int = 16384) -> Call:
     kernel: Kernel = copy.copy(makers_module("glm_v4_5", "glm_attention").ifa_func_kernel)
     kernel._runtime_options = {**kernel._runtime_options, "stitch_function_max_num": stitched}
-    batch, pages = 8, 128
+    pages = pages_for(context)
     queries, cache = blank(BF16, batch, 12, 128), blank(BF16, batch * pages, 128, 1, 128)
     table = torch.arange(batch * pages, dtype=INT32).view(batch, pages)
-    lengths = torch.full([batch], pages * 128, dtype=INT32)
+    lengths = torch.full([batch], context, dtype=INT32)
     return Call.bind(kernel, queries, cache, cache, table, lengths, queries)
 
 
-def sparse_attention() -> Call:
+def sparse_attention(contexts: Sequence[int] = (65536, 16381, 666, 15), new: int = 2) -> Call:
     module = makers_module("deepseek_v32_exp", "sparse_flash_attention_quant_impl")
-    lengths = torch.tensor([65536, 16381, 666, 15], dtype=INT32)
-    batch, tokens, heads, top, slots = 4, 8, 128, 2048, int(((lengths + 127) // 128).sum()) * 128
+    lengths = torch.tensor(contexts, dtype=INT32)
+    batch, tokens, slots = len(contexts), len(contexts) * new, sum(map(pages_for, contexts)) * 128
+    heads, top = 128, 2048
     tiles = module.SaTileShapeConfig(128, top, [128] * 6, [8, top], [128] * 6, [64, 128])
     return Call.bind(
         module.sparse_flash_attention_quant_d,

@@ -25,7 +25,7 @@ def one_of_each_int8_kernel(calls):
     return {
         (op.name, op.sizes.get("residual")): call
         for op, call in ops
-        if op.sizes.get("int8") or op.name.startswith("row_")
+        if op.sizes.get("int8") or op.name == "quantize_rows"
     }
 
 
@@ -46,7 +46,7 @@ def test_every_kernel_agrees_with_sim_and_survives_lowering(tmp_path):
     )
     network = Network(source.plugin, source.config, W8A8, Emu())
     kernels = one_of_each_int8_kernel(captured_calls(network, tmp_path, [19, 3]))
-    assert len(kernels) == 5
+    assert len(kernels) == 6
     for call in kernels.values():
         assert_sound(call)
 

@@ -33,7 +33,7 @@ def test_sort_by_expert_is_a_stable_sort(check, pairs, experts):
     check(grouping.sort_by_expert(experts), picks, *grouping.sorting_tables(experts).values())
 
 
-def test_index_scores_over_long_stretches_and_single_tiles(check):
+def test_index_scores_with_a_key_for_each_token(check):
     visible = torch.tensor([[0, 2048], [1, 4700]], dtype=torch.int32)
     table, cache = torch.randperm(74).view(2, 37).int(), torch.randn(74 * 128, 24)
     inputs = torch.randn(10, 24), torch.randn(10, 1), cache, table, visible

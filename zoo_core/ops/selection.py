@@ -1,7 +1,5 @@
 """A lightning indexer's kernels: score every cached key for each token, and keep the best."""
 
-from collections.abc import Iterator
-
 import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC
@@ -42,20 +40,7 @@ __all__ = [
 
 _TOP_K_TILE = 1 << (TOP_K_TILE_BYTES // 4).bit_length() - 1  # the power of two that fits, in FP32
 _WIDEST_GATHER = 2048
-_PAGES_PER_BODY = 16
-
-
-def _stretches(count: Index, longest: int) -> Iterator[tuple[Index, int]]:
-    """Loops over keys that yield a start and a size: long stretches, and then single tiles.
-
-    A stitch holds only 128 loop bodies, and a ragged stretch costs as much as a full one.
-    """
-    whole = count // longest * longest if longest > KEYS_PER_TILE else 0
-    if longest > KEYS_PER_TILE:
-        for start in pypto.loop(0, whole, longest):
-            yield start, longest
-    for start in pypto.loop(whole, count, KEYS_PER_TILE):
-        yield start, KEYS_PER_TILE
+_SCORED_PAGES = 8  # by one task
 
 
 @op
@@ -66,6 +51,7 @@ def index_scores(heads: int, dim: int, dtype: torch.dtype, tokens_per_key: int) 
     `Step.visible_keys`, out [tokens, keys]. The scores of hidden keys are left unwritten.
     """
     element, page_rows = pypto_dtype(dtype), PAGE_SIZE // tokens_per_key
+    size = max(KEYS_PER_TILE, _SCORED_PAGES * page_rows)
 
     def emit(
         queries: pypto.Tensor([DYNAMIC, dim], element),
@@ -77,7 +63,7 @@ def index_scores(heads: int, dim: int, dtype: torch.dtype, tokens_per_key: int) 
     ):
         for token in pypto.loop(visible.shape[0]):
             sequence, count = visible[token, 0], visible[token, 1]
-            for start, size in _stretches(count, _PAGES_PER_BODY * page_rows):
+            for start in pypto.loop(0, count, size):
                 length = (count - start).min(size)
                 pages = block_table, sequence, start, length, [size, dim]
                 keys = read_pages(key_cache, *pages, 0, page_rows)
@@ -98,7 +84,7 @@ def index_scores(heads: int, dim: int, dtype: torch.dtype, tokens_per_key: int) 
             keys = naive_gather(a.key_cache, pages, torch.arange(count), page_rows)
             a.out[token, :count] = weights[token] @ (queries[token] @ keys.T * dim**-0.5).relu()
 
-    return Op(emit, naive, tuned(cube_merge=_PAGES_PER_BODY, vector_batch=8))
+    return Op(emit, naive, tuned(cube_merge=size // page_rows, vector_batch=8))
 
 
 def keys_per_round(count: int) -> int:
