@@ -73,7 +73,7 @@ def mla_prolog() -> Iterator[Pair]:
     tiles = module.MlaTileConfig()
     vars(tiles).update(mv_tile=8, q_vec_tile0=1, q_vec_tile1=32, k_vec_tile0=2, k_vec_tile1=512)
     tiles.unroll_list = [8, 4, 2, 1]
-    rope = module.RopeTileShapeConfig([32, 64], [32, 32, 128], [16, 128, 128, 128])
+    rope = module.RopeTileShapeConfig([128, 128], [128, 128, 128], [16, 128, 128, 128])
     caches = [blank(t, 64, 128, 1, width) for t, width in ((INT8, 512), (BF16, 64), (F32, 4))]
     for tokens in (4, 8, 16, 64):
         theirs = Call.bind(

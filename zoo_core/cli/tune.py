@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from zoo_core.profiling.tuning import Tuned
     from zoo_core.runtime.choice import Choice
 
-# For each height of tile, a prompt whose steps launch it. The last is past a tile of keys too.
-_PROMPTS = {16: 520, 64: 60, 128: 520}
+# For each height of tile, batches and prompts whose prefill and decode steps launch it.
+_RUNS = {16: [(1, 520)], 64: [(1, 60), (4, 8)], 128: [(1, 520), (65, 2)]}
 
 
 def tune(
@@ -86,8 +86,9 @@ def _validate(chosen: "Choice", results: "list[Tuned]") -> None:
 
     source, build, platform = chosen
     limit = dry_network(source, build).config.context_limit - 1
-    for prompt in sorted({min(_PROMPTS[one.case.rows], limit) for one in results if one.tiling}):
-        settings = Settings(build, batch=1, prompt_len=prompt, decode_steps=1)
+    runs = {run for one in results if one.tiling for run in _RUNS[one.case.rows]}
+    for batch, prompt in sorted(runs):
+        settings = Settings(build, batch=batch, prompt_len=min(prompt, limit), decode_steps=1)
         if failure := run_validation(source, platform, settings).first_failure:
             terminal.error(
                 f"The quickest tilings fail the validation at stage {failure.stage}, "
