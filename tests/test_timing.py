@@ -1,9 +1,14 @@
+import signal
+
+import torch
+
+import zoo_core
+
 """The measure's rules, on tasks and stitches that are small enough to work out on paper."""
 
 from collections import Counter
 
 import pytest
-import torch
 
 from zoo_core.ascend.leaves import GLOBAL_MEMORY, L0A, L0C, Tile, TileOp, buffer_use
 from zoo_core.ascend.timing.stitches import schedule, time_stitches
@@ -103,3 +108,20 @@ def test_the_memory_bound_is_each_stitchs_own():
     assert first.cycles == 24 * 2640
     assert second.memory_cycles == third.memory_cycles == (2640 + 768) / 2
     assert second.cycles == 10_440 + 18 * 1800
+
+
+def test_a_control_flow_run_that_stalls_is_tried_again(monkeypatch, tmp_path):
+    from zoo_core.ops.norm import rms_norm
+    from zoo_core.profiling import kernels
+
+    def stalls_once(*args, honest=kernels.run_control_flow, **options):
+        if not (tmp_path / "stalled").exists():
+            (tmp_path / "stalled").touch()
+            signal.pause()
+        return honest(*args, **options)
+
+    monkeypatch.setattr(kernels, "run_control_flow", stalls_once)
+    monkeypatch.setattr(kernels, "_STALL_SECONDS", 1)
+    rows = torch.empty(3, 64)
+    assert zoo_core.profile(rms_norm(64, 1e-6, rows.dtype), rows, rows[:1], rows.clone()).tasks
+    assert (tmp_path / "stalled").exists()

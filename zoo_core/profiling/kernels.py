@@ -4,9 +4,10 @@ import hashlib
 import json
 import math
 import os
+import signal
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,8 @@ from zoo_core.host import progress
 from zoo_core.ops.fusion import parts_of
 from zoo_core.profiling.floor import least_work
 from zoo_core.profiling.outputs import file_name
+
+_STALL_SECONDS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,11 +130,19 @@ def _profile_runs(
     lowered = read_lowered(output)
     costs = {name: time_task(leaf) for name, leaf in lowered.leaves.items()}
     timed = partial(_profile_run, output, lowered, costs, second_opinion)
-    jobs = [partial(timed, call, stem) for call, stem in runs]
-    # PyPTO runs a compiled program only once, so all calls but the last get a copy of this process.
     os.environ["ZOO_CACHE_DIR"] = str(folder)
     doing = f"timing kernel {runs[0][0].signature.name}"
-    return [*(run_in_child(job, doing) for job in jobs[:-1]), jobs[-1](folder)]
+
+    def timed_in_a_copy(call: Call, stem: Path | None) -> KernelProfile:
+        """PyPTO runs a compiled program only once. On a busy machine its scheduler threads
+        now and then spin for ever, so a first try that stalls is given up early.
+        """
+        if not second_opinion:
+            with suppress(ZooError):
+                return run_in_child(partial(timed, call, stem, _STALL_SECONDS), doing)
+        return run_in_child(partial(timed, call, stem, 0), doing)
+
+    return [timed_in_a_copy(*run) for run in runs]
 
 
 def _profile_run(
@@ -141,11 +152,15 @@ def _profile_run(
     second_opinion: bool,
     call: Call,
     stem: Path | None,
+    most_seconds: int,
     _: Path,
 ) -> KernelProfile:
     graph = trace(call)
     work = least_work(graph, call.tensors)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(most_seconds)  # it ends this process, even while PyPTO holds the GIL
     stitches = run_control_flow(call, output, lowered, then_simulate=second_opinion)
+    signal.alarm(0)
     times = time_stitches(stitches, costs, work.first_touches)
     estimate = LAUNCH_CYCLES + sum(stitch.cycles for stitch in times)
     floor = max(
