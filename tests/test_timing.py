@@ -1,15 +1,12 @@
-import signal
-
-import torch
-
-import zoo_core
-
 """The measure's rules, on tasks and stitches that are small enough to work out on paper."""
 
+import signal
 from collections import Counter
 
 import pytest
+import torch
 
+import zoo_core
 from zoo_core.ascend.leaves import GLOBAL_MEMORY, L0A, L0C, Tile, TileOp, buffer_use
 from zoo_core.ascend.timing.stitches import schedule, time_stitches
 from zoo_core.ascend.timing.tasks import LOAD, STORE, VECTOR, TaskCost, time_task
