@@ -29,6 +29,10 @@ SLOW = [
     r"right_and_wrong_drafts|goldens_replay_every_check",
     r"an_interrupt_leaves_no_process_or_file\[15|an_unreachable_hub",
     r"a_pages_examples_run",
+    # Checkpoints of every family and format.
+    r"int8_checkpoints.*(every_family|other_ways|stream|two_ranks|default_validation|added_ops)",
+    r"from_pretrained.*(deepseek.*tied|names\[deepseek|drafter|configs\[(dyn|a window)|ignores_it)",
+    r"from_pretrained.*(config_names|at_once)",
 ]
 
 

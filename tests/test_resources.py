@@ -24,12 +24,12 @@ from zoo_core.runtime.checkpoint.reader import SafetensorsCheckpoint
     ],
 )
 def test_what_cannot_fit_in_memory_is_refused_before_any_download(
-    zoo, monkeypatch, arguments, message
+    zoo, monkeypatch, tmp_path, arguments, message
 ):
     from zoo_core.runtime.checkpoint.hub import Repository
 
     monkeypatch.setattr(Repository, "download", None)
-    monkeypatch.setattr(Repository, "config_file", lambda _: None)
+    monkeypatch.setattr(Repository, "small_files", lambda _: tmp_path)
     config = zoo_core.discovery.registry.Registry().named("deepseek-v3.2")[1].config
     monkeypatch.setattr("zoo_core.runtime.source.read_json", lambda _: config)
     status, _, err = zoo(*arguments.split())

@@ -1,5 +1,6 @@
 """Progress of long work. Silent unless a front end listens."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,6 +20,14 @@ def notice(text: str) -> None:
     """Say something that stays on the screen."""
     if listener := _listener.get():
         listener(text, True)
+
+
+def warn(text: str) -> None:
+    """A notice that must not be lost: with no listener, it is a Python warning."""
+    if _listener.get():
+        notice(text)
+    else:
+        warnings.warn(text, stacklevel=2)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
@@ -25,6 +25,7 @@ from zoo_core.plugin import (
     Tensors,
     skipped,
 )
+from zoo_core.plugin.quantization import StoredTypes
 
 _LAYER_NAMES = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
 
@@ -99,8 +100,8 @@ class Decoder:
     "draft" maps the last layer's output and the step's next tokens to the MTP layer's input. That
     layer has the number after the last layer's, and "draft_head" is a module like `head`.
     """
-    alias: Callable[[str], str] | None = None
-    """Gives another name that a checkpoint may have for a tensor outside `mtp`."""
+    alias: Callable[[str], str | Sequence[str]] | None = None
+    """Gives another name, or several, that a checkpoint may have for a tensor outside `mtp`."""
     skip: Sequence[str] = ()
     """Prefixes of tensors that a checkpoint may hold, and that are left out with a notice."""
 
@@ -113,24 +114,58 @@ class Decoder:
         layers = {n: (layer, f"{self.prefix}.{n}") for n, layer in enumerate(self.layers)}
         return {**_with_prefixes(ends), **layers}  # type: ignore[dict-item]
 
-    def parts(self) -> dict[Part, tuple[Module, str]]:
+    def _declared(self) -> dict[Part, tuple[Module, str]]:
         drafted = self.mtp if self.mtp and self.spec.drafting else {}
         return self._main_parts() | _with_prefixes(drafted)
 
+    def parts(self) -> dict[Part, tuple[Module, str]]:
+        return self._typed(self._declared())
+
+    def _aliases(self, name: str) -> Sequence[str]:
+        found = self.alias(name) if self.alias else ()
+        return (found,) if isinstance(found, str) else found
+
+    @cached_property
+    def _types(self) -> StoredTypes | None:
+        return StoredTypes.of(self.spec.config, self._aliases)
+
+    def _typed(self, parts: dict[Part, tuple[Module, str]]) -> dict[Part, tuple[Module, str]]:
+        """As an INT8 checkpoint stores them. Layers that it stores alike stay one object."""
+        if not (types := self._types):
+            return parts
+        # The ends run in float. And the draft runs the head's kernels, with weights of its own.
+        ends = replace(types, schemes={}, biases=() if self.spec.drafting else types.biases)
+        alike: dict[object, Module] = {}
+        typed = {}
+        for part, (module, prefix) in parts.items():
+            names = module.layout(prefix)
+            own = replace(types if isinstance(part, int) else ends, declared=names)
+            key = module, *[(own.rounding(n), own.has_bias(n)) for n in names]
+            if key not in alike:
+                alike[key] = module.typed(own, prefix)
+            typed[part] = alike[key], prefix
+        return typed
+
     def layout(self) -> dict[str, Stored]:
         layout: dict[str, Stored] = {}
-        for module, prefix in self._main_parts().values():
+        for module, prefix in self._typed(self._main_parts()).values():
             merge_layout(layout, module.layout(prefix))
-        if alias := self.alias:
-            layout = {n: replace(s, aliases=(*s.aliases, alias(n))) for n, s in layout.items()}
-        for module, prefix in _with_prefixes(self.mtp or {}).values():
+        if self.alias:
+            layout = {
+                n: replace(s, aliases=(*self._aliases(n), *s.aliases)) for n, s in layout.items()
+            }
+        for module, prefix in self._typed(_with_prefixes(self.mtp or {})).values():
             for name, stored in module.layout(prefix).items():
                 # They are accounted for even when they do not run.
-                layout.setdefault(name, replace(stored, optional=not self.spec.drafting))
+                optional = not self.spec.drafting or (stored.optional and name.endswith(".bias"))
+                layout.setdefault(name, replace(stored, optional=optional))
+        if types := self._types:
+            matrices = (name for name, stored in layout.items() if len(stored.shape) == 2)
+            layout |= {n: replace(layout[n], scheme=s) for n in matrices if (s := types.scheme(n))}
         return layout | skipped(*self.skip)
 
     def weights(self, checkpoint: Checkpoint, part: Part) -> Tensors:
-        module, prefix = self.parts()[part]
+        module, prefix = self._typed({part: self._declared()[part]})[part]
         return module.weights(checkpoint, prefix)
 
     def kernels(self) -> dict[str, Kernel]:

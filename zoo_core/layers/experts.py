@@ -1,19 +1,20 @@
 """Routed experts: tokens are grouped by expert, and each rank runs its own experts."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from zoo_core.layers.linear import Quantizer, operand
 from zoo_core.layers.mlp import MLP_NAMES
-from zoo_core.layers.module import Module, Weight, weight
+from zoo_core.layers.module import Module, Weight, joined, weight
+from zoo_core.layers.quantizer import Quantizer, operand
+from zoo_core.layers.typed_experts import TypedExperts
 from zoo_core.ops import grouping
 from zoo_core.ops.expert_matmuls import expert_down, expert_swiglu
 from zoo_core.ops.tiles import tile_rows_for
-from zoo_core.plugin import Checkpoint, Spec, Storage, Tensors, matrix
+from zoo_core.plugin import Checkpoint, Spec, Storage, StoredTypes, Tensors, matrix
 
 _LARGEST_STACK_BYTES = 2**31 - 1
 _STREAM_ABOVE_BYTES = 4 * 2**30
@@ -32,7 +33,7 @@ class _Stacks(Weight):
     def load(self, checkpoint: Checkpoint, names: list[str], key: str) -> Tensors:
         def read(bank: range) -> list[Any]:
             own = names[3 * bank.start : 3 * bank.stop]
-            return [self.prepare(checkpoint.stack(own[part::3], self.dtype)) for part in range(3)]
+            return [self.prepare(checkpoint, own[part::3]) for part in range(3)]
 
         if checkpoint.streaming and self.too_large:
             return {key: read}
@@ -83,21 +84,48 @@ class RoutedExperts(Module):
         self.banks = _banks(count, matrix_bytes, spec)
         up, down = matrix(inner, width, storage), matrix(width, inner, storage)
         expert = dict(zip(names, (up, up, down), strict=True))
-        self.stacks: Any = _Stacks(
-            {f"{n}.{name}.weight": stored for n in range(count) for name, stored in expert.items()},
-            spec.projection_dtype,
-            lambda stack: operand(stack, spec),
-            banks=self.banks,
-            too_large=3 * count * matrix_bytes > _STREAM_ABOVE_BYTES,
-        )
+        self._matrices = {
+            f"{n}.{name}.weight": stored for n in range(count) for name, stored in expert.items()
+        }
+        self._width, self._limit = width, limit
+        self._too_large = 3 * count * matrix_bytes > _STREAM_ABOVE_BYTES
         self.tables = weight({}, prepare=lambda: (*grouping.sorting_tables(count).values(),))
         self.sort_by_expert = grouping.sort_by_expert(count)
         self.dispatch = grouping.dispatch(width, chosen, dtype)
-        swiglu = expert_swiglu(width, inner, dtype, limit, spec.int8)
-        self.expert_swiglu = _Matmul(Quantizer(width, spec), swiglu)
-        down = expert_down(width, inner, dtype, spec.int8)
-        self.expert_down = _Matmul(Quantizer(inner, spec), down)
+        self.apart: Module | None = None
+        self._declare(spec)
         self.combine = grouping.combine(width, chosen)
+
+    def _declare(self, spec: Spec, coded: bool = False) -> None:
+        """The experts' matmuls. If `coded`, the checkpoint has their codes."""
+        width, inner, dtype, self.spec = self._width, self.inner, spec.dtype, spec
+
+        def load(checkpoint: Checkpoint, names: list[str]) -> tuple[Tensor, ...]:
+            if not coded:
+                return operand(checkpoint.stack(names, spec.projection_dtype), spec)
+            stored = checkpoint.codes(names)
+            return stored.codes, stored.scales[None]
+
+        self.stacks: Any = _Stacks(
+            self._matrices, dtype, load, banks=self.banks, too_large=self._too_large
+        )
+        swiglu = expert_swiglu(width, inner, dtype, self._limit, spec.int8)
+        self.expert_swiglu: Any = _Matmul(Quantizer(width, spec), swiglu)
+        down = expert_down(width, inner, dtype, spec.int8)
+        self.expert_down: Any = _Matmul(Quantizer(inner, spec), down)
+
+    def typed(self, types: StoredTypes, prefix: str) -> Self:
+        own = super().typed(types, prefix)
+        matrices = [(n, s, types.rounding(joined(prefix, n))) for n, s in self._matrices.items()]
+        roundings = {rounding for *_, rounding in matrices}
+        if roundings in ({None}, {"dynamic"}):
+            coded = roundings == {"dynamic"}
+            own._declare(replace(self.spec, int8=coded), coded)
+            return own
+        options: dict[str, Any] = {"limit": self._limit, "too_large": self._too_large}
+        own.apart = TypedExperts(matrices, self.banks, self.spec, **options)
+        own.stacks = own.expert_swiglu = own.expert_down = None
+        return own
 
     def forward(self, x: Tensor, base: Tensor, picks: Tensor, weights: Tensor) -> Any:
         ranks, groups = self.spec.ranks, self.spec.ranks.groups
@@ -116,6 +144,9 @@ class RoutedExperts(Module):
         rows = rows.view(picks.shape)
         grouped = blank([picks.numel(), x.shape[1]], spec.dtype)
         self.dispatch(x, rows, grouped)
+        tile_rows = tile_rows_for(picks.numel() // self.count)
+        if self.apart:
+            return self.combine(base, self.apart(grouped, extents, tile_rows), rows, weights)
         inputs = self.expert_swiglu.quantizer(grouped)
         inner = blank([len(grouped), self.inner], spec.dtype)
         outputs = blank(grouped.shape, torch.float32)
@@ -123,7 +154,6 @@ class RoutedExperts(Module):
             inner.zero_()
         if spec.ranks.everyone.count > 1:  # the other ranks' experts add nothing here
             outputs.zero_()
-        tile_rows = tile_rows_for(picks.numel() // self.count)
         for banks in self._rounds(extents):
             own = [extents[:, bank.start : bank.stop].split(1) for bank, _ in banks]
             for (_, (gates, ups, _)), runs in zip(banks, own, strict=True):

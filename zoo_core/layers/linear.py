@@ -2,41 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import reduce
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from zoo_core.errors import ZooError
 from zoo_core.layers.module import Module, joined, weight
-from zoo_core.ops import int8
+from zoo_core.layers.quantizer import Quantizer, operand
+from zoo_core.layers.typed_linear import Rows, SideBySide, TypedMatmul, bias_name
 from zoo_core.ops.activations import Activation
 from zoo_core.ops.linear import linear
 from zoo_core.plugin import Spec, Storage, Stored, matrix
+from zoo_core.plugin.quantization import StoredTypes
 
 _BIAS_STD = 0.3
-
-
-def operand(values: Tensor, spec: Spec) -> tuple[Tensor, ...]:
-    """What a matmul takes for a matrix: itself or, in W8A8, its codes and their scales."""
-    return int8.quantized_weights(values) if spec.int8 else (values,)
-
-
-class Quantizer(Module):
-    """What a matmul takes for its activations: themselves or, in W8A8, codes and scales."""
-
-    def __init__(self, width: int, spec: Spec, sharded: bool = False) -> None:
-        """If `sharded`, each rank holds `width` columns of a wider row."""
-        self.ranks, split = spec.ranks, spec.int8 and sharded and spec.ranks.count > 1
-        self.quantize = int8.quantize_rows(width, spec.dtype) if spec.int8 and not split else None
-        self.scales = int8.row_scales(width, spec.dtype) if split else None
-        self.codes = int8.row_codes(width, spec.dtype) if split else None
-
-    def forward(self, x: Tensor) -> Any:
-        if self.scales is None or self.codes is None:
-            return self.quantize(x) if self.quantize else (x,)
-        scales = self.ranks.max(self.scales(x))  # so the result is that of a single rank
-        return self.codes(x, scales), scales
 
 
 def _stacked(*matrices: Tensor) -> Tensor:
@@ -51,7 +32,7 @@ class Linear(Module):
     | `bias` | The checkpoint has a bias too. |
     | `residual` | `forward` takes a second tensor, and adds it. |
     | `activation` | It follows the product, and the result is in the spec's dtype. |
-    | `w8a8=False` | It is never quantised, as for a router. |
+    | `w8a8=False` | It is not quantised on load, as for a router. |
     | `transposed` | The weight is stored as [inputs, outputs]. |
     | `stored` | Several matrices are fused: their names in the parent module, and their rows. |
     | `prepare` | Maps the stored matrices, or biases as columns, to one. It stacks by default. |
@@ -76,34 +57,86 @@ class Linear(Module):
         prepare: Callable[..., Tensor] = _stacked,
         storage: Storage | None = None,
     ) -> None:
-        self.spec = spec = spec if w8a8 else replace(spec, int8=False)
-        self.adds_residual = residual
+        self.spec = spec if w8a8 else replace(spec, int8=False)
+        self.adds_residual, self._activation = residual, activation
+        self._prepare, self._transposed = prepare, transposed
         if stored:
             self._stored_name = ""
-        matrices, biases = {}, {}
+        self._matrices, self._biases, self._has_bias = {}, {}, bias
         for name, rows in (stored or {"": outputs}).items():
             tensor = matrix(rows, inputs, storage or ("fp8" if w8a8 else "float"))
             shape = (inputs, rows) if transposed else (rows, inputs)
-            matrices[joined(name, "weight")] = replace(tensor, shape=shape)
-            biases[joined(name, "bias")] = Stored(shape=(rows,), std=_BIAS_STD)
+            self._matrices[joined(name, "weight")] = replace(tensor, shape=shape)
+            self._biases[joined(name, "bias")] = Stored(shape=(rows,), std=_BIAS_STD)
+        self._sizes = self._own_sizes(inputs, outputs)
+        self.matmuls: Module | None = None
+        self._declare(self.spec)
 
+    def _declare(self, spec: Spec) -> None:
         def load_weight(*parts: Tensor) -> tuple[Tensor, ...]:
-            rows = self._own_rows(prepare(*(part.T if transposed else part for part in parts)))
+            whole = self._prepare(*(part.T if self._transposed else part for part in parts))
             # Whole rows are quantised, so that the codes do not depend on the number of ranks.
-            values, *scales = operand(rows, spec)
+            values, *scales = operand(self._own_rows(whole), spec)
             return spec.ranks.shard(values, 1) if self._sharded_inputs else values, *scales
 
         def load_bias(*parts: Tensor) -> Tensor:
-            row = self._own_rows(prepare(*(part[:, None] for part in parts))).T
+            row = self._own_rows(self._prepare(*(part[:, None] for part in parts))).T
             return spec.ranks.on_first(row) if self._sharded_inputs else row
 
-        self.weight = weight(matrices, spec.projection_dtype, load_weight)
-        self.bias = weight(biases, prepare=load_bias) if bias else None
-        sizes = self._own_sizes(inputs, outputs)
-        self.quantizer = Quantizer(sizes[0], spec, self._sharded_inputs)
+        self.weight = weight(self._matrices, spec.projection_dtype, load_weight)
+        self.bias = weight(self._biases, prepare=load_bias) if self._has_bias else None
+        self.quantizer: Any = Quantizer(self._sizes[0], spec, self._sharded_inputs)
+        options: dict[str, Any] = {"residual": self.adds_residual, "activation": self._activation}
         self.kernel = linear(
-            *sizes, spec.dtype, int8=spec.int8, bias=bias, residual=residual, activation=activation
+            *self._sizes, spec.dtype, int8=spec.int8, bias=self._has_bias, **options
         )
+
+    def typed(self, types: StoredTypes, prefix: str) -> Self:
+        own, names = super().typed(types, prefix), [joined(prefix, n) for n in self._matrices]
+        gains_a_bias = not self._has_bias and any(map(types.has_bias, names))
+        if not (gains_a_bias or any(map(types.scheme, names))):
+            own._declare(replace(self.spec, int8=False))
+            return own
+        runs = self._runs(types, prefix)
+        if self._transposed or (self.adds_residual and len(runs) > 1):
+            raise ZooError(f"{names[0]} is stored as integers, and this layer cannot take that")
+        options: dict[str, Any] = {"residual": self.adds_residual, "activation": self._activation}
+        matmuls: list[Any] = [
+            TypedMatmul(rows, self._sizes[0], self.spec, sharded=self._sharded_inputs, **options)
+            for rows in runs
+        ]
+        dtype = self.spec.dtype if self._activation else torch.float32
+        own.matmuls = reduce(lambda left, right: SideBySide(left, right, dtype), matmuls)
+        own.weight = own.bias = own.quantizer = own.kernel = None
+        return own
+
+    def _runs(self, types: StoredTypes, prefix: str) -> list[Rows]:
+        """This rank's outputs, in as few runs as can each be one matmul."""
+
+        def rows(names: list[str], order: Tensor) -> Rows:
+            rounding = types.rounding(joined(prefix, names[0]))
+            biased = [n for n in names if self._has_bias or types.has_bias(joined(prefix, n))]
+            # ModelSlim folds a static projection's bias into another tensor, and may not keep it.
+            folded = rounding == "static"
+            biases = {n: replace(self._biases[n], optional=folded) for n in map(bias_name, biased)}
+            matrices = {name: self._matrices[name] for name in names}
+            return Rows(matrices=matrices, biases=biases, order=order, rounding=rounding)
+
+        names, heights = list(self._matrices), [bias.shape[0] for bias in self._biases.values()]
+        # Give `prepare` the rows' numbers, to see which row it puts where.
+        numbered = torch.split(torch.arange(sum(heights))[:, None], heights)
+        order = self._own_rows(self._prepare(*numbered))
+        if order.dtype != torch.int64 or order.shape[1] != 1:
+            raise ZooError(
+                f"{joined(prefix, names[0])} is quantised, so prepare may only move rows"
+            )
+        roundings = {types.rounding(joined(prefix, name)) for name in names}
+        if roundings in ({None}, {"dynamic"}):  # but each static one has its own input scale
+            return [rows(names, order[:, 0])]
+        owners = torch.repeat_interleave(torch.tensor(heights))[order[:, 0]]
+        numbers, counts = torch.unique_consecutive(owners, return_counts=True)
+        runs = zip(numbers.tolist(), torch.split(order[:, 0], counts.tolist()), strict=True)
+        return [rows([names[n]], run - sum(heights[:n])) for n, run in runs]
 
     def _own_sizes(self, inputs: int, outputs: int) -> tuple[int, int]:
         return inputs, outputs
@@ -117,6 +150,8 @@ class Linear(Module):
                 f"a {type(self).__name__} with residual={self.adds_residual} "
                 f"was called with{'out' if self.adds_residual else ''} a residual"
             )
+        if self.matmuls:
+            return self.matmuls(x, residual)
         return self.kernel(*self.quantizer(x), *self.weight, self.bias, residual)
 
 

@@ -1,15 +1,20 @@
 """The gated MLP."""
 
 from collections.abc import Sequence
-from typing import Any
+from copy import copy
+from dataclasses import replace
+from typing import Any, Self
 
 from torch import Tensor
 
-from zoo_core.layers.linear import Quantizer, RowParallelLinear, operand
-from zoo_core.layers.module import Module, weight
+from zoo_core.layers.linear import ColumnParallelLinear, RowParallelLinear
+from zoo_core.layers.module import CustomWeight, Module, joined, weight
+from zoo_core.layers.quantizer import Quantizer, operand
 from zoo_core.ops.activations import Activation
 from zoo_core.ops.linear import swiglu
-from zoo_core.plugin import Spec, Storage, matrix
+from zoo_core.ops.stored_int8 import gated_product
+from zoo_core.plugin import Checkpoint, Spec, Storage, matrix
+from zoo_core.plugin.quantization import StoredTypes
 
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
@@ -18,7 +23,7 @@ class SwiGLU(Module):
     """activation(gate(x)) * up(x), in the spec's dtype. Each rank makes a shard of the outputs.
 
     `names` are those of the two projections in the parent module. `limit` clamps the gate from
-    above, and the up projection on both sides.
+    above, and the up projection on both sides. With `bias`, each projection has one.
     """
 
     names_kernels = True
@@ -34,20 +39,56 @@ class SwiGLU(Module):
         limit: float | None = None,
         names: Sequence[str] = MLP_NAMES[:2],
         storage: Storage = "fp8",
+        bias: bool = False,
     ) -> None:
-        own = spec.ranks.part(inner, "the MLP's intermediate size")
+        self._sizes = width, spec.ranks.part(inner, "the MLP's intermediate size")
+        self._spec, self._names, self._shape, self._storage = spec, names, (inner, width), storage
+        self._gating, self._has_bias = (limit, activation), bias
+        if bias:
+            self._declare_apart()
+        else:
+            self._declare(spec)
+
+    def _declare(self, spec: Spec, coded: bool = False) -> None:
+        """One kernel for both projections. If `coded`, the checkpoint has their codes."""
+        shard, (limit, activation) = spec.ranks.shard, self._gating
+
+        def load_codes(checkpoint: Checkpoint, names: list[str]) -> tuple[Tensor, Tensor]:
+            stored = checkpoint.codes(names)
+            return shard(stored.codes), shard(stored.scales)[None]
+
+        self.gate: Any
+        self.up: Any
         self.gate, self.up = (
-            weight(
-                {f"{name}.weight": matrix(inner, width, storage)},
-                spec.projection_dtype,
-                lambda whole: operand(spec.ranks.shard(whole), spec),
-            )
-            for name in names
+            CustomWeight(stored, spec.dtype, load_codes)
+            if coded
+            else weight(stored, spec.projection_dtype, lambda whole: operand(shard(whole), spec))
+            for stored in ({f"{name}.weight": matrix(*self._shape, self._storage)} for name in self._names)
         )
-        self.quantizer = Quantizer(width, spec)
-        self.kernel = swiglu(width, own, spec.dtype, limit, int8=spec.int8, activation=activation)
+        self.quantizer: Any = Quantizer(self._sizes[0], spec)
+        self.kernel = swiglu(*self._sizes, spec.dtype, limit, int8=spec.int8, activation=activation)
+
+    def _declare_apart(self) -> None:
+        (inner, width), spec = self._shape, self._spec
+        one = ColumnParallelLinear(
+            width, inner, spec, bias=self._has_bias, storage=self._storage
+        )
+        self.gate, self.up = map(one.stored_as, self._names)
+        self.quantizer = None
+        self.kernel = gated_product(self._sizes[1], spec.dtype, *self._gating)
+
+    def typed(self, types: StoredTypes, prefix: str) -> Self:
+        own, names = copy(self), [joined(prefix, name, "weight") for name in self._names]
+        gate, up = map(types.rounding, names)
+        if gate != up or gate == "static" or self._has_bias or any(map(types.has_bias, names)):
+            own._declare_apart()
+            return Module.typed(own, types, prefix)
+        own._declare(replace(self._spec, int8=bool(gate)), coded=bool(gate))
+        return own
 
     def forward(self, x: Tensor) -> Any:
+        if self.quantizer is None:
+            return self.kernel(self.gate(x), self.up(x))
         return self.kernel(*self.quantizer(x), *self.gate, *self.up)
 
 
@@ -70,11 +111,14 @@ class GatedMLP(Module):
         reduce: bool = True,
         names: Sequence[str] = MLP_NAMES,
         storage: Storage = "fp8",
+        bias: bool = False,
         **options: Any,
     ) -> None:
-        self.swiglu = SwiGLU(width, inner, spec, names=names[:2], storage=storage, **options)
+        self.swiglu = SwiGLU(
+            width, inner, spec, names=names[:2], storage=storage, bias=bias, **options
+        )
         self.down = RowParallelLinear(
-            inner, width, spec, residual=residual, reduce=reduce, storage=storage
+            inner, width, spec, residual=residual, reduce=reduce, storage=storage, bias=bias
         ).stored_as(names[2])
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:

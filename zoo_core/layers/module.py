@@ -13,6 +13,7 @@ from torch import Tensor
 from zoo_core.ascend.graph.call import is_kernel
 from zoo_core.errors import ZooError
 from zoo_core.plugin import Cache, Checkpoint, Kernel, Launcher, Step, Stored, Tensors
+from zoo_core.plugin.quantization import StoredTypes
 
 Prepare = Callable[..., Tensor | tuple[Tensor, ...]]
 
@@ -50,6 +51,17 @@ class Weight:
         while (name := f"{key}.{len(parts)}") in weights:
             parts.append(weights[name])
         return tuple(parts)
+
+
+@dataclass(frozen=True)
+class CustomWeight(Weight):
+    """Its `prepare` takes the checkpoint and the names, and returns tensors or a function."""
+
+    def load(self, checkpoint: Checkpoint, names: list[str], key: str) -> Tensors:
+        value = self.prepare(checkpoint, names)
+        if callable(value):
+            return {key: value}
+        return {f"{key}.{number}": tensor for number, tensor in enumerate(value)}
 
 
 def _for_a_kernel(tensor: Tensor) -> Tensor:
@@ -133,6 +145,14 @@ class Module:
         renamed = copy(self)
         renamed._stored_name = name
         return renamed
+
+    def typed(self, types: StoredTypes, prefix: str) -> Self:
+        """A copy for an INT8 checkpoint, whose modules follow what is stored under `prefix`."""
+        own = copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, Module):
+                setattr(own, name, value.typed(types, value.prefix_within(prefix, name)))
+        return own
 
     def prefix_within(self, prefix: str, attribute: str = "") -> str:
         return joined(prefix, attribute if self._stored_name is None else self._stored_name)

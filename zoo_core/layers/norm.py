@@ -1,14 +1,15 @@
 """Norms, which take the FP32 residual stream and return a projection's input."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from zoo_core.layers.module import Module, weight
+from zoo_core.layers.module import Module, joined, weight
 from zoo_core.ops.norm import layer_norm, rms_norm
 from zoo_core.plugin import Spec, Stored, scale
+from zoo_core.plugin.quantization import StoredTypes
 
 
 def offset_scale(width: int, offset: float) -> Stored:
@@ -21,10 +22,19 @@ class RMSNorm(Module):
 
     def __init__(self, width: int, eps: float, spec: Spec, *, offset: float = 0.0) -> None:
         self.weight = weight(offset_scale(width, offset), prepare=lambda w: offset + w[None])
-        self.norm = rms_norm(width, eps, spec.dtype)
+        self.bias, self._sizes = None, (width, eps, spec.dtype)
+        self.norm = rms_norm(*self._sizes)
+
+    def typed(self, types: StoredTypes, prefix: str) -> Self:
+        """ModelSlim's smoothing gives norms a bias."""
+        own = super().typed(types, prefix)
+        if types.has_bias(joined(prefix, "weight")):
+            own.bias = weight(Stored(shape=self._sizes[:1], std=0.3))
+            own.norm = rms_norm(*self._sizes, bias=True)
+        return own
 
     def forward(self, x: Tensor) -> Any:
-        return self.norm(x, self.weight)
+        return self.norm(x, self.weight, self.bias)
 
 
 class PostRMSNorm(Module):

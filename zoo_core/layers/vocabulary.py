@@ -32,7 +32,10 @@ class Embedding(Module):
         copies: int = 1,
     ) -> None:
         vocabulary, width, dtype = config.vocab_size, config.hidden_size, spec.dtype
-        self.table = weight({f"{name}.weight": matrix(vocabulary, width)}, dtype)
+        # As in transformers, a tied table may be stored as the head alone.
+        heads = ("lm_head.weight",) if config.tie_word_embeddings else ()
+        table = replace(matrix(vocabulary, width), aliases=heads)
+        self.table = weight({f"{name}.weight": table}, dtype)
         self.positions, limit = None, None
         if positions:
             limit = config.max_position_embeddings

@@ -23,28 +23,34 @@ def layer_normalize(x: Tile, eps: float) -> Tile:
 
 
 @op
-def rms_norm(width: int, eps: float, dtype: torch.dtype, residual: bool = False) -> Op:
+def rms_norm(
+    width: int, eps: float, dtype: torch.dtype, residual: bool = False, bias: bool = False
+) -> Op:
     """x [tokens, width], weight [1, width] -> RMSNorm(x) * weight [tokens, width], in `dtype`.
 
-    With `residual`, a third input [tokens, width] is added to the result.
+    Then come the `bias` [1, width] and the `residual` [tokens, width] to add.
     """
     element, rows = pypto_dtype(dtype), row_tile_height(width)
 
     def emit(
         x: pypto.Tensor([DYNAMIC, width], DT_FP32),
         weight: pypto.Tensor([1, width], DT_FP32),
+        biases: pypto.Tensor([1, width], DT_FP32) if bias else None,
         stream: pypto.Tensor([DYNAMIC, width], DT_FP32) if residual else None,
         out: pypto.Tensor([DYNAMIC, width], element),
     ):
         for row in pypto.loop(0, x.shape[0], rows):
             set_vector_tile([rows, width])
             normed = rms_normalize(rows_of(x, row, rows), eps) * weight
+            if bias:
+                normed = normed + biases
             if residual:
                 normed = normed + rows_of(stream, row, rows)
             out[row:, 0:] = pypto.cast(normed, element)
 
     def naive(a: Arguments) -> None:
         normed = functional.rms_norm(a.x, [width], a.weight[0], eps)
+        normed = normed + a.biases if bias else normed
         a.out[:] = normed + a.stream if residual else normed
 
     return Op(emit, naive)

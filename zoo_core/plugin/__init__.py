@@ -6,6 +6,7 @@ from zoo_core.plugin.chat import ChatFormat
 from zoo_core.plugin.config import Count, DecoderConfig, GroupedQueryConfig, Size, Spec
 from zoo_core.plugin.launcher import Launcher
 from zoo_core.plugin.layout import Checkpoint, Layout, Part, Storage, Stored, matrix, scale, skipped
+from zoo_core.plugin.quantization import StoredTypes
 from zoo_core.plugin.ranks import Ranks
 from zoo_core.plugin.rope import Rope, RopeSettings
 from zoo_core.plugin.runner import Runner, Stage
@@ -36,6 +37,7 @@ __all__ = [
     "Step",
     "Storage",
     "Stored",
+    "StoredTypes",
     "Tensors",
     "matrix",
     "scale",

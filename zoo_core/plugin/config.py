@@ -8,14 +8,19 @@ import pydantic
 import torch
 
 from zoo_core.errors import ZooError
+from zoo_core.plugin.quantization import METHOD
 from zoo_core.plugin.ranks import Ranks
 from zoo_core.plugin.rope import Rope, RopeSettings
 
 # The bounds are far past any real model, and stop a slip from taking the machine down.
 Size = Annotated[int, pydantic.Field(gt=0, le=2**22, strict=True)]
-"""The type of a config's width, or of another size: a whole number from 1 to 2**22."""
+"""The type of a config's width, or of another size: a whole number from 1 to 2**22.
+
+A field's own `le` would not lower that bound, so give a narrower field the type `int`.
+"""
 Count = Annotated[int, pydantic.Field(gt=0, le=1024, strict=True)]
 """The type of a config's number of layers, heads or experts: from 1 to 1024."""
+_LONGEST_CONTEXT = 2**24  # FP32 holds every position up to here
 Config = TypeVar("Config", bound=pydantic.BaseModel)
 
 
@@ -30,7 +35,10 @@ class Spec:
     drafting: bool = False
     """Whether the MTP layer runs too, numbered after the last layer."""
     int8: bool = False
-    """W8A8: whether projections take INT8 weights and activations."""
+    """W8A8: whether projections take INT8 weights and activations.
+
+    If the checkpoint is INT8 already, `Decoder` then gives each projection its stored type.
+    """
     ranks: Ranks = field(default_factory=Ranks)
     """The devices that share each layer."""
 
@@ -64,9 +72,49 @@ def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
     return {**own, **(text if isinstance(text, Mapping) else {})}
 
 
+def _refuse_misplaced_rope(config: Mapping[str, Any]) -> None:
+    text = config.get("text_config")
+    if not isinstance(text, Mapping) or "hidden_size" in config:
+        return
+    for key in ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor"):
+        inner = text.get("rope_parameters")
+        known = [text.get(key), inner, inner.get(key) if isinstance(inner, Mapping) else None]
+        if config.get(key) and config[key] not in known:
+            raise ValueError(
+                f"{key} is beside text_config, where the language model does not read it: "
+                "its settings belong in text_config.rope_parameters"
+            )
+
+
+def _inherit(rope: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """RoPE's settings, with those that transformers takes from the rest of the config."""
+    longest = config.get("max_position_embeddings")
+    inherited = {
+        "rope_theta": config.get("rope_theta"),
+        "rope_type": rope.get("type"),
+        "original_max_position_embeddings": longest,
+    }
+    own = {key: v for key, v in (*inherited.items(), *rope.items()) if v is not None}
+    original, kind = own.get("original_max_position_embeddings"), own.get("rope_type")
+    implied = kind == "longrope" or (kind == "yarn" and "factor" in rope)  # by a null
+    if implied and type(longest) is int and type(original) is int and original > 0:
+        own.setdefault("factor", longest / original)
+    return own
+
+
 class Quantization(pydantic.BaseModel, frozen=True):
-    quant_method: Literal["fp8"]
+    quant_method: str
     weight_block_size: tuple[Size, Size] = (128, 128)
+
+    @pydantic.field_validator("quant_method")
+    @classmethod
+    def _check_method(cls, method: str) -> str:
+        if method not in ("fp8", METHOD):
+            raise ValueError(
+                f"quantization_config.quant_method is {method!r}, which is not supported. zoo "
+                "reads fp8 in blocks, and the INT8 checkpoints of compressed-tensors and ModelSlim"
+            )
+        return method
 
 
 class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
@@ -75,10 +123,13 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
     It reads `text_config` too, and both of transformers' spellings of the RoPE settings.
     """
 
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """What transformers takes for keys that config.json leaves out."""
+
     vocab_size: Size
     hidden_size: Size
     num_hidden_layers: Count
-    max_position_embeddings: Annotated[int, pydantic.Field(gt=0, le=2**24, strict=True)]
+    max_position_embeddings: Annotated[int, pydantic.Field(gt=0, le=_LONGEST_CONTEXT, strict=True)]
     rms_norm_eps: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 1e-6
     tie_word_embeddings: bool = False
     hidden_act: Literal["silu"] = "silu"
@@ -90,17 +141,17 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _unify_spellings(cls, config: Mapping[str, Any]) -> dict[str, Any]:
-        merged = flattened(config)
+        _refuse_misplaced_rope(config)
+        merged = {**cls.defaults, **flattened(config)}
+        if merged.get("hidden_act") == "swish":
+            merged["hidden_act"] = "silu"
         rope = merged.get("rope_scaling") or merged.get("rope_parameters") or {}
         if isinstance(rope, Mapping):
             if by_type := {key: v for key, v in rope.items() if isinstance(v, Mapping)}:
-                merged["rope_by_layer_type"] = by_type
-            inherited = {
-                "rope_theta": merged.get("rope_theta"),
-                "rope_type": rope.get("type"),
-                "original_max_position_embeddings": merged.get("max_position_embeddings"),
-            }
-            rope = {key: v for key, v in {**inherited, **rope}.items() if v is not None}
+                merged["rope_by_layer_type"] = {k: _inherit(v, merged) for k, v in by_type.items()}
+            elif original := merged.get("original_max_position_embeddings"):
+                rope = {**rope, "original_max_position_embeddings": original}
+            rope = _inherit(rope, merged)
         return cls.normalize({**merged, "rope_parameters": rope})
 
     @classmethod
@@ -120,7 +171,8 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
 
     @property
     def fp8_block(self) -> tuple[int, int] | None:
-        return self.quantization_config.weight_block_size if self.quantization_config else None
+        settings = self.quantization_config
+        return settings.weight_block_size if settings and settings.quant_method == "fp8" else None
 
     @property
     def end_tokens(self) -> Collection[int]:
@@ -130,7 +182,12 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
     @property
     def context_limit(self) -> int:
         """The most tokens that a sequence can have."""
-        return max(self.max_position_embeddings, self.rope_parameters.stretched_context)
+        rope = self.rope_parameters
+        if rope.rope_type == "longrope":  # past this, every position's frequencies would change
+            return rope.original_max_position_embeddings
+        every = (self.rope_by_layer_type or {"": rope}).values()
+        stretched = min(_LONGEST_CONTEXT, *(settings.stretched_context for settings in every))
+        return max(self.max_position_embeddings, stretched)
 
 
 class GroupedQueryConfig(DecoderConfig, frozen=True):

@@ -12,6 +12,8 @@ Part: TypeAlias = int | Literal["embedding", "head", "draft", "draft_head"]
 """What is loaded at one time: a layer by its number, or one of the model's ends."""
 Storage: TypeAlias = Literal["float", "fp8", "fp8_e8m0", "fp4"]
 """How a matrix is stored under a quantised config."""
+Scheme: TypeAlias = Literal["W8A8_DYNAMIC", "W8A8", "W4A8_DYNAMIC"]
+"""How a checkpoint that is already INT8 stores a matrix, in ModelSlim's words. W8A8 is static."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +29,36 @@ class Stored:
     ids_below: int | None = None
     """Set for a table of integers. They are drawn distinct within a row."""
     aliases: tuple[str, ...] = ()
-    """Other names that a file may store it under."""
+    """Other names that a file may store it under. A leading "model." may also come or go."""
+    scheme: Scheme | None = None
+    """`Decoder` sets it for each matrix that the checkpoint stores as integers."""
 
 
 Layout: TypeAlias = Mapping[str, Stored]
 """Every tensor that a checkpoint stores, by name."""
+
+
+@dataclass(frozen=True)
+class Codes:
+    """INT8 matrices, one below another: y = (x's codes @ codes.T) * x's scale * scales + bias.
+
+    Static inputs have a scale of 1 there, because `scales` and `bias` undo their rounding.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    """[outputs]"""
+    bias: Tensor
+    """[outputs], with the projection's own bias in it."""
+    input_scales: Tensor
+    """[matrices]: a static input's code is round(x / its scale + its offset)."""
+    input_offsets: Tensor
+
+    def input_ranges(self, width: int) -> tuple[Tensor, Tensor]:
+        """The inputs' scales and offsets, each repeated to [matrices, width]."""
+        return self.input_scales[:, None].repeat(1, width), self.input_offsets[:, None].repeat(
+            1, width
+        )
 
 
 class Checkpoint(Protocol):
@@ -47,6 +74,18 @@ class Checkpoint(Protocol):
 
     def stack(self, names: Sequence[str], dtype: torch.dtype) -> Tensor:
         """Matrices of one width, one below another."""
+
+    def codes(self, names: Sequence[str]) -> Codes:
+        """As `stack`, for matrices that have a `scheme`: their codes as they are stored."""
+
+
+def spellings(name: str, aliases: Sequence[str] = ()) -> list[str]:
+    """What a file may call a tensor, best first. As in transformers, "model." may come or go."""
+    return [
+        spelt
+        for own in (name, *aliases)
+        for spelt in (own, own[6:] if own.startswith("model.") else f"model.{own}")
+    ]
 
 
 def skipped(*prefixes: str) -> dict[str, Stored]:

@@ -14,13 +14,19 @@ from zoo_core.reference.weights import StoredMatrix
 
 
 def streamed_model(
-    tensors: StoredTensors, layers: int, int8: bool = False, never_int8: Collection[str] = ()
+    tensors: StoredTensors,
+    layers: int,
+    int8: bool = False,
+    never_int8: Collection[str] = (),
+    *,
+    dequantized: Collection[str] = (),
 ) -> Any:
     """Return transformers' causal LM for the checkpoint, in FP32, cut to its first `layers` layers.
 
     Every module runs its own `forward`. With `int8`, each projection rounds its inputs and weights
     as W8A8 does, except the LM head and those that are, or are inside, a module with a name in
-    `never_int8`.
+    `never_int8`. A checkpoint that is already INT8 decides each projection's type instead; but
+    the head, and modules with a name in `dequantized`, never round their inputs.
     """
     from transformers.pytorch_utils import Conv1D
 
@@ -36,19 +42,31 @@ def streamed_model(
     tied = nested.get("tie_word_embeddings", model.config.tie_word_embeddings)
     for module, name in names.items():
         _compute_unstored_buffers(model, module)
-        if module is embedding or type(module) in (nn.Linear, Conv1D):
-            weight = stored(f"{name}.weight")
-            if module is head and tied and weight not in tensors:
-                weight = stored(f"{names[embedding]}.weight")
+        weight = stored(f"{name}.weight")
+        if tied and module in (head, embedding) and weight not in tensors:
+            weight = stored(f"{names[head if module is embedding else embedding]}.weight")
+        coded = tensors.int8(weight) is not None
+        if coded or module is embedding or type(module) in (nn.Linear, Conv1D):
             rounds = int8 and module is not head and set(name.split(".")).isdisjoint(never_int8)
-            shape = module.weight.shape
+            exact = module is head or not set(name.split(".")).isdisjoint(dequantized)
+            options = {"int8": rounds, "shape": module.weight.shape, "dequantized": exact}
             del module.weight
-            module.weight = StoredMatrix(tensors, [weight], dtype, int8=rounds, shape=shape)
+            module.weight = StoredMatrix(tensors, [weight], dtype, **options)
+        if tensors.is_int8:
+            _follow_stored_bias(module, tensors, stored(f"{name}.bias"), coded and not exact)
         # A convolution's owner may pass its weight to a function, and never call it.
         owner = name.rpartition(".")[0] if isinstance(module, nn.Conv1d) else name
         own = {leaf: stored(f"{name}.{leaf}") for leaf in module.state_dict() if "." not in leaf}
         _load_while_running(model.get_submodule(owner), module, own, tensors)
     return model.eval()
+
+
+def _follow_stored_bias(module: Any, tensors: StoredTensors, name: str, coded: bool) -> None:
+    """Smoothing gives biases to modules that had none. An INT8 projection adds its own."""
+    if coded:
+        module.bias = None
+    elif name in tensors and getattr(module, "bias", None) is None:
+        module.register_forward_hook(lambda _, inputs, y: y + tensors[name].to(y.dtype))
 
 
 def decoder_layers(model: Any) -> nn.ModuleList:

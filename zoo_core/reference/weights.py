@@ -27,17 +27,24 @@ class StoredMatrix:
         *,
         int8: bool,
         shape: torch.Size | None = None,
+        dequantized: bool = False,
     ) -> None:
+        """If `dequantized`, stored codes are only its values, and its inputs are not rounded."""
         self.dtype, self.shape = dtype, shape
-        self._tensors, self._names, self._int8 = tensors, names, int8
+        self._tensors, self._names, self._int8 = tensors, names, int8 and not tensors.is_int8
+        self._coded = [None if dequantized else tensors.int8(name) for name in names]
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
         if function is functional.embedding:
             token_ids, table = args[:2]
-            return table._tensors.stored(table._names[0])[token_ids].to(table.dtype)
+            tensors, (name,) = table._tensors, table._names
+            rows = tensors[name] if tensors.int8(name) else tensors.stored(name)
+            return rows[token_ids].to(table.dtype)
         if function is functional.linear:
             x, weight, *bias = args
+            if any(weight._coded):
+                return weight._by_stored_types(x)
             pieces = (piece for name in weight._names for piece in weight._tensors.pieces(name))
             return _product(x, pieces, *bias, **kwargs or {}, int8=weight._int8)
         if function is torch.addmm:  # transformers' Conv1D, whose weight is [inputs, outputs]
@@ -51,16 +58,39 @@ class StoredMatrix:
             raise AttributeError(name)
         return getattr(self._whole(), name)
 
+    def type(self, dtype: torch.dtype = torch.float32) -> Any:
+        """A router casts its weight, which must not turn codes into floats."""
+        return self if any(self._coded) else self._whole().type(dtype)
+
+    float = type
+
+    def _by_stored_types(self, x: Tensor) -> Tensor:
+        """An INT8 projection finds its own bias, which a static one has folded in."""
+        narrow, wide = _precisions(x)
+        outputs = []
+        for name, projection in zip(self._names, self._coded, strict=True):
+            if projection is None:
+                outputs.append(_product(x, self._tensors.pieces(name), int8=False))
+                continue
+            with torch.autocast("cpu", enabled=False):
+                outputs.append(projection(x.to(narrow).to(wide)).to(narrow))
+        return torch.cat(outputs, dim=-1)
+
     def _whole(self) -> Tensor:
         return torch.cat([self._tensors[name] for name in self._names]).to(self.dtype)
+
+
+def _precisions(x: Tensor) -> tuple[torch.dtype, torch.dtype]:
+    """What a product's inputs and result are rounded to, and what it is computed in."""
+    narrow = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    return narrow, torch.promote_types(narrow, torch.float32)
 
 
 def _product(
     x: Tensor, pieces: Iterable[Tensor], bias: Tensor | None = None, *, int8: bool
 ) -> Tensor:
     """x @ weight.T + bias. Under autocast it rounds as a BF16 product does, at FP32's speed."""
-    narrow = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
-    wide = torch.promote_types(narrow, torch.float32)
+    narrow, wide = _precisions(x)
     x = x.to(narrow).to(wide)
     if int8:
         x, pieces = through_int8(x), (through_int8(piece).to(wide) for piece in pieces)

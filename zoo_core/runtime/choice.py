@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from zoo_core.ascend.platforms import Platform, select_platform
 from zoo_core.errors import ZooError
+from zoo_core.plugin.quantization import is_int8
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.network import Network
 from zoo_core.runtime.override import with_overrides
@@ -47,6 +48,8 @@ def choose(
     source = resolve(
         model, weights, revision, plugin_name=plugin, published_weights=published_weights
     )
+    if is_int8(source.config):  # it needs no flag
+        build = replace(build, quantization="w8a8")
     if overrides:
         kernels = Network(source.plugin, source.config, build, target).launch.kernels
         source = replace(source, plugin=with_overrides(source.plugin, overrides, kernels))

@@ -12,6 +12,7 @@ from zoo_core.discovery.registry import Plugin
 from zoo_core.errors import ZooError
 from zoo_core.plugin.config import Spec
 from zoo_core.plugin.layout import Checkpoint, Layout, Part
+from zoo_core.plugin.quantization import is_int8
 from zoo_core.plugin.ranks import Groups, Ranks
 from zoo_core.plugin.runner import Runner, Stage
 from zoo_core.plugin.step import Chunk, Step, Tensors
@@ -51,7 +52,7 @@ class Network:
             config,
             DTYPES[build.dtype],
             drafting=build.speculative is not None,
-            int8=build.quantization is not None,
+            int8=build.quantization is not None or is_int8(config),
             ranks=ranks,
         )
         self.layout: Layout = plugin.call("checkpoint_layout", spec=self.spec)

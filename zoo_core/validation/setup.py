@@ -155,7 +155,7 @@ def twin_network(source: Source, model: Network, run: TwinRun) -> Network:
     def depth(network: Network) -> int:
         return max(Survey(source, network).layers_needed(), 2 if logic else 1)
 
-    return twin.twin_network(source, model, make, depth)
+    return twin.twin_network(source, model, make, depth, stored_types=not logic)
 
 
 @contextmanager
@@ -211,7 +211,7 @@ def _target(text: str | None, network: Network, layers: int) -> Target | None:
 @contextmanager
 def _weights(source: Source, network: Network, seed: int) -> Iterator[tuple[Path, object]]:
     if source.weights is not None:
-        yield source.folder(), None
+        yield source.folder(network.layout), None
     else:
         with _synthetic(network, network.layout, seed, None, keep=True) as drawn:
             yield drawn

@@ -17,6 +17,7 @@ from torch import Tensor
 from zoo_core.errors import ZooError
 from zoo_core.plugin.config import flattened
 from zoo_core.plugin.layout import Layout, stored_elements
+from zoo_core.plugin.quantization import is_int8
 from zoo_core.reference.conditions import Feed, Place
 from zoo_core.runtime.network import Network
 from zoo_core.runtime.source import Source
@@ -70,12 +71,18 @@ def twin_network(
     model: Network,
     build: Callable[[Config], Network],
     depth: Callable[[Network], int],
+    *,
+    stored_types: bool = False,
 ) -> Network:
-    """Try all the changes at once, and then each group that is still missing."""
+    """Try all the changes at once, and then each group that is still missing.
+
+    With `stored_types`, the projections of an INT8 checkpoint keep their types.
+    """
     config = {
         k: None if k.endswith("_token_id") else v for k, v in flattened(source.config).items()
     }
-    config.pop("quantization_config", None)  # how weights are stored is for the model's own run
+    if not (stored_types and is_int8(config)):
+        config.pop("quantization_config", None)  # how weights are stored is for the model's own run
     if source.named and source.weights is None:  # some bring each kind of layer sooner
         kept = (key for key in source.named.reductions if not _AS_PUBLISHED.fullmatch(key))
         if sooner := {key: source.named.reductions[key] for key in kept}:

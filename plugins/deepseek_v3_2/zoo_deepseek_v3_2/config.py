@@ -1,6 +1,7 @@
 """DeepSeek V3.2's config.json."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
 
 import pydantic
 
@@ -10,6 +11,26 @@ _LARGEST_TOP_K = 4096  # PyPTO's topk needs k within one tile
 
 
 class DeepseekV32Config(DecoderConfig, frozen=True):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "vocab_size": 129280,
+        "hidden_size": 7168,
+        "intermediate_size": 18432,
+        "moe_intermediate_size": 2048,
+        "num_hidden_layers": 61,
+        "num_attention_heads": 128,
+        "n_routed_experts": 256,
+        "num_experts_per_tok": 8,
+        "kv_lora_rank": 512,
+        "q_lora_rank": 1536,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        "index_topk": 2048,
+        "index_head_dim": 128,
+        "index_n_heads": 64,
+        "max_position_embeddings": 163840,
+    }
+
     intermediate_size: Size
     num_attention_heads: Count
     q_lora_rank: Size
@@ -19,7 +40,7 @@ class DeepseekV32Config(DecoderConfig, frozen=True):
     v_head_dim: Size
     index_n_heads: Size
     index_head_dim: Size
-    index_topk: Size = pydantic.Field(le=_LARGEST_TOP_K)
+    index_topk: int = pydantic.Field(gt=0, le=_LARGEST_TOP_K, strict=True)
     moe_intermediate_size: Size
     n_routed_experts: Count
     num_experts_per_tok: Size
@@ -34,6 +55,12 @@ class DeepseekV32Config(DecoderConfig, frozen=True):
     scoring_func: Literal["sigmoid"] = "sigmoid"
     moe_layer_freq: Literal[1] = 1
     attention_bias: Literal[False] = False
+
+    @classmethod
+    def normalize(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """transformers has two more names for the number of experts."""
+        count = config.get("num_experts") or config.get("num_local_experts")
+        return {**config, "n_routed_experts": count} if count else config
 
     @pydantic.model_validator(mode="after")
     def _check_sizes(self) -> "DeepseekV32Config":

@@ -21,6 +21,7 @@ from zoo_core.reference import (
 )
 
 _NEVER_INT8 = ("indexer", "kv_b_proj")
+_ABSORBED = ("kv_b_proj",)  # zoo never forms its inputs, so it cannot round them
 
 
 def reference(
@@ -73,7 +74,8 @@ def _run(
     int8: bool,
     inputs: Tensor | None = None,
 ) -> Reference:
-    model, log = streamed_model(tensors, layers, int8, _NEVER_INT8), SelectionLog()
+    model = streamed_model(tensors, layers, int8, _NEVER_INT8, dequantized=_ABSORBED)
+    log = SelectionLog()
     for number, layer in enumerate(model.model.layers):
         if hasattr(layer.mlp, "experts"):
             stream_experts(layer.mlp.experts, tensors, f"model.layers.{number}.mlp.experts", int8)

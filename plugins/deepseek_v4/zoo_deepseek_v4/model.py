@@ -1,6 +1,6 @@
 """DeepSeek V4: attention and experts, joined by hyper-connections over several streams."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from zoo_deepseek_v4 import attention
 from zoo_deepseek_v4.config import FP8, HEAVY, SLIDING, SPARSE, Attention, DeepseekV4Config
 from zoo_deepseek_v4.hyper import HyperConnection, HyperHead
 from zoo_deepseek_v4.moe import MixtureOfExperts
+from zoo_deepseek_v4.names import other_names
 
 _MTP = "mtp.0"
 
@@ -69,11 +70,6 @@ class MTPInput(Module):
         return self.draft_hidden_proj(streams, self.draft_token_proj(token)).view_as(hidden)
 
 
-def _as_transformers_saves(name: str) -> str:
-    name = name.replace("embed.", "embed_tokens.").replace("hc_head_", "hc_head.hc_")
-    return "model." + name.replace("attn.kv_norm", "attn.norm")
-
-
 def decoder(spec: Spec) -> Decoder:
     c = spec.parse(DeepseekV4Config)
     layer = cache(lambda kind, hashed: DeepseekV4Layer(c, spec, kind, hashed))
@@ -90,6 +86,7 @@ def decoder(spec: Spec) -> Decoder:
         embedding,
         DeepseekV4Head(c, spec),
         prefix="layers",
-        mtp=mtp if c.num_nextn_predict_layers else None,
-        alias=_as_transformers_saves,
+        mtp=mtp if c.has_mtp else None,
+        alias=partial(other_names, tied=c.tie_word_embeddings),
+        skip=() if spec.drafting else ("mtp.",),
     )

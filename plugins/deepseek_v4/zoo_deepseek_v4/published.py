@@ -1,5 +1,7 @@
 """The published DeepSeek V4 models."""
 
+from dataclasses import replace
+
 from zoo_core import NamedModel
 
 _SHARED = {
@@ -41,25 +43,41 @@ _SHARED = {
 # Selection starts after 4 * (index_topk + 1) tokens, which the validation's prompts then pass.
 _FEWER = {"n_routed_experts": 12, "index_topk": 16}
 
+_FLASH = NamedModel(
+    name="deepseek-v4-flash",
+    repository="deepseek-ai/DeepSeek-V4-Flash",
+    config={
+        **_SHARED,
+        "hidden_size": 4096,
+        "num_hidden_layers": 43,
+        "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+        "num_attention_heads": 64,
+        "q_lora_rank": 1024,
+        "o_groups": 8,
+        "index_topk": 512,
+        "n_routed_experts": 256,
+        "moe_intermediate_size": 2048,
+        "routed_scaling_factor": 1.5,
+    },
+    # The first four layers have every kind of attention and of routing.
+    reductions={"num_hidden_layers": 4, **_FEWER},
+)
+
 MODELS = [
-    NamedModel(
-        name="deepseek-v4-flash",
-        repository="deepseek-ai/DeepSeek-V4-Flash",
+    _FLASH,
+    replace(
+        _FLASH,
+        name="deepseek-v4-flash-0731",
+        repository="deepseek-ai/DeepSeek-V4-Flash-0731",
+        # In place of the MTP layer it has a drafter of three blocks, DSpark, which is not run.
         config={
-            **_SHARED,
-            "hidden_size": 4096,
-            "num_hidden_layers": 43,
-            "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
-            "num_attention_heads": 64,
-            "q_lora_rank": 1024,
-            "o_groups": 8,
-            "index_topk": 512,
-            "n_routed_experts": 256,
-            "moe_intermediate_size": 2048,
-            "routed_scaling_factor": 1.5,
+            **_FLASH.config,
+            "compress_ratios": [*_FLASH.config["compress_ratios"], 0, 0],
+            "dspark_block_size": 5,
+            "dspark_noise_token_id": 128799,
+            "dspark_target_layer_ids": [40, 41, 42],
+            "dspark_markov_rank": 256,
         },
-        # The first four layers have every kind of attention and of routing.
-        reductions={"num_hidden_layers": 4, **_FEWER},
     ),
     NamedModel(
         name="deepseek-v4-pro",

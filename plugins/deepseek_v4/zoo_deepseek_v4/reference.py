@@ -30,7 +30,7 @@ _RENAMES = [
     (r"\.ffn_norm\.", ".post_attention_layernorm."),
     (r"\.indexer\.compressor\.", ".indexer."),
     (r"\.attn\.indexer\.", ".attn.compressor.indexer."),
-    (r"\.weights_proj\.", ".scorer.weights_proj."),
+    (r"(?<!scorer)\.weights_proj\.", ".scorer.weights_proj."),
     (r"\.w([qo]_[ab]|kv|gate)\.", r".\1_proj."),
     (r"\.(attn|compressor|indexer)\.norm\.", r".\1.kv_norm."),
     (r"\.q_norm\.", ".q_a_norm."),
@@ -43,7 +43,7 @@ _RENAMES = [
     (r"\.attn\.", ".self_attn."),
     (r"\.ffn\.", ".mlp."),
     (r"^", "model."),
-    (r"^model\.head\.", "lm_head."),
+    (r"^model\.(lm_)?head\.", "lm_head."),
 ]
 
 

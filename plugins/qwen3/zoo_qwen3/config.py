@@ -1,5 +1,6 @@
 """Qwen3's config.json, dense or with experts. The defaults are transformers'."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import pydantic
@@ -12,8 +13,15 @@ LayerType = Literal["full_attention", "sliding_attention"]
 
 class Qwen3Config(GroupedQueryConfig, frozen=True):
     reads_attention_bias: ClassVar[bool] = True
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "vocab_size": 151936,
+        "hidden_size": 4096,
+        "intermediate_size": 22016,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "max_position_embeddings": 32768,
+    }
 
-    max_position_embeddings: int = pydantic.Field(32768, gt=0, le=2**24, strict=True)
     hidden_act: Activation = "silu"  # type: ignore[assignment]
     head_dim: Size | None = 128
     num_key_value_heads: Size | None = 32
@@ -21,6 +29,13 @@ class Qwen3Config(GroupedQueryConfig, frozen=True):
     sliding_window: pydantic.PositiveInt | None = 4096
     max_window_layers: int = 28
     layer_types: tuple[LayerType, ...] | None = None
+
+    @classmethod
+    def normalize(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """Where there are RoPE settings for the whole model, transformers reads only those."""
+        rope = config["rope_parameters"]
+        shared = isinstance(rope, Mapping) and "rope_type" in rope
+        return {**config, "rope_by_layer_type": None} if shared else config
 
     @pydantic.model_validator(mode="after")
     def _check_layer_types(self) -> "Qwen3Config":
@@ -53,7 +68,14 @@ class Qwen3Config(GroupedQueryConfig, frozen=True):
 
 
 class Qwen3MoeConfig(Qwen3Config, frozen=True):
-    intermediate_size: Size = 6144
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **Qwen3Config.defaults,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 24,
+    }
+
+    hidden_act: Literal["silu"] = "silu"
     head_dim: Size | None = None
     num_key_value_heads: Size | None = 4
     moe_intermediate_size: Size = 768
@@ -69,7 +91,8 @@ class Qwen3MoeConfig(Qwen3Config, frozen=True):
         saved = (
             {"num_experts": config["num_local_experts"]} if "num_local_experts" in config else {}
         )
-        return {**saved, **config, "layer_types": None, "max_window_layers": 0}
+        alike = {"layer_types": None, "rope_by_layer_type": None, "max_window_layers": 0}
+        return {**saved, **config, **alike}
 
     @pydantic.model_validator(mode="after")
     def _check_experts(self) -> "Qwen3MoeConfig":

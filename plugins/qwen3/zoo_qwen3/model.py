@@ -5,7 +5,7 @@ those attributes are tensors, and functions that launch kernels.
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -24,14 +24,14 @@ from zoo_core.layers import (
     weight,
 )
 from zoo_core.ops.rope import rope_angles
-from zoo_core.plugin import Rope, Spec, scale
+from zoo_core.plugin import Rope, Spec, Stored, StoredTypes, scale
 from zoo_qwen3.config import LayerType, Qwen3Config, Qwen3MoeConfig
 from zoo_qwen3.kernels.qk_norm_rope import qk_norm_rope
 
 
-def _head_norm(name: str, heads: int, dim: int) -> Any:
-    """A copy of the weight for each head, because an op can broadcast along only one axis."""
-    return weight({f"{name}.weight": scale(dim)}, prepare=lambda w: w.expand(1, heads, dim))
+def _for_each_head(name: str, stored: Stored, heads: int) -> Any:
+    """It is repeated, because an op can broadcast along only one axis."""
+    return weight({name: stored}, prepare=lambda one: one.expand(1, heads, -1))
 
 
 class Qwen3Attention(Module):
@@ -43,16 +43,26 @@ class Qwen3Attention(Module):
         self.o_proj = RowParallelLinear(
             heads.query * heads.dim, width, spec, bias=bias, residual=True
         )
-        self.q_norm = _head_norm("q_norm", own.query, own.dim)
-        self.k_norm = _head_norm("k_norm", own.kv, own.dim)
-        self.qk_norm_rope = qk_norm_rope(
-            own.query, own.kv, own.dim, config.rms_norm_eps, spec.dtype
-        )
+        self.q_norm = _for_each_head("q_norm.weight", scale(own.dim), own.query)
+        self.k_norm = _for_each_head("k_norm.weight", scale(own.dim), own.kv)
+        self.q_bias = self.k_bias = None
+        self.sizes = own.query, own.kv, own.dim, config.rms_norm_eps, spec.dtype
+        self.qk_norm_rope = qk_norm_rope(*self.sizes)
         self.attention = PagedAttention(heads, spec, window=config.window(layer_type))
+
+    def typed(self, types: StoredTypes, prefix: str) -> Self:
+        """ModelSlim's recipes for Qwen3 give every norm a bias."""
+        own, (queries, keys, dim, *_) = super().typed(types, prefix), self.sizes
+        if all(types.has_bias(f"{prefix}.{side}_norm.weight") for side in "qk"):
+            own.q_bias = _for_each_head("q_norm.bias", Stored(shape=(dim,), std=0.3), queries)
+            own.k_bias = _for_each_head("k_norm.bias", Stored(shape=(dim,), std=0.3), keys)
+            own.qk_norm_rope = qk_norm_rope(*self.sizes, bias=True)
+        return own
 
     def forward(self, x: Tensor, residual: Tensor) -> Any:
         qkv = self.qkv_proj(x)
-        q, k = self.qk_norm_rope(qkv, self.q_norm, self.k_norm, rope_angles(self.rope, self.step))
+        norms = self.q_norm, self.k_norm, self.q_bias, self.k_bias
+        q, k = self.qk_norm_rope(qkv, *norms, rope_angles(self.rope, self.step))
         return self.o_proj(self.attention(q, k, qkv), residual)
 
 

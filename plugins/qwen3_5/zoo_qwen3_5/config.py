@@ -8,13 +8,20 @@ import pydantic
 from zoo_core.plugin import Count, GroupedQueryConfig, Rope, Size
 
 _END_OF_TEXT, _END_OF_TURN = 248044, 248046  # config.json names only the first
-_LARGEST_HEAD = 128  # a head's state must fit in one cube tile
+_LARGEST_HEAD = 256  # the widest that has been compiled
 
 
 class Qwen35Config(GroupedQueryConfig, frozen=True):
     reads_attention_bias: ClassVar[bool] = True
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "vocab_size": 248320,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "max_position_embeddings": 32768,
+    }
 
-    max_position_embeddings: int = pydantic.Field(32768, gt=0, le=2**24, strict=True)
     head_dim: Size = 256
     num_key_value_heads: Size | None = 4
     partial_rotary_factor: float = pydantic.Field(0.25, gt=0, le=1)
@@ -22,13 +29,15 @@ class Qwen35Config(GroupedQueryConfig, frozen=True):
     layer_types: tuple[Literal["linear_attention", "full_attention"], ...] | None = None
     full_attention_interval: Count = 4
     linear_conv_kernel_dim: int = pydantic.Field(4, ge=2, le=16)
-    linear_key_head_dim: Size = pydantic.Field(128, le=_LARGEST_HEAD)
-    linear_value_head_dim: Size = pydantic.Field(128, le=_LARGEST_HEAD)
+    linear_key_head_dim: int = pydantic.Field(128, gt=0, le=_LARGEST_HEAD, strict=True)
+    linear_value_head_dim: int = pydantic.Field(128, gt=0, le=_LARGEST_HEAD, strict=True)
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
 
     @classmethod
     def normalize(cls, config: dict[str, Any]) -> dict[str, Any]:
+        if own := config.get("rope_by_layer_type", {}).get("full_attention"):
+            config = {**config, "rope_parameters": own}
         rope = config["rope_parameters"]
         if isinstance(rope, Mapping) and "partial_rotary_factor" in rope:
             return {**config, "partial_rotary_factor": rope["partial_rotary_factor"]}
@@ -66,7 +75,12 @@ class Qwen35Config(GroupedQueryConfig, frozen=True):
 
 
 class Qwen35MoeConfig(Qwen35Config, frozen=True):
-    intermediate_size: Size = 1  # no layer has a dense MLP
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **Qwen35Config.defaults,
+        "hidden_size": 2048,
+        "num_hidden_layers": 40,
+    }
+
     num_key_value_heads: Size | None = 2
     moe_intermediate_size: Size = 512
     shared_expert_intermediate_size: Size = 512

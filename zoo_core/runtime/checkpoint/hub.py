@@ -1,8 +1,8 @@
 """Checkpoints on the Hugging Face hub. Only configs, tokenizers and safetensors are fetched."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,14 @@ from huggingface_hub.utils.tqdm import tqdm
 from zoo_core.errors import ZooError, first_line
 from zoo_core.host import progress
 from zoo_core.host.resources import require_disk
-from zoo_core.runtime.checkpoint.shards import INDEX_FILE, SINGLE_FILE, indexed_shards, no_weights
+from zoo_core.runtime.checkpoint import shards
+from zoo_core.runtime.checkpoint.files import read_json
+from zoo_core.runtime.checkpoint.schemes import DESCRIPTIONS
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SMALL_FILES = [
-    *("config.json", "generation_config.json", INDEX_FILE, "chat_template.jinja"),
+    *("config.json", "generation_config.json", "chat_template.jinja", "adapter_config.json"),
+    *(shards.INDEXES, DESCRIPTIONS),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
 ]
 
@@ -50,23 +53,54 @@ class Repository:
         with self._explained():
             return Path(hub.hf_hub_download(self.name, "config.json", revision=self.revision))
 
-    def download(self) -> Path:
+    def small_files(self) -> Path:
+        """A folder with all but the weights."""
+        self.config_file()  # whose errors say more, and are not hidden by what is cached
         with self._explained():
             small = hub.snapshot_download(
                 self.name, revision=self.revision, allow_patterns=_SMALL_FILES, tqdm_class=_Silent
             )
-            folder = Path(small)
-            commit = folder.name  # so that a push during the download cannot mix two versions
-            index = folder / INDEX_FILE
-            shards = indexed_shards(index) if index.exists() else [SINGLE_FILE]
-            if wanted := [name for name in shards if not (folder / name).exists()]:
+        return Path(small)
+
+    def tensor_names(self, folder: Path) -> Collection[str]:
+        """`folder` is `small_files`. Weights are fetched only if the hub shows no header."""
+        with self._explained():
+            entry = self._entry(folder)
+            if (names := self._names_ahead(entry, folder)) is not None:
+                return names
+            self._fetch([entry], folder.name)
+            return shards.tensor_names(folder / entry)
+
+    def download(self, check: Callable[[Collection[str]], object] | None = None) -> Path:
+        """`check` sees the tensors' names first, and may refuse them."""
+        folder = self.small_files()
+        commit = folder.name  # so that a push during the download cannot mix two versions
+        with self._explained():
+            entry = self._entry(folder)
+            indexed = entry.endswith(".json")
+            files = sorted({*shards.weight_map(folder / entry).values()}) if indexed else [entry]
+            if wanted := [name for name in files if not (folder / name).exists()]:
+                if check and (names := self._names_ahead(entry, folder)) is not None:
+                    check(names)
                 self._fetch(wanted, commit)
         return folder
 
+    def _entry(self, folder: Path) -> str:
+        with suppress(ZooError):  # what is here needs no network
+            return str(shards.entry_in(folder).relative_to(folder))
+        listed = hub.list_repo_files(self.name, revision=folder.name)
+        return shards.entry_file(self, listed, read_json(folder / "config.json"))
+
+    def _names_ahead(self, entry: str, folder: Path) -> Collection[str] | None:
+        if (folder / entry).exists():
+            return shards.tensor_names(folder / entry)
+        try:
+            header = hub.parse_safetensors_file_metadata(self.name, entry, revision=folder.name)
+        except Exception:  # a mirror may not serve a part of a file
+            return None
+        return header.tensors.keys()
+
     def _fetch(self, names: list[str], commit: str) -> None:
-        listed = hub.list_repo_files(self.name, revision=commit)
-        if names == [SINGLE_FILE] and SINGLE_FILE not in listed:
-            raise no_weights(self, listed)
         urls = [hub.hf_hub_url(self.name, name, revision=commit) for name in names]
         size = sum(hub.get_hf_file_metadata(url).size or 0 for url in urls)
         require_disk(size, Path(hub.constants.HF_HUB_CACHE), f"downloading {self}")

@@ -11,7 +11,10 @@ _BAND_ROWS = 128
 _SCALE_SUFFIXES = (".weight_scale_inv", ".scale")
 
 
-def scale_names(name: str) -> list[str]:
+def scale_names(name: str, fused: bool = False) -> list[str]:
+    """`fused` is for a tensor that holds all of a layer's experts."""
+    if fused:
+        return [f"{name}_scale_inv"]
     return [name.removesuffix(".weight") + suffix for suffix in _SCALE_SUFFIXES]
 
 

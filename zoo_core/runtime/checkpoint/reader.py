@@ -1,5 +1,6 @@
 """A checkpoint's tensors, read on demand."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -11,19 +12,17 @@ from safetensors import safe_open
 from torch import Tensor
 
 from zoo_core.errors import ZooError
-from zoo_core.host import progress
-from zoo_core.plugin.layout import Layout, Stored
-from zoo_core.runtime.checkpoint import quantized
-from zoo_core.runtime.checkpoint.shards import read_headers
+from zoo_core.plugin.layout import Codes, Layout, Stored
+from zoo_core.runtime.checkpoint import int8, quantized
+from zoo_core.runtime.checkpoint.accounting import Place, account
+from zoo_core.runtime.checkpoint.shards import FLOATS, read_headers
 from zoo_core.runtime.checkpoint.synthetic import draw_ids
 
-_FLOATS = ("BF16", "F16", "F32", "F64")
 _INTEGERS = ("I32", "I64")
-_NAMES_SHOWN = 3
 
 
 class SafetensorsCheckpoint:
-    """Opening one accounts for its tensors both ways: none missing, and none unused."""
+    """Opening one accounts for its tensors both ways: none missing, and none unused in silence."""
 
     def __init__(
         self,
@@ -36,91 +35,116 @@ class SafetensorsCheckpoint:
         self._headers = read_headers(folder)
         self._layout = layout
         self._fp8_block = fp8_block
-        self._names = {  # the layout's name -> the file's
-            name: alias
-            for name, stored in layout.items()
-            for alias in (*stored.aliases, name)
-            if alias in self._headers
-        }
-        self._scales: dict[str, str] = {}
         self._in_use: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
-        missing = [n for n, stored in layout.items() if n not in self and not stored.optional]
-        if missing:
-            raise ZooError(f"{folder} lacks {_some(missing)}")
-        for name, alias in self._names.items():
-            self._check(alias, layout[name])
-        used = {*self._names.values(), *self._scales.values()}
-        unused = [name for name in self._headers if name not in used]
-        for prefix in (name[:-1] for name in layout if name.endswith("*")):
-            if count := sum(name.startswith(prefix) for name in unused):
-                progress.notice(f"Skipping {prefix}* ({count} stored), which is not run")
-                unused = [name for name in unused if not name.startswith(prefix)]
-        if unused:
-            raise ZooError(f"{folder} has {_some(unused)}, which the model would not use")
+        accounts = account(folder, self._headers, layout)
+        self._places, self._beside = accounts.places, accounts.beside
+        fused = (place for place in self._places.values() if place.expert is not None)
+        self._experts = Counter(place.name for place in fused if not place.half)
+        for name in self._places:
+            if not layout[name].optional:  # the others are checked if they are read
+                self._check(name)
+        for name in accounts.zeros:
+            if self._stored(name).any():
+                raise ZooError(f"{folder} has the tensor {name}, which the model would not use")
+        for name, original in accounts.repeats.items():
+            if not torch.equal(self._stored(name).float(), self._stored(original).float()):
+                raise ZooError(f"{folder} has both {name} and {original}, and they differ")
+        accounts.announce(folder)
 
-    def _check(self, name: str, stored: Stored) -> None:
-        header, shape = self._headers[name], stored.shape
-        if stored.storage == "fp4" and header.dtype in quantized.PACKED_FP4:
-            self._check_shape(name, (shape[0], shape[1] // 2))
-            self._find_scales(name, quantized.scale_grid(shape, quantized.FP4_BLOCK))
-            return
-        self._check_shape(name, shape)
-        wanted = _FLOATS if stored.ids_below is None else _INTEGERS
-        if header.dtype == quantized.FP8 and len(shape) == 2 and stored.ids_below is None:
+    def _check(self, name: str) -> None:
+        stored, place, beside = self._layout[name], self._places[name], self._beside[name]
+        header, shape = self._headers[place.name], stored.shape
+        if stored.scheme:
+            int8.check(place.name, stored, header, {s: self._headers[n] for s, n in beside.items()})
+        elif stored.storage == "fp4" and header.dtype in quantized.PACKED_FP4:
+            self._check_shape(place, (shape[0], shape[1] // 2))
+            self._check_scales(name, quantized.FP4_BLOCK)
+        elif header.dtype == quantized.FP8 and len(shape) == 2 and stored.ids_below is None:
+            self._check_shape(place, shape)
             if self._fp8_block is None:
-                raise ZooError(f"tensor {name} is FP8, but config.json has no quantization_config")
-            self._find_scales(name, quantized.scale_grid(shape, self._fp8_block))
-        elif header.dtype not in wanted:
-            raise ZooError(
-                f"tensor {name} in {header.file} is {header.dtype}, not one of {', '.join(wanted)}"
-            )
+                raise ZooError(
+                    f"tensor {place.name} is FP8, but config.json has no quantization_config"
+                )
+            self._check_scales(name, self._fp8_block)
+        else:
+            self._check_shape(place, shape)
+            header.require_dtype(place.name, FLOATS if stored.ids_below is None else _INTEGERS)
+            if beside:
+                raise ZooError(
+                    f"tensor {place.name} is {header.dtype}, but has the scales "
+                    f"{beside['scale']}, which the model would not use"
+                )
 
-    def _find_scales(self, name: str, grid: tuple[int, ...]) -> None:
-        candidates = quantized.scale_names(name)
-        scales = next((candidate for candidate in candidates if candidate in self._headers), None)
-        if scales is None:
-            raise ZooError(f"tensor {name} is quantised, but {' or '.join(candidates)} is missing")
-        self._check_shape(scales, grid)
-        if (dtype := self._headers[scales].dtype) not in (*_FLOATS, "F8_E8M0"):
+    def _check_scales(self, name: str, block: tuple[int, int]) -> None:
+        place, shape = self._places[name], self._layout[name].shape
+        if not (scales := self._beside[name].get("scale")):
+            wanted = " or ".join(quantized.scale_names(place.name, place.expert is not None))
+            raise ZooError(f"tensor {place.name} is quantised, but {wanted} is missing")
+        if place.half is not None and shape[0] % block[0]:
+            raise ZooError(f"in tensor {place.name}, a block of scales spans both gate and up")
+        self._check_shape(place, quantized.scale_grid(shape, block), scales)
+        if (dtype := self._headers[scales].dtype) not in (*FLOATS, "F8_E8M0"):
             raise ZooError(f"tensor {scales} is {dtype}, which is not a type for scales")
-        self._scales[name] = scales
 
-    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
-        header = self._headers[name]
-        if header.shape != shape:
-            raise ZooError(
-                f"tensor {name} in {header.file} has shape {list(header.shape)}, "
-                f"but config.json makes it {list(shape)}"
-            )
+    def _check_shape(self, place: Place, shape: tuple[int, ...], name: str = "") -> None:
+        """Of the tensor at a place, or of the tensor `name` that is laid out like it."""
+        if place.expert is not None:
+            shape = self._experts[place.name], shape[0] * (1 if place.half is None else 2), shape[1]
+        self._headers[name or place.name].require_shape(name or place.name, shape)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._names
+        return name in self._places
 
     def read(self, name: str, dtype: torch.dtype) -> Tensor:
         # Shared while in use, so that a tied head costs no second copy.
-        tensor = self._in_use.get((name, dtype))
+        place, stored = self._places[name], self._layout[name]
+        tensor = self._in_use.get((place, dtype))
         if tensor is None:
-            alias, bound = self._names[name], self._layout[name].ids_below
-            tensor = self.stack([name], dtype) if alias in self._scales else self._stored(alias)
+            if stored.optional:
+                self._check(name)
+            tensor = self.stack([name], dtype) if self._beside[name] else self._at(place)
+            bound = stored.ids_below
             if bound is not None and not 0 <= tensor.min() <= tensor.max() < bound:
-                raise ZooError(f"tensor {alias} holds ids outside 0..{bound - 1}")
-            tensor = self._in_use[name, dtype] = tensor.to(dtype)
+                raise ZooError(f"tensor {place.name} holds ids outside 0..{bound - 1}")
+            tensor = self._in_use[place, dtype] = tensor.to(dtype)
         return tensor
 
     def stack(self, names: Sequence[str], dtype: torch.dtype) -> Tensor:
         stacked, heights = _empty_stack(self._layout, names, dtype, "cpu")
         for name, rows in zip(names, torch.split(stacked, heights), strict=True):
-            alias = self._names[name]
-            stored = self._stored(alias)
-            if alias not in self._scales:
+            place = self._places[name]
+            if self._layout[name].scheme:  # for a matrix that no INT8 kernel takes
+                own = self.codes([name])
+                rows.copy_(own.codes * (own.scales / own.input_scales)[:, None])
+                continue
+            stored = self._at(place)
+            if not self._beside[name]:
                 rows.copy_(stored)
-            elif stored.is_floating_point():
+                continue
+            scales = self._at(replace(place, name=self._beside[name]["scale"]))
+            if stored.is_floating_point():
                 assert self._fp8_block
-                scales = self._stored(self._scales[alias])
                 quantized.dequantize_fp8(stored, scales, self._fp8_block, rows)
             else:
-                quantized.dequantize_fp4(stored, self._stored(self._scales[alias]), rows)
+                quantized.dequantize_fp4(stored, scales, rows)
         return stacked
+
+    def codes(self, names: Sequence[str]) -> Codes:
+        return int8.stacked([self._codes(name) for name in names])
+
+    def _codes(self, name: str) -> Codes:
+        own = {**self._beside[name], "weight": self._places[name].name}
+        if bias := self._places.get(name.removesuffix("weight") + "bias"):
+            own["bias"] = bias.name
+        return int8.read(
+            own["weight"], self._layout[name], lambda s: self._stored(own[s]) if s in own else None
+        )
+
+    def _at(self, place: Place) -> Tensor:
+        tensor = self._stored(place.name)
+        if place.expert is not None:
+            tensor = tensor[place.expert]
+        return tensor if place.half is None else tensor.chunk(2)[place.half]
 
     def _stored(self, name: str) -> Tensor:
         # Opened each time: a file's pages then leave memory with the tensors that use them.
@@ -150,6 +174,11 @@ class ShapesOnly:
     def stack(self, names: Sequence[str], dtype: torch.dtype) -> Tensor:
         return _empty_stack(self._layout, names, dtype, "meta")[0]
 
+    def codes(self, names: Sequence[str]) -> Codes:
+        codes = self.stack(names, torch.int8)
+        sizes = len(codes), len(codes), len(names), len(names)
+        return Codes(codes, *(torch.empty(size, device="meta") for size in sizes))
+
 
 @lru_cache(maxsize=1)
 def _some_ids(stored: Stored) -> Tensor:
@@ -161,8 +190,3 @@ def _empty_stack(
 ) -> tuple[Tensor, list[int]]:
     heights = [layout[name].shape[0] for name in names]
     return torch.empty(sum(heights), layout[names[0]].shape[1], dtype=dtype, device=device), heights
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:_NAMES_SHOWN])}{more}"

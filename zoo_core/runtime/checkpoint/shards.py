@@ -1,7 +1,10 @@
 """Find a checkpoint's safetensors files, and read their headers."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -10,6 +13,13 @@ from zoo_core.runtime.checkpoint.files import check_present, read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+INDEXES = "*.safetensors.index.json"
+FLOATS = ("BF16", "F16", "F32", "F64")
+# ModelSlim's come first: it can leave a copy of the original model's index beside them.
+_ENTRIES = (
+    *("quant_model_weight*.safetensors.index.json", "quant_model_weight*.safetensors"),
+    *(SINGLE_FILE, INDEX_FILE),
+)
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
 
 
@@ -19,38 +29,73 @@ class Header:
     shape: tuple[int, ...]
     dtype: str  # safetensors' name for it
 
+    def require_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        if self.shape != shape:
+            raise ZooError(
+                f"tensor {name} in {self.file} has shape {list(self.shape)}, "
+                f"but config.json makes it {list(shape)}"
+            )
 
-def indexed_shards(index: Path) -> list[str]:
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
+    def require_dtype(self, name: str, dtypes: Collection[str]) -> None:
+        if self.dtype not in dtypes:
+            raise ZooError(
+                f"tensor {name} in {self.file} is {self.dtype}, not one of {', '.join(dtypes)}"
+            )
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    """The file that holds each tensor."""
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not files:
         raise ZooError(f"{index} has no weight_map")
-    for name in weight_map.values():
-        if not isinstance(name, str) or not name.endswith(".safetensors") or "\0" in name:
-            raise ZooError(f"{index} names {name!r}, which is not a safetensors file")
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-            raise ZooError(f"{index} names {name!r}, which is outside the checkpoint's folder")
-    return sorted(set(weight_map.values()))
+    for name in files.values():
+        _require_inside(index, name, ".safetensors")
+    return files
 
 
-def no_weights(where: object, names: list[str]) -> ZooError:
+def _require_inside(source: object, name: object, *endings: str) -> None:
+    if not isinstance(name, str) or not name.endswith(endings) or "\0" in name:
+        raise ZooError(f"{source} names {name!r}, which is not a safetensors file")
+    if name.startswith("/") or ("/" in name and ".." in PurePosixPath(name).parts):
+        raise ZooError(f"{source} names {name!r}, which is outside the checkpoint's folder")
+
+
+def entry_file(where: object, present: Collection[str], config: Mapping[str, Any]) -> str:
+    """The one file of weights, or the index of several."""
+    for pattern in _ENTRIES:
+        if pattern == SINGLE_FILE and (named := config.get("transformers_weights")) is not None:
+            endings = ".safetensors", ".safetensors.index.json"
+            _require_inside("transformers_weights in config.json", named, *endings)
+            return str(named)
+        found = sorted(name for name in present if fnmatchcase(name, pattern))
+        if len(found) > 1:
+            raise ZooError(f"{where} has both {found[0]} and {found[1]}, and no index names them")
+        if found:
+            return found[0]
     message = f"{where} has no {SINGLE_FILE} or {INDEX_FILE}"
-    if others := sorted(name for name in names if name.endswith(_OTHER_FORMATS)):
+    if others := sorted(name for name in present if name.endswith(_OTHER_FORMATS)):
         message += f". zoo reads only safetensors, and never opens {others[0]}: convert it first"
-    return ZooError(message)
+    raise ZooError(message)
+
+
+def entry_in(folder: Path) -> Path:
+    config = read_json(path) if (path := folder / "config.json").exists() else {}
+    return folder / entry_file(folder, [path.name for path in folder.iterdir()], config)
+
+
+def tensor_names(entry: Path) -> Collection[str]:
+    return weight_map(entry) if entry.suffix == ".json" else _headers_of(entry)
 
 
 def read_headers(folder: Path) -> dict[str, Header]:
-    present = [path.name for path in folder.iterdir()]
-    if SINGLE_FILE in present:
-        names = [SINGLE_FILE]
-    elif INDEX_FILE in present:
-        names = indexed_shards(folder / INDEX_FILE)
-    else:
-        raise no_weights(folder, present)
-    headers: dict[str, Header] = {}
-    for name in names:
+    entry = entry_in(folder)
+    if entry.suffix != ".json":
+        return _headers_of(entry)
+    files, headers = weight_map(entry), dict[str, Header]()
+    for name in sorted(set(files.values())):
         for tensor, header in _headers_of(folder / name).items():
-            if tensor in headers:
+            # transformers keeps the last. That is safe only if the index means it too.
+            if tensor in headers and files.get(tensor) != name:
                 raise ZooError(f"tensor {tensor} is in both {headers[tensor].file.name} and {name}")
             headers[tensor] = header
     return headers

@@ -19,6 +19,7 @@ from zoo_core.host import progress
 from zoo_core.host.resources import require_disk
 from zoo_core.plugin.layout import Layout, Stored
 from zoo_core.runtime.checkpoint import quantized
+from zoo_core.runtime.checkpoint.schemes import DESCRIPTION
 from zoo_core.runtime.checkpoint.shards import INDEX_FILE
 
 # Goldens hold a digest of these files, so a listed model must go on getting the same bytes.
@@ -28,6 +29,7 @@ _SHARD_ELEMENTS = 2**28
 _DRAW_ELEMENTS = 2**16
 _FP8_STD = 100.0  # the largest quantile then stays below 448
 _FP4_STD = 2.93  # of its 16 values, drawn evenly
+_STATIC_STEP = 0.02  # so that a few normalised inputs are clamped at each end
 _BYTES = {"float": 2.0, "fp8": 1.0, "fp8_e8m0": 1.0, "fp4": 17 / 32}
 _WRITERS = 2  # each holds a shard in memory
 
@@ -62,6 +64,9 @@ def write_synthetic(
                 if not shard_tensors:  # small shards take no time
                     progress.status(f"Drawing synthetic weights: shard {number} of {len(shards)}")
         (folder / INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+        if any(stored.scheme for stored in required):
+            types = {n: s.scheme or "FLOAT" for n, s in layout.items() if not s.optional}
+            (folder / DESCRIPTION).write_text(json.dumps(types))
     except (OSError, SafetensorError) as error:
         raise ZooError(f"cannot write weights to {folder}: {first_line(error)}") from error
 
@@ -93,6 +98,8 @@ def _as_stored(
     bits = np.random.SFC64([seed, zlib.crc32(name.encode())])
     if stored.ids_below is not None:
         return {name: draw_ids(stored, int(bits.random_raw()) // 2)}
+    if stored.scheme:
+        return _as_modelslim_stores(name.removesuffix("weight"), stored, bits)
     if fp8_block is None or stored.storage == "float":
         values = stored.mean + stored.std * _normal_quantiles()
         return {name: _draw(values.bfloat16(), stored.shape, bits)}
@@ -110,6 +117,31 @@ def _as_stored(
     if stored.storage == "fp8":
         return {name: codes, float_name: _draw(scales, grid, bits)}
     return {name: codes, e8m0_name: _draw(scales.to(torch.float8_e8m0fnu), grid, bits)}
+
+
+def _as_modelslim_stores(
+    module: str, stored: Stored, bits: np.random.SFC64
+) -> dict[str, torch.Tensor]:
+    rows, spread = stored.shape[0], torch.linspace(0.5, 1.5, 2**16)
+    highest = 7 if stored.scheme == "W4A8_DYNAMIC" else 127
+    code_std = highest / 3
+    table = (code_std * _normal_quantiles()).round().clamp(-highest - 1, highest).to(torch.int8)
+    codes = _draw(table, stored.shape, bits)
+    scales = _draw(spread * stored.std / code_std, (rows, 1), bits)
+    if stored.scheme == "W4A8_DYNAMIC" and rows % 2 == 0:
+        codes = codes[0::2] & 15 | codes[1::2] << 4
+    if stored.scheme != "W8A8":
+        return {f"{module}weight": codes, f"{module}weight_scale": scales}
+    step = _draw(spread * _STATIC_STEP, (1,), bits)
+    offset = _draw(torch.linspace(-30, 30, 2**16).round(), (1,), bits)
+    tensors = {
+        "weight": codes,
+        "input_scale": step,
+        "input_offset": offset,
+        "deq_scale": step * scales[:, 0],
+        "quant_bias": (-offset * codes.sum(1)).int(),
+    }
+    return {module + suffix: tensor for suffix, tensor in tensors.items()}
 
 
 def draw_ids(stored: Stored, seed: int) -> torch.Tensor:

@@ -16,7 +16,7 @@ def start_engine(
     remedy = "`zoo info` says how many cards it needs"
     require_room(network, network.model_bytes(), doing, remedy)
     try:
-        return Engine(network, source.folder(), enforce_eager)
+        return Engine(network, source.folder(network.layout), enforce_eager)
     except BaseException:
         network.close()
         raise
