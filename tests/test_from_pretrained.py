@@ -148,7 +148,15 @@ def test_rope_for_each_type_of_layer_that_the_model_has(folder):
 
 @pytest.mark.parametrize(
     "model_type",
-    ["llama", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "deepseek_v32", "deepseek_v4"],
+    [
+        "llama",
+        "qwen3",
+        "qwen3_moe",
+        "qwen3_5_text",
+        "qwen3_5_moe_text",
+        "deepseek_v32",
+        "deepseek_v4",
+    ],
 )
 def test_keys_that_are_left_out_get_transformers_defaults(tmp_path, model_type):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
@@ -248,7 +256,10 @@ def fetched(folder, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("indexed", [False, True])
 def test_a_refusal_comes_before_the_weights_are_downloaded(folder, fetched, indexed):
-    good, stray = load_file(folder / "model.safetensors"), "model.layers.0.mlp.up_proj.lora_A.weight"
+    good, stray = (
+        load_file(folder / "model.safetensors"),
+        "model.layers.0.mlp.up_proj.lora_A.weight",
+    )
     good = {name: tensor.clone() for name, tensor in good.items()}
     file = "a.safetensors" if indexed else "model.safetensors"
 

@@ -63,16 +63,16 @@ class SwiGLU(Module):
             CustomWeight(stored, spec.dtype, load_codes)
             if coded
             else weight(stored, spec.projection_dtype, lambda whole: operand(shard(whole), spec))
-            for stored in ({f"{name}.weight": matrix(*self._shape, self._storage)} for name in self._names)
+            for stored in (
+                {f"{name}.weight": matrix(*self._shape, self._storage)} for name in self._names
+            )
         )
         self.quantizer: Any = Quantizer(self._sizes[0], spec)
         self.kernel = swiglu(*self._sizes, spec.dtype, limit, int8=spec.int8, activation=activation)
 
     def _declare_apart(self) -> None:
         (inner, width), spec = self._shape, self._spec
-        one = ColumnParallelLinear(
-            width, inner, spec, bias=self._has_bias, storage=self._storage
-        )
+        one = ColumnParallelLinear(width, inner, spec, bias=self._has_bias, storage=self._storage)
         self.gate, self.up = map(one.stored_as, self._names)
         self.quantizer = None
         self.kernel = gated_product(self._sizes[1], spec.dtype, *self._gating)
