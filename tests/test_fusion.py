@@ -17,7 +17,7 @@ from zoo_core.profiling.launches import DryStep, dry_network
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.launcher import BoundKernels, LaunchLog
 from zoo_core.runtime.source import resolve
-from zoo_core.runtime.tiles import Case, Tiles
+from zoo_core.runtime.tiles import Case, Tiles, tiles_of
 from zoo_core.testing.checkpoints import synthetic_checkpoint
 
 FP32 = torch.float32
@@ -153,6 +153,19 @@ def test_shipped_tiles_reach_the_launches_of_their_height_alone(tmp_path):
     file.write_text('{"format_version": 2, "tiles": []}')
     with pytest.raises(ZooError, match=r"tiles\.json: format_version"):
         Tiles.read(file)
+
+
+def test_every_tiling_that_qwen3_ships_is_launched():
+    """An entry that no longer fits its op would be passed over in silence."""
+    used = {}
+    for source in map(resolve, ["qwen3-14b", "qwen3-32b"]):
+        network = dry_network(source, Build())
+        for shape in [("decode", 1, 9), ("decode", 64, 9), ("prefill", 1, 128)]:
+            for _, call in DryStep(network, *shape).layer(0):
+                used[Case.of(call.kernel, len(call.tensors[0]))] = call.kernel.op.sizes
+    shipped = tiles_of(source.plugin).by_case
+    assert shipped
+    assert all(tiling.items() <= used[case].items() for case, tiling in shipped.items())
 
 
 @pytest.mark.slow

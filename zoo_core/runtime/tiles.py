@@ -1,5 +1,6 @@
 """The tilings that `zoo tune` found, which a plugin ships as `tiles.json` in its package."""
 
+import inspect
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -29,8 +30,14 @@ class Case(pydantic.BaseModel, frozen=True):
 
     @classmethod
     def of(cls, kernel: Kernel, rows: int) -> "Case":
+        """Sizes at their defaults are left out, so that an op can gain an option."""
         op = kernel.op
-        sizes = (f"{name}={size}" for name, size in op.sizes.items() if name not in op.tilings)
+        declared = inspect.signature(op.kernel_for).parameters
+        sizes = (
+            f"{name}={size}"
+            for name, size in op.sizes.items()
+            if name not in op.tilings and size != declared[name].default
+        )
         return cls(op=op.name, sizes=", ".join(sizes), rows=tile_rows_for(rows))
 
 
