@@ -1,17 +1,31 @@
 PYTHON ?= python3
-VENV ?= .venv
 PLATFORM ?= emu
+ifeq ($(PLATFORM),npu)
+# torch-npu pins torch and needs its CPU build, so a card has an environment of its own.
+CANN ?= $(if $(findstring -9.0,$(realpath $(ASCEND_HOME_PATH))),9.0,9.1)
+VENV ?= .venv-cann$(CANN)
+TORCH_9.0 := torch==2.9.0+cpu torch-npu==2.9.0.post2
+TORCH_9.1 := torch==2.12.0+cpu torch-npu==2.12.0
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+TORCH := $(or $(TORCH_$(CANN)),$(error CANN must be 9.0 or 9.1)) numpy pyyaml setuptools --extra-index-url $(TORCH_INDEX)
+else
+VENV ?= .venv
+TORCH := torch==2.13.0
+endif
 BIN := $(VENV)/bin
 PLUGINS := $(wildcard plugins/* examples/*)
 INSTALLED := $(VENV)/installed
 PYTEST := $(BIN)/pytest --platform $(PLATFORM) --numprocesses $(if $(filter npu,$(PLATFORM)),0,2) --dist worksteal
 
-.PHONY: run install test test-all doctor lint
+.PHONY: run install test test-all doctor lint card
 
 run: $(INSTALLED)
 	$(BIN)/zoo run qwen3-14b --validate
 
 install: $(INSTALLED)
+
+card:
+	$(MAKE) --no-print-directory PLATFORM=npu DOCTOR_FLAGS=--card doctor
 
 # Compiling only the modules that get imported saves over a minute.
 unexport PYTHONDONTWRITEBYTECODE
@@ -27,7 +41,7 @@ test test-all: $(INSTALLED)
 
 # It also builds the calculator that the tests on sim need.
 doctor: $(INSTALLED)
-	$(BIN)/zoo doctor
+	$(BIN)/zoo doctor $(DOCTOR_FLAGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -38,6 +52,6 @@ lint: $(INSTALLED)
 # torch goes first, so that no other package chooses its version.
 $(INSTALLED): pyproject.toml $(PLUGINS:=/pyproject.toml)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(PIP_FLAGS) torch==2.13.0 hatchling editables
+	$(BIN)/pip install --quiet $(PIP_FLAGS) $(TORCH) hatchling editables
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --no-build-isolation --editable '.[dev]' $(addprefix --editable ,$(PLUGINS))
 	touch $@

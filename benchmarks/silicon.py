@@ -11,20 +11,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 from unittest import mock
 
 import torch
 
 from zoo_core.ascend import chip
+from zoo_core.ascend.calibration import published_kernels
 from zoo_core.ascend.graph.call import Call, Kernel
 from zoo_core.ascend.timing.stitches import LAUNCH_CYCLES
 from zoo_core.ops.tiles import round_up
 from zoo_core.plugin.step import pages_for
 from zoo_core.profiling.kernels import KernelProfile, profile_kernel
-
-# isort: split
-import pypto
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 INT8, INT32 = torch.int8, torch.int32
@@ -59,48 +56,15 @@ def blank(dtype: torch.dtype, *shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def call_of(compute: Callable[..., None], *tensors: torch.Tensor) -> Call:
-    @pypto.frontend.jit()  # type: ignore[untyped-decorator]
-    def kernel(a: pypto.Tensor(), b: pypto.Tensor(), out: pypto.Tensor()):  # type: ignore
-        compute(a, b, out)
-
-    return Call.bind(kernel, *tensors)
-
-
-def square_matmul(size: int, rows: int, columns: int, result: torch.dtype) -> Call:
-    def compute(a: Any, b: Any, out: Any) -> None:
-        for row in pypto.loop(0, size, rows):
-            for column in pypto.loop(0, size, columns):
-                pypto.set_cube_tile_shapes([128, 128], [64, 256], [256, 256])
-                left = pypto.view(a, [rows, size], [row, 0])
-                right = pypto.view(b, [size, columns], [0, column])
-                pypto.assemble(pypto.matmul(left, right, out.dtype), [row, column], out)
-
-    return call_of(compute, *[blank(F16, size, size)] * 2, blank(result, size, size))
-
-
-def tall_matmul() -> Call:
-    def compute(a: Any, b: Any, out: Any) -> None:
-        pypto.set_pass_options(cube_l1_reuse_setting={-1: 9})
-        pypto.set_cube_tile_shapes([512, 512], [64, 64], [64, 64])
-        pypto.assemble(pypto.matmul(a, b, pypto.DT_BF16), [0, 0], out)
-
-    return call_of(compute, blank(BF16, 221_184, 64), blank(BF16, 64, 64), blank(BF16, 221_184, 64))
-
-
-def relu() -> Call:
-    def compute(a: Any, _: Any, out: Any) -> None:
-        pypto.set_vec_tile_shapes(64, 32)  # one tile for each vector core
-        pypto.assemble(pypto.relu(a), [0, 0], out)
-
-    return call_of(compute, *[blank(F32, 3072, 32)] * 3)
-
-
 def own_rows() -> Iterator[Row]:
-    yield Row("6144^3 FP16 matmul", (1600,), square_matmul(6144, 768, 1024, F16))
-    yield Row("1536^3, no stitch", (38.8,), square_matmul(1536, 1536, 1536, F32), without_stitch)
-    yield Row("221,184 x 64 x 64 matmul", (40,), tall_matmul())
-    yield Row("ReLU, with the launch (fitted)", (51,), relu(), with_launch)
+    measures = {
+        "launch": (", with the launch (fitted)", with_launch),
+        "stitches": ("", without_launch),
+        "tasks": (", no stitch", without_stitch),
+    }
+    for kernel in published_kernels():
+        note, cycles = measures[kernel.covers]
+        yield Row(kernel.title + note, (kernel.microseconds,), kernel.call, cycles)
 
 
 def makers_module(folder: str, name: str) -> ModuleType:

@@ -1,4 +1,4 @@
-"""The Python interface: `zoo_core.load`, `validate`, `launch`, `compile` and `profile`."""
+"""The Python interface: the functions that `zoo_core` exports."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path

@@ -12,7 +12,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from zoo_core.ascend.calculator import find_compiler
+from zoo_core.ascend.native import find_compiler
 from zoo_core.host.cache import cache_dir, scratch_dir
 
 _HEADER = "#include <atomic>\n#include <vector>\n"

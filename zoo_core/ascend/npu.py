@@ -3,7 +3,7 @@
 import importlib
 import os
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
@@ -34,6 +34,20 @@ def missing_for_npu() -> list[str]:
     return missing
 
 
+def require_a_card() -> None:
+    if missing := missing_for_npu():
+        raise ZooError(
+            f"platform npu needs an Ascend card. Missing: {'; '.join(missing)}. "
+            "Platform emu runs the same kernels with no card."
+        )
+
+
+def card_name(index: int) -> str | None:
+    with suppress(RuntimeError, AssertionError):  # opening the card then says what is wrong
+        return str(_torch_npu().get_device_name(index))
+    return None
+
+
 def stand_in() -> Any:
     """The stand-in card's `Launches`, if this process has it."""
     return getattr(getattr(torch, "npu", None), "zoo_stand_in", None)
@@ -53,11 +67,8 @@ class Npu(Platform):
     def __init__(self, index: int) -> None:
         if launches := stand_in():
             self.name, launches.as_a_card = STAND_IN, True
-        elif missing := missing_for_npu():
-            raise ZooError(
-                f"platform npu needs an Ascend card. Missing: {'; '.join(missing)}. "
-                "Platform emu runs the same kernels with no card."
-            )
+        else:
+            require_a_card()
         self._npu = _torch_npu()
         if not 0 <= index < (cards := self._npu.device_count()):
             have = "the stand-in has" if launches else "this machine has"

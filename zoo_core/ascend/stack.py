@@ -103,7 +103,7 @@ def _cann_problems(cann: str | None, torch_npu: str | None) -> Iterator[str]:
     if (pypto := pypto_version()) not in (pairing.pypto, UNKNOWN):
         yield (
             f"CANN {cann} goes with PyPTO {pairing.pypto}, not {pypto or 'none'} "
-            f"({package_folder('pypto')}). CANN 9.1 has its own, and set_env.sh puts it on PYTHONPATH."
+            f"({package_folder('pypto')}). CANN 9.1's set_env.sh puts its own on PYTHONPATH."
         )
     if torch_npu not in pairing.torch_npu:
         found = f"{torch_npu} is not listed for it" if torch_npu else "it is not installed"

@@ -17,6 +17,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     # torch then asks for huge pages: faulting gigabytes in 4 KB at a time outweighs the arithmetic.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if not os.environ.get("ASCEND_HOME_PATH"):  # or an installed torch-npu breaks `import torch`
+        os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Unwind, so that children are stopped and scratch folders removed.

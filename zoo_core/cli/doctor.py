@@ -2,15 +2,15 @@
 
 import os
 import platform
-import re
 import shlex
 import subprocess
 from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from zoo_core.ascend import stack
 from zoo_core.cli import options, terminal
 from zoo_core.errors import ZooError, first_line
 from zoo_core.host import progress
@@ -18,31 +18,54 @@ from zoo_core.host import progress
 _FIXES = {
     "emu": "install zoo again in a new environment, with torch first",
     "sim": "install g++ 10 or newer, or name a C++20 compiler in CXX",
-    "npu": "on a machine with an Ascend card, install CANN, source its set_env.sh, "
-    "and install the torch-npu that matches torch",
+    "npu": "on a machine with an Ascend card, install CANN, source its set_env.sh, and run "
+    "`make card`, which installs the torch and torch-npu that match it",
 }
+_REPORT = Path("zoo-card-report.json")
 
 
-def doctor(json: options.Json = False) -> None:
+def doctor(
+    json: options.Json = False,
+    card: Annotated[
+        bool, typer.Option("--card", help="Compare each op on the card with emu, and time some.")
+    ] = False,
+    device: options.Device = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=f"Where --card writes. Default: {_REPORT}.")
+    ] = None,
+) -> None:
     """Show what is installed, and run a small kernel on each platform."""
+    if report and not card:
+        raise ZooError("--report goes with --card")
     versions = {
         "python": platform.python_version(),
-        **{name: _package(name) for name in ("zoo-core", "torch", "pypto", "transformers")},
+        **{name: stack.package_version(name) for name in ("zoo-core", "torch")},
+        "pypto": stack.pypto_version(),
+        "transformers": stack.package_version("transformers"),
         "compiler": _compiler(),
-        "cann": _cann(),
-        "torch-npu": _package("torch-npu"),
+        "cann": stack.cann_version(),
+        "torch-npu": stack.package_version("torch-npu"),
     }
+    pairing = stack.pairing_problems()
+    if card:
+        for mismatch in pairing:  # first, since it may be why torch will not load
+            terminal.warn(mismatch)
+        from zoo_core.cli.checkup import check_card
+
+        raise typer.Exit(check_card(versions, pairing, device or 0, report or _REPORT, json))
     with terminal.showing_progress():
-        problems = {name: _problem_on(name) for name in _FIXES}
+        problems = {name: _problem_on(name, device) for name in _FIXES}
     fixes = {name: problem and _FIXES[name] for name, problem in problems.items()}
     if json:
         platforms = {
             n: {"works": not p, "problem": p, "fix": fixes[n]} for n, p in problems.items()
         }
-        terminal.print_json({"versions": versions, "platforms": platforms})
+        terminal.print_json({"versions": versions, "pairing": pairing, "platforms": platforms})
     else:
         terminal.table(["", ""], ([name, v or "not found"] for name, v in versions.items()))
         terminal.say()
+        for mismatch in pairing:
+            terminal.say(mismatch, "yellow")
         for name, problem in problems.items():
             if problem:
                 terminal.say(f"{name}: does not work: {problem}", "yellow")
@@ -50,12 +73,6 @@ def doctor(json: options.Json = False) -> None:
             else:
                 terminal.say(f"{name}: works. A small kernel gave the right values.", "green")
     raise typer.Exit(2 if all(problems.values()) else 0)
-
-
-def _package(name: str) -> str | None:
-    with suppress(PackageNotFoundError):
-        return version(name)
-    return None
 
 
 def _compiler() -> str | None:
@@ -66,18 +83,7 @@ def _compiler() -> str | None:
     return None
 
 
-def _cann() -> str | None:
-    if not (home := os.environ.get("ASCEND_HOME_PATH")):
-        return None
-    for pattern in ("*/ascend_toolkit_install.info", "*/version.info", "version.cfg"):
-        for file in sorted(Path(home).glob(pattern)):
-            with suppress(OSError):
-                if found := re.search(r"(?i)version=(\S+)", file.read_text(errors="replace")):
-                    return found[1]
-    return f"unknown version, in {home}"
-
-
-def _problem_on(name: str) -> str | None:
+def _problem_on(name: str, device: int | None) -> str | None:
     progress.status(f"Running a small kernel on {name}")
     try:
         import torch
@@ -85,7 +91,7 @@ def _problem_on(name: str) -> str | None:
         from zoo_core.ascend.platforms import select_platform
         from zoo_core.ops.norm import rms_norm
 
-        target = select_platform(name)
+        target = select_platform(name, device if name == "npu" else None)
         x, weight = torch.linspace(-1, 2, 96).view(3, 32), torch.linspace(1, 2, 32)[None]
         out = target.blank(x.shape, x.dtype)
         target.launch(rms_norm(32, 1e-6, x.dtype), target.place(x), target.place(weight), out)

@@ -54,8 +54,8 @@ def _define(kernel: Kernel, written: frozenset[str], fixed: Mapping[str, object]
         call = _bind(kernel, tensors, {**fixed, **given})
         if len(written) < count and (undeclared := _names_written(call) - written):
             raise ZooError(
-                f"kernel {signature.name} writes {', '.join(sorted(undeclared))}, which torch takes "
-                "to be only read. Give torch_op every output's name in `writes`."
+                f"kernel {signature.name} writes {', '.join(sorted(undeclared))}, which torch "
+                "takes to be only read. Give torch_op every output's name in `writes`."
             )
         if len(devices := {tensor.device for tensor in tensors}) > 1:
             listed = " and ".join(sorted(map(str, devices)))

@@ -9,9 +9,7 @@ import torch
 from zoo_core.ascend.graph.call import Call
 from zoo_core.ascend.platforms import Emu, Sim
 from zoo_core.ascend.sim import check_passes
-from zoo_core.host.tokens import random_tokens
-from zoo_core.plugin.step import Chunk, pages_for
-from zoo_core.runtime.engine.executor import Executor
+from zoo_core.runtime.engine.exercise import exercise
 from zoo_core.runtime.launcher import Observer
 from zoo_core.runtime.network import Network
 
@@ -30,26 +28,12 @@ class _LastCalls(Observer):
         self.calls[name, call.specialisation] = _copy_of(call)
 
 
-def first_chunks(prompts: Sequence[Sequence[int]], room: int) -> list[Chunk]:
-    """Each prompt in a slot of its own, with pages for `room` tokens."""
-    each = pages_for(room)
-    return [Chunk(p, 0, range(n * each, (n + 1) * each), n) for n, p in enumerate(prompts)]
-
-
 def captured_calls(
     network: Network, folder: Path, lengths: Sequence[int]
 ) -> list[tuple[str, Call]]:
     """The last launch of each specialisation of each kernel, in a ragged prefill and a decode."""
-    executor, room = Executor(network, network.open(folder)), max(lengths) + 1
-    executor.allocate(pages_for(room) * len(lengths), len(lengths))
-    prefill = first_chunks(random_tokens(lengths, network.config.vocab_size, seed=0), room)
     with network.launch.observed_by(last := _LastCalls()):
-        for chunks in (prefill, [replace(c, token_ids=[1], start=c.end) for c in prefill]):
-            hidden = executor.forward(chunks)
-            if network.spec.drafting:
-                hidden = executor.draft(chunks, hidden)
-            logits = executor.logits(hidden)
-        network.runner.pick(logits, logits.shape[1] - 1)
+        exercise(network, folder, lengths)
     return [(name, call) for (name, _), call in last.calls.items()]
 
 

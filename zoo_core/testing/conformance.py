@@ -24,9 +24,10 @@ from zoo_core.profiling.launches import dry_network
 from zoo_core.reference.conditions import Conditions, under
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.engine.executor import Executor
+from zoo_core.runtime.engine.exercise import first_chunks
 from zoo_core.runtime.network import Network
 from zoo_core.runtime.source import resolve
-from zoo_core.testing.calls import assert_sound, captured_calls, first_chunks
+from zoo_core.testing.calls import assert_sound, captured_calls
 from zoo_core.testing.checkpoints import plain_logits, synthetic_checkpoint
 
 _PAST_A_PAGE = PAGE_SIZE + 6

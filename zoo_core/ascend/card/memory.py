@@ -12,6 +12,7 @@ from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zoo_core.ascend.card.differences import as_on_a_card
+from zoo_core.ascend.card.old_torch import set_up_on_torch_2_9
 from zoo_core.ascend.card.stream import STREAM
 from zoo_core.ascend.platform import poison
 from zoo_core.errors import ZooError
@@ -116,9 +117,8 @@ def register_device(module: ModuleType) -> None:
             f"torch already has a device named {taken}, so the stand-in card cannot be one. "
             "Set TORCH_DEVICE_BACKEND_AUTOLOAD=0 to keep torch from loading it."
         )
-    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
-        raise ZooError(f"the stand-in card needs torch 2.10 or later, not {torch.__version__}")
-    backend_registration._setup_privateuseone_for_python_backend("npu", module)
+    set_up = getattr(backend_registration, "_setup_privateuseone_for_python_backend", None)
+    (set_up or set_up_on_torch_2_9)("npu", module)
     library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     _libraries.append(library)
     for packet in (aten.empty, aten.empty_strided, *_FACTORIES):
@@ -144,9 +144,8 @@ def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
     if tensors and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result
     if op.namespace == "zoo":  # a kernel from `torch_op`, which finds its platform by the device
-        return op.redispatch(
-            torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1), *args, **kwargs
-        )
+        keys = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
+        return op.redispatch(keys, *args, **kwargs)
     if op.overloadpacket not in _TAKE_HOST_TENSORS:
         _require_one_device(op, tensors)
     elif tensors[0].device.type == "npu":

@@ -54,7 +54,7 @@ def run_in_children(
 
     Yields each job's result or error, in order. Closing the iterator stops the children.
     """
-    timeout, waiting = _timeout_seconds(), deque(enumerate(jobs))
+    timeout, waiting = timeout_seconds(), deque(enumerate(jobs))
     running: dict[int, _Child] = {}
     done: dict[int, Any] = {}
     try:
@@ -141,7 +141,7 @@ class _Child:
         return self._exit_status
 
 
-def _timeout_seconds() -> float:
+def timeout_seconds() -> float:
     text = os.environ.get("ZOO_PYPTO_TIMEOUT")
     if not text:
         return DEFAULT_TIMEOUT_SECONDS

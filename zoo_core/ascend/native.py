@@ -1,0 +1,65 @@
+"""Build a C++ library against the installed torch, and keep it in the cache folder."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from zoo_core.errors import ZooError
+from zoo_core.host import progress
+from zoo_core.host.cache import cache_dir, scratch_dir
+
+_BUILD_TIMEOUT_SECONDS = 1800
+
+
+def find_compiler(needed_for: str, command: str = "g++") -> list[str]:
+    words = shlex.split(command)
+    if not words or not shutil.which(words[0]):
+        raise ZooError(
+            f"{needed_for} needs a C++ compiler, and {command} was not found. "
+            "Platform emu needs none."
+        )
+    return words
+
+
+def torch_library(
+    key: str, name: str, arguments: Sequence[str], *, what: str, takes: str, needed_for: str
+) -> Path:
+    """It is built once for each `key` and torch. `arguments` has the sources, and their flags."""
+    library = cache_dir(f"calculator/{key}-torch-{torch.__version__}-{platform.machine()}") / name
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            compiler = find_compiler(needed_for, os.environ.get("CXX") or "g++")
+            progress.notice(f"Building {what}: {takes}, once")
+            _build(compiler, arguments, library, what)
+    return library
+
+
+def _build(compiler: list[str], arguments: Sequence[str], library: Path, what: str) -> None:
+    root = Path(torch.__file__).parent
+    with scratch_dir() as folder:
+        command = [
+            *compiler,
+            *("-std=c++20", "-O1", "-shared", "-fPIC", "-w"),  # torch 2.14 refuses C++17
+            f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+            *(f"-isystem{root / path}" for path in ("include", "include/torch/csrc/api/include")),
+            *("-Wl,--no-as-needed", *arguments, f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10"),
+            *("-o", str(folder / library.name)),
+        ]
+        try:
+            build = subprocess.run(
+                command, capture_output=True, errors="replace", timeout=_BUILD_TIMEOUT_SECONDS
+            )
+        except subprocess.TimeoutExpired as error:
+            raise ZooError(f"{what} did not build within {error.timeout:g} s") from error
+        if build.returncode:
+            lines = build.stderr.splitlines() or [f"exit status {build.returncode}"]
+            reason = next((line for line in lines if "error" in line), lines[-1])
+            raise ZooError(f"could not build {what}: {reason}")
+        (folder / library.name).replace(library)
