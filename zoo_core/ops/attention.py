@@ -359,7 +359,7 @@ def prefill_attention(
     def naive(a: Arguments) -> None:
         _naive(a, heads, kv_heads, head_dim, how)
 
-    tilings = {"heads_per_body": [n for n in (1, 2, 4) if heads % n == 0]}
+    tilings = {"heads_per_body": [n for n in (1, 2, 4, 8) if heads % n == 0]}
     pairs = min(heads_per_body, 2)
     options = tuned(cube_merge=KEYS_PER_TILE // PAGE_SIZE, cube_batch=pairs, vector_batch=4)
     return Op(emit, naive, options, tilings=tilings)

@@ -29,7 +29,7 @@ _WIDEST_TASK = 256  # with 128 rows, all of the 128 KB accumulator
 _NARROWEST_TASK = 64  # below this a task reloads more activations than it loads weights
 _BLOCK_WEIGHTS = 2**20
 _TASKS_OF_A_MATRIX = 4
-_TILINGS = {"task_columns": (128, 192, 256), "tasks_per_body": (2, 4)}
+_TILINGS = {"task_columns": (128, 192, 256), "tasks_per_body": (2, 4, 8)}
 
 
 @dataclass(frozen=True)

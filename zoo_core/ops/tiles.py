@@ -45,7 +45,7 @@ VECTOR_TILE_ELEMENTS = chip.VECTOR_BUFFER_BYTES // 6 // 4
 # Half of an L0 buffer, and under half of L1, so that the next tile loads while one is in use.
 _L0_TILE_BYTES = chip.L0A_BYTES // 2
 _L1_TILE_BYTES = chip.L1_BYTES * 3 // 8
-_RUN_TOKENS = 8
+_RUN_TOKENS = 16
 _ACCUMULATOR_ELEMENTS = chip.L0C_BYTES // 4
 
 _PYPTO_DTYPES = {
