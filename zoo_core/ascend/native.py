@@ -5,6 +5,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -43,6 +44,8 @@ def torch_library(
 
 def _build(compiler: list[str], arguments: Sequence[str], library: Path, what: str) -> None:
     root = Path(torch.__file__).parent
+    if not (root / "include/ATen").exists():  # conda keeps them with the environment's own
+        root = Path(sys.prefix)
     with scratch_dir() as folder:
         command = [
             *compiler,

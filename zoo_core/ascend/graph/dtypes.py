@@ -1,27 +1,19 @@
 """PyPTO's data types, by the numbers that its graph files use."""
 
+import pypto
 import torch
 
 from zoo_core.errors import ZooError
 
-_TORCH_DTYPES = {
-    1: torch.int8,
-    2: torch.int16,
-    3: torch.int32,
-    4: torch.int64,
-    6: torch.float16,
-    7: torch.float32,
-    8: torch.bfloat16,
-    11: torch.uint8,
-    12: torch.uint16,
-    13: torch.uint32,
-    14: torch.uint64,
-    15: torch.bool,
-    16: torch.float64,
-    17: torch.float8_e5m2,
-    18: torch.float8_e4m3fn,
-    19: torch.float8_e8m0fnu,
+_NAMES = {
+    **{f"INT{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{"FP16": torch.float16, "FP32": torch.float32, "BF16": torch.bfloat16},
+    **{"BOOL": torch.bool, "DOUBLE": torch.float64, "FP8E8M0": torch.float8_e8m0fnu},
+    **{"FP8E5M2": torch.float8_e5m2, "FP8E4M3": torch.float8_e4m3fn},
 }
+# The numbers differ between releases.
+_TORCH_DTYPES = {int(getattr(pypto.DataType, f"DT_{name}")): t for name, t in _NAMES.items()}
 
 
 def torch_dtype(code: int) -> torch.dtype:

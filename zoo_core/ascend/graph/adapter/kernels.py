@@ -15,6 +15,22 @@ from zoo_core.errors import ZooError
 Kernel = Any
 
 
+def _needing_no_card(set_run_mode: Callable[[Kernel], None]) -> Callable[[Kernel], None]:
+    """With CANN but no card, 0.2.1 refuses to define a kernel, which `emu` could still run."""
+
+    def as_in_0_2_0(kernel: Kernel) -> None:
+        try:
+            set_run_mode(kernel)
+        except Exception:
+            if not is_for_a_card(kernel):
+                raise
+
+    return as_in_0_2_0
+
+
+JitCallableWrapper._set_run_mode = _needing_no_card(JitCallableWrapper._set_run_mode)
+
+
 def is_kernel(value: object) -> bool:
     return isinstance(value, JitCallableWrapper)
 
@@ -107,7 +123,7 @@ def _run_mode(kernel: Kernel, mode: int) -> Iterator[None]:
 
 
 def is_for_a_card(kernel: Kernel) -> bool:
-    return bool(kernel._runtime_options["run_mode"] == pypto.RunMode.NPU)
+    return bool(kernel._runtime_options.get("run_mode") == pypto.RunMode.NPU)
 
 
 def options_key(kernel: Kernel) -> object:

@@ -17,6 +17,7 @@ _WRAPPER = "frontend.parser.entry.JitCallableWrapper"
 _NEEDED = [
     *(f"{_WRAPPER}.{name}" for name in ("_parse_call_args", "_convert_tensors_with_metadata")),
     *(f"{_WRAPPER}.{name}" for name in ("_setup_verify_data", "_execute_kernel", "_make_hashable")),
+    f"{_WRAPPER}._set_run_mode",
     *(f"pypto_impl.{name}" for name in ("DeviceInit", "Reset", "ResetLog", "LogTopFolder", "Dump")),
     *(f"pypto_impl.{name}" for name in ("GetVecTile", "GetCubeTile", "Element", "PrintIf")),
     *(f"pypto_impl.{name}" for name in ("ToFile", "Where", "Matmul", "BatchMatmul")),
