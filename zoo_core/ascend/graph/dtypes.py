@@ -8,9 +8,14 @@ from zoo_core.errors import ZooError
 _NAMES = {
     **{f"INT{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"UINT{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{"FP16": torch.float16, "FP32": torch.float32, "BF16": torch.bfloat16},
-    **{"BOOL": torch.bool, "DOUBLE": torch.float64, "FP8E8M0": torch.float8_e8m0fnu},
-    **{"FP8E5M2": torch.float8_e5m2, "FP8E4M3": torch.float8_e4m3fn},
+    "FP16": torch.float16,
+    "FP32": torch.float32,
+    "BF16": torch.bfloat16,
+    "BOOL": torch.bool,
+    "DOUBLE": torch.float64,
+    "FP8E8M0": torch.float8_e8m0fnu,
+    "FP8E5M2": torch.float8_e5m2,
+    "FP8E4M3": torch.float8_e4m3fn,
 }
 # The numbers differ between releases.
 _TORCH_DTYPES = {int(getattr(pypto.DataType, f"DT_{name}")): t for name, t in _NAMES.items()}
