@@ -14,6 +14,7 @@ BENCHMARKS = {
     "emulator": "emulator:against_transformers",
     "sim": "emulator:against_sim",
     "serving": "serving:serving",
+    "replay": "serving:replay",
     "sampling": "serving:sampling",
     "state_prefixes": "serving:state_prefixes",
     "w8a8": "w8a8:loss",

@@ -5,10 +5,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import openai
@@ -93,6 +95,26 @@ def sampling() -> None:
                 sampler.choose(row)
             times.append(time.process_time() - started)
         print(f"Sampling with seed {seed} and {settings}: {min(times) * 1e3:.0f} ms a step")
+
+
+def replay() -> None:
+    """The CPU time of a decode step on emu: the median of 20, with the two ways taking turns."""
+    engines = [zoo_core.load(MODEL, platform="emu", enforce_eager=e)._engine for e in (True, False)]
+    for batch in (1, 5, BATCH):
+        for engine in engines:
+            engine.reserve(BATCH, BATCH)
+            for prompt in random_tokens([PROMPT] * batch, 1000, 0):
+                sampling = Sampling(max_tokens=24, ignore_eos=True)
+                engine.scheduler.add(engine.request(prompt, sampling))
+        steps = [[cpu_seconds(engine.step) for engine in engines] for _ in range(24)]
+        eager, replayed = (median(times) * 1e3 for times in zip(*steps[4:], strict=True))
+        print(f"A step of batch {batch}: {eager:.0f} ms eagerly, {replayed:.0f} ms replayed")
+
+
+def cpu_seconds(work: Callable[[], object]) -> float:
+    started = time.process_time()
+    work()
+    return time.process_time() - started
 
 
 def state_prefixes() -> None:

@@ -6,7 +6,7 @@ from contextlib import closing
 import psutil
 import pytest
 import torch
-from support.checkpoints import TINY_QWEN3, random_ids, save_published
+from support.checkpoints import TINY_QWEN3_MOE, random_ids, save_published
 from support.deepseek import TINY_V4
 from support.serving import finish, in_a_process
 
@@ -17,8 +17,7 @@ from zoo_core.runtime.engine.sampling import Sampling
 from zoo_core.runtime.engine.scheduler import Scheduler
 
 slow = pytest.mark.slow
-EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
-QWEN = TINY_QWEN3 | EXPERTS | {"model_type": "qwen3_moe", "vocab_size": 5}
+QWEN = TINY_QWEN3_MOE | {"vocab_size": 5}
 V4 = TINY_V4 | {"vocab_size": 5, "num_hidden_layers": 2, "compress_ratios": [128, 4, 0]}
 V4 |= {"num_hash_layers": 1}
 SAMPLING = {"temperature": 2, "seed": 1, "logprobs": 0}

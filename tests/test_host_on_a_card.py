@@ -1,10 +1,19 @@
 """What the engine asks of a card, counted on the stand-in."""
 
 import json
+import os
 
+import psutil
 import pytest
 import torch
-from support.checkpoints import random_ids, save_checkpoint, transformers_greedy
+from support.checkpoints import (
+    TINY_QWEN3_MOE,
+    random_ids,
+    save_checkpoint,
+    save_published,
+    transformers_greedy,
+)
+from support.deepseek import TINY_V4
 from support.serving import finish
 from support.stand_in import on_the_stand_in
 
@@ -49,6 +58,26 @@ def test_a_step_has_one_upload_and_one_synchronisation(tiny, eager):
     tokens, costs, replayed = on_the_stand_in(job)
     assert tokens == transformers_greedy(tiny, prompts, 6)
     assert (costs, replayed) == ([(1, 1)] * 6, 0 if eager else 4)
+
+
+@pytest.mark.slow
+def test_deepseek_v4_is_captured_too(tmp_path):
+    """With MTP, the draft is a second pass, since it needs the token that the host chose."""
+    save_published(tmp_path, TINY_V4, speculative="mtp", num_hidden_layers=3, vocab_size=5)
+    prompts = [random_ids(length, seed=length, vocabulary=5) for length in (3, 9, 4)]
+
+    def run(platform):
+        engine = zoo_core.load(tmp_path, None, platform, "float32", speculative="mtp")._engine
+        engine.reserve(4, 4)
+        for _ in range(3):  # until every pass has its record
+            STREAM.uploads = STREAM.synchronisations = engine.executor.passes.replayed = 0
+            requests = finish(engine, prompts, 8, temperature=2, seed=1)
+        counts = STREAM.uploads, STREAM.synchronisations, engine.executor.passes.replayed
+        return [(request.tokens, request.accepted) for request in requests], counts
+
+    tokens, (uploads, synchronisations, replayed) = on_the_stand_in(lambda: run("npu"))
+    assert tokens == run("emu")[0]
+    assert uploads == synchronisations == replayed + 2  # the prefill, and its draft
 
 
 @pytest.mark.slow
@@ -108,18 +137,26 @@ def test_what_cannot_fit_the_card_is_refused_with_the_numbers(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_second_model_can_follow_one_on_several_cards(tiny):
+def test_after_a_rank_dies_in_a_collective_another_model_can_load(tmp_path, monkeypatch):
+    folder = save_checkpoint(tmp_path / "model", TINY_QWEN3_MOE, num_hidden_layers=1)
     prompts = [random_ids(5), [7]]
+    (tmp_path / "sitecustomize.py").write_text(
+        "from zoo_core.ascend.card import launches\nlaunches._compile = lambda *_: None\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
     def job():
-        generated = []
-        for split in ("data_parallel_size", "tensor_parallel_size"):
-            model = load(tiny, **{split: 2})
-            generated.append([c.token_ids for c in model.generate(prompts, 5, ignore_eos=True)])
-            assert model._engine.executor.passes.replayed > 0
-            with pytest.raises(ZooError, match="close any other such model"):
-                load(tiny, tensor_parallel_size=2)
-            model.close()
+        model = load(folder, data_parallel_size=2, tensor_parallel_size=2)
+        generated = [c.token_ids for c in model.generate(prompts, 5, ignore_eos=True)]
+        assert model._engine.executor.passes.replayed > 0
+        with pytest.raises(ZooError, match="close any other such model"):
+            load(folder, tensor_parallel_size=2)
+        rank = min(psutil.Process().children(), key=lambda process: process.cmdline()[-1])
+        with monkeypatch.context() as patch:  # as with HCCL, the card's work then never ends
+            patch.setattr(torch.npu.Event, "query", lambda _: rank.kill())
+            with pytest.raises(ZooError, match="rank 1 of 4 died"):
+                model.generate(prompts)
+        load(folder, tensor_parallel_size=2).close()
         return generated
 
-    assert on_the_stand_in(job) == [transformers_greedy(tiny, prompts, 5)] * 2
+    assert on_the_stand_in(job) == transformers_greedy(folder, prompts, 5)

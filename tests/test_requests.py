@@ -122,6 +122,9 @@ def test_a_completions_top_logprobs_include_the_sampled_token(server):
     [
         {"messages": [{**ASK[0], "name": "Ann"}, {"role": "assistant", "content": None}, *ASK]},
         {"metadata": {"a": "b"}, "service_tier": "auto", "prompt_cache_key": "k", "store": True},
+        {"messages": [{"role": "assistant", "content": "A", "refusal": "", "prefix": False}, *ASK]},
+        {"separate_reasoning": True, "documents": [], "mm_processor_kwargs": {"fps": 2}},
+        {"return_tokens_as_token_ids": False, "extra_body": {}},
         {"parallel_tool_calls": False, "tool_choice": "auto", "tools": []},
         {"stop": "", "stop_token_ids": [], "best_of": 1, "min_tokens": 0, "top_k": -1},
         {"stream_options": {"continuous_usage_stats": True}, "response_format": {"type": "text"}},

@@ -29,6 +29,13 @@ TINY_QWEN3 = {
     "bos_token_id": 0,
     "eos_token_id": 1,
 }
+TINY_QWEN3_MOE = {
+    **TINY_QWEN3,
+    "model_type": "qwen3_moe",
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+}
 TINY_QWEN3_5 = {
     **TINY_QWEN3,
     "model_type": "qwen3_5_text",

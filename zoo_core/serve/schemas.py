@@ -59,6 +59,8 @@ class Body(Strict):
     neutral: ClassVar[Json] = {
         **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), True),
         **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), False),
+        "return_tokens_as_token_ids": False,
+        "extra_body": {},
         "min_tokens": 0,
         "length_penalty": 1,
         "priority": 0,
@@ -141,11 +143,14 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body, Chat):
+    ignored = Body.ignored | {"mm_processor_kwargs"}  # it is for images, which are refused
     neutral: ClassVar[Json] = Body.neutral | {
         **dict.fromkeys(("add_generation_prompt", "include_reasoning"), True),
+        **dict.fromkeys(("separate_reasoning", "stream_reasoning"), True),
         **dict.fromkeys(("echo", "continue_final_message", "add_special_tokens"), False),
         "modalities": ["text"],
         "verbosity": "medium",
+        "documents": [],
         "functions": [],
         "function_call": "none",
     }

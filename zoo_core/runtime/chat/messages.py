@@ -78,7 +78,7 @@ class _ToolCall(pydantic.BaseModel, strict=True):
 
 class Message(Strict):
     ignored = frozenset({"annotations", "parsed"})  # of an earlier answer that is sent back
-    neutral: ClassVar[Json] = {"tool_calls": []}
+    neutral: ClassVar[Json] = {"tool_calls": [], "refusal": "", "prefix": False}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""

@@ -37,6 +37,14 @@ def launchers_store() -> dist.Store:
     return dist.PrefixStore("zoo", store)
 
 
+def require_a_free_process_group(device: torch.device) -> None:
+    if device.type != "cpu" and dist.is_initialized():
+        raise ZooError(
+            "a model on several cards needs torch.distributed's default process group, which "
+            "is in use: close any other such model in this process first"
+        )
+
+
 class Link:
     """Rank `index` of a build's. Neighbours make up a data-parallel group."""
 
@@ -61,11 +69,6 @@ class Link:
         self._over_hccl = device.type != "cpu"
         if not self._over_hccl:
             self._tensors = gloo("tensors", world, _COLLECTIVE)
-        elif dist.is_initialized():
-            raise ZooError(
-                "a model on several cards needs torch.distributed's default process group, which "
-                "is in use: close any other such model in this process first"
-            )
         else:
             dist.init_process_group(
                 "hccl", store=store, rank=index, world_size=len(world), timeout=_COLLECTIVE

@@ -16,7 +16,12 @@ from zoo_core.errors import KernelError, ZooError
 from zoo_core.host import progress
 from zoo_core.host.cache import scratch_dir
 from zoo_core.runtime.parallel.follower import LOST_A_PEER, Assignment
-from zoo_core.runtime.parallel.link import Link, launched_rank, launchers_store
+from zoo_core.runtime.parallel.link import (
+    Link,
+    launched_rank,
+    launchers_store,
+    require_a_free_process_group,
+)
 
 _POLL_SECONDS = 0.05
 _SPIN_SECONDS = 1e-4
@@ -27,6 +32,7 @@ _LAST_WORDS_SECONDS = 3
 
 class Team:
     def __init__(self, assignment: Assignment, device: torch.device) -> None:
+        require_a_free_process_group(device)
         self._count = assignment.build.world_size
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._cleanup = ExitStack()
