@@ -9,6 +9,7 @@ import pypto
 import torch
 
 from zoo_core.ascend.calculator import calculator_library
+from zoo_core.ascend.graph.adapter import process
 from zoo_core.ascend.graph.call import Call
 from zoo_core.ascend.graph.child import flush_c_streams, run_in_child
 from zoo_core.ascend.graph.recording import record, trace
@@ -44,14 +45,14 @@ def check_passes(call: Call) -> int:
     library = calculator_library()
 
     def lower(_: Path) -> int:
-        folder = _verify(call, library, written, lower=True)
-        with (folder / "verify_result_brief.csv").open() as brief:
+        verdicts, log = process.verification_files(_verify(call, library, written, lower=True))
+        with verdicts.open() as brief:
             rows = [row for row in csv.DictReader(brief) if row["passName"].startswith("Pass")]
         problems = Counter(
             f"{row['passName']} changed its values" for row in rows if row["verifyResult"] != "PASS"
         )
         # A check that raises leaves no row, only a line among the verdicts in this log.
-        exceptions = (folder / "verify_exception.log").read_text(errors="replace").splitlines()
+        exceptions = log.read_text(errors="replace").splitlines()
         problems.update(line for line in exceptions if line.strip() and " Verify " not in line)
         if problems or not rows:
             reason = "; ".join(list(problems)[:3]) or "nothing was compared"

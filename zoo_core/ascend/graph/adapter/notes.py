@@ -82,13 +82,17 @@ def _kernels_own_line() -> tuple[str, int]:
     return "", 0
 
 
+def _text_of(scalar: Any) -> str:
+    return str(scalar.Dump() if hasattr(scalar, "Dump") else scalar)
+
+
 def _annotate_prints() -> None:
     """Of `pass_verify_print` and `pass_verify_save` only the text is kept, so the rest joins it."""
     print_if, to_file = pypto_impl.PrintIf, pypto_impl.ToFile
 
     def noted(text: str, condition: Any, scalars: Sequence[Any]) -> str:
-        dumped = [scalar.Dump() for scalar in scalars]
-        return json.dumps({"text": text, "condition": condition.Dump(), "scalars": dumped})
+        dumped = [_text_of(scalar) for scalar in scalars]
+        return json.dumps({"text": text, "condition": _text_of(condition), "scalars": dumped})
 
     def print_noting(condition: Any, text: str, tensors: Any, scalars: Any) -> None:
         print_if(condition, noted(text, condition, scalars), tensors, scalars)

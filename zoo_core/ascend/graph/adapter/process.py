@@ -73,6 +73,13 @@ def run_cost_model(tensors: Sequence[pypto.Tensor]) -> None:
     _cost_model_run_once_data_from_host(tensors, [])
 
 
+def verification_files(folder: Path) -> tuple[Path, Path]:
+    """The table of each pass's verdict, and the log of the checks that raised."""
+    if (old := folder / "verify_result_brief.csv").exists():
+        return old, folder / "verify_exception.log"
+    return folder / "verify_graph_result_brief.csv", folder / "verify_graph_result_brief.log"
+
+
 def calculator_sources() -> tuple[list[Path], list[Path]]:
     """The C++ files of the interpreter's calculator, and the folders of their headers."""
     if (old := LIBRARIES / "calculator").exists():
