@@ -1,6 +1,5 @@
 """PyPTO's own interpreter: the independent check on `emu`."""
 
-import csv
 import ctypes
 from collections import Counter
 from pathlib import Path
@@ -45,15 +44,10 @@ def check_passes(call: Call) -> int:
     library = calculator_library()
 
     def lower(_: Path) -> int:
-        verdicts, log = process.verification_files(_verify(call, library, written, lower=True))
-        with verdicts.open() as brief:
-            rows = [row for row in csv.DictReader(brief) if row["passName"].startswith("Pass")]
+        rows, errors = process.pass_verdicts(_verify(call, library, written, lower=True))
         problems = Counter(
-            f"{row['passName']} changed its values" for row in rows if row["verifyResult"] != "PASS"
+            [*(f"{name} changed its values" for name, ok in rows if not ok), *errors]
         )
-        # A check that raises leaves no row, only a line among the verdicts in this log.
-        exceptions = log.read_text(errors="replace").splitlines()
-        problems.update(line for line in exceptions if line.strip() and " Verify " not in line)
         if problems or not rows:
             reason = "; ".join(list(problems)[:3]) or "nothing was compared"
             raise ZooError(f"kernel {call.signature.name} fails PyPTO's checks: {reason}")

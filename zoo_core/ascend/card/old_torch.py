@@ -5,6 +5,7 @@ from pathlib import Path
 from types import ModuleType
 
 import torch
+from torch.utils import backend_registration
 
 from zoo_core.ascend.native import torch_library
 
@@ -18,7 +19,7 @@ def set_up_on_torch_2_9(name: str, module: ModuleType) -> None:
         takes="a few seconds",
         needed_for="the stand-in card on torch 2.9",
     )
-    torch.utils.rename_privateuse1_backend(name)
-    torch.utils.generate_methods_for_privateuse1_backend()
+    backend_registration.rename_privateuse1_backend(name)
+    backend_registration.generate_methods_for_privateuse1_backend()
     torch._register_device_module(name, module)  # type: ignore[no-untyped-call]
     ctypes.CDLL(str(library)).register_device()

@@ -5,7 +5,7 @@ import torch
 
 from zoo_core.errors import ZooError
 
-_NAMES = {
+_NAMES: dict[str, torch.dtype] = {
     **{f"INT{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"UINT{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
     "FP16": torch.float16,

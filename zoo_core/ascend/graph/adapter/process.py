@@ -1,5 +1,6 @@
 """The state that PyPTO keeps for the whole process, and the files that it ships."""
 
+import csv
 import ctypes
 from collections.abc import Sequence
 from pathlib import Path
@@ -73,11 +74,18 @@ def run_cost_model(tensors: Sequence[pypto.Tensor]) -> None:
     _cost_model_run_once_data_from_host(tensors, [])
 
 
-def verification_files(folder: Path) -> tuple[Path, Path]:
-    """The table of each pass's verdict, and the log of the checks that raised."""
-    if (old := folder / "verify_result_brief.csv").exists():
-        return old, folder / "verify_exception.log"
-    return folder / "verify_graph_result_brief.csv", folder / "verify_graph_result_brief.log"
+def pass_verdicts(folder: Path) -> tuple[list[tuple[str, bool]], list[str]]:
+    """Each comparison's pass and whether it held, and the errors of checks that left no row."""
+    if (table := folder / "verify_result_brief.csv").exists():
+        name, verdict = "passName", "verifyResult"
+        log = (folder / "verify_exception.log").read_text(errors="replace").splitlines()
+    else:  # in 0.2.1, a check that raises has a row too
+        table, log = folder / "verify_graph_result_brief.csv", []
+        name, verdict = "B>PHASE_NAME", "AB>RESULT"
+    with table.open() as file:
+        rows = [(row[name], row[verdict] == "PASS") for row in csv.DictReader(file)]
+    errors = [line for line in log if line.strip() and " Verify " not in line]
+    return [row for row in rows if row[0].startswith("Pass")], errors
 
 
 def calculator_sources() -> tuple[list[Path], list[Path]]:
