@@ -114,6 +114,20 @@ def test_a_fault_in_a_replay_ends_the_model(tiny):
     on_the_stand_in(job)
 
 
+def test_the_caches_keep_their_height_from_call_to_call(tmp_path):
+    save_published(tmp_path, TINY_V4, num_hidden_layers=2)
+
+    def job():
+        engine, shapes = load(tmp_path)._engine, []
+        for needs in ([1], [8] * 100):
+            engine.reserve_for(needs)
+            shapes.append([t.shape for held in engine.executor.caches for t in held.values()])
+        return shapes
+
+    first, second = on_the_stand_in(job)
+    assert first == second
+
+
 def test_what_cannot_fit_the_card_is_refused_with_the_numbers(tmp_path):
     save_checkpoint(tmp_path, tie_word_embeddings=True)
     (large := tmp_path / "large").mkdir()

@@ -33,7 +33,8 @@ Prompt = str | Sequence[int]
 _STATE_BYTES = 2 * 2**30
 _SNAPSHOT_BYTES = 2**30
 _POOL_BYTES = 2 * 2**30  # past this, the prompts of one call take turns
-_FEWEST_CARD_PAGES = 256
+_FEWEST_CARD_PAGES, _CARD_SEQUENCES = 256, 64
+_CARD_SHARE = 1 / 3  # of its free memory: `logits` may need as much again
 
 
 class PromptTooLong(ZooError):
@@ -46,6 +47,8 @@ class Engine:
     def __init__(self, network: Network, folder: Path, enforce_eager: bool = False) -> None:
         self.network, self.folder = network, folder
         self.context_limit = network.config.context_limit
+        self._on_a_card = network.platform.device.type != "cpu"
+        self._page_bytes = max(network.cache_bytes(1, 0), 1)
         family, vocabulary = network.plugin.family, network.config.vocab_size
         named = family.chat_format
         self._format: ChatFormat = resolve_name(named) if named else ChatFormat()
@@ -94,15 +97,18 @@ class Engine:
 
     def pages_to_hold(self, needs: Sequence[int]) -> int:
         """The size of a cache for requests that each need so many pages."""
-        wanted, longest = sum(needs), max(needs, default=0)
-        affordable = _POOL_BYTES // max(self.network.cache_bytes(1, 0), 1)
-        if self.network.platform.device.type == "cpu":
-            return max(min(wanted, affordable), longest)
-        # Some kernels are compiled for their cache's height, so on a card it seldom changes.
-        pages = min(_FEWEST_CARD_PAGES, max(affordable, 1))
-        while pages < longest:
-            pages *= 2
-        return pages
+        pages = min(sum(needs), _POOL_BYTES // self._page_bytes)
+        return max(self._card_pages if self._on_a_card else pages, *needs, 0)
+
+    @cached_property
+    def _card_pages(self) -> int:
+        """Some kernels are compiled for their cache's height, so on a card it is chosen once."""
+        fitting = int(self.network.platform.free_memory() * _CARD_SHARE) // self._page_bytes
+        return min(max(pages_for(self.context_limit), _FEWEST_CARD_PAGES), fitting)
+
+    def reserve_for(self, needs: Sequence[int]) -> None:
+        """Caches for one call's requests. Those that do not fit together take turns."""
+        self.reserve(self.pages_to_hold(needs), _CARD_SEQUENCES if self._on_a_card else len(needs))
 
     def reserve(self, pages: int, requests: int) -> None:
         """While idle, make each group's caches this large or more. Growing them empties them."""

@@ -114,7 +114,7 @@ class Model:
         with self._one_call_at_a_time:
             if self._generating:
                 raise ZooError("generate cannot be called from its own on_text or on_reasoning")
-            self._reserve_for(requests)
+            self._engine.reserve_for([pages_for(request.length_limit) for request in requests])
             answers = self._finish(requests, on_text, on_reasoning)
         return [
             Completion(
@@ -143,10 +143,6 @@ class Model:
         for name in filter(options.get, options):
             raise ZooError(f"{name} goes with a chat, not with a text to continue or token ids")
         return self._engine.encode(prompt), AnswerForm(schema=wanted.required_schema)
-
-    def _reserve_for(self, requests: list[Request]) -> None:
-        needs = [pages_for(request.length_limit) for request in requests]
-        self._engine.reserve(self._engine.pages_to_hold(needs), len(requests))
 
     def _finish(
         self,
