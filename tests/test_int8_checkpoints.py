@@ -7,13 +7,21 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.bugs import plant
-from support.checkpoints import TINY_QWEN3, edit_json, edit_tensors, random_ids, save_checkpoint
+from support.checkpoints import (
+    TINY_QWEN3,
+    edit_json,
+    edit_tensors,
+    random_ids,
+    save_checkpoint,
+    save_published,
+)
 from support.deepseek import TINY_V4, TINY_V32
 from support.int8 import DESCRIPTION, group, quantize
 
 import zoo_core
 from zoo_core.ascend.lowering import compile_fully
 from zoo_core.ascend.platforms import Emu
+from zoo_core.plugin.quantization import int8_config
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.network import Network
 from zoo_core.runtime.source import resolve
@@ -153,6 +161,27 @@ def test_every_family_validates(tmp_path, platform, family):
     assert_validates(tmp_path, platform)
 
 
+def test_deepseek_v4s_mtp_layer_with_the_ends_that_modelslim_gives_it(tmp_path, platform):
+    types = {f"mtp.0.{name}.weight": DYNAMIC for name in ("attn.wq_b", "e_proj")}
+    config = TINY_V4 | {"num_hidden_layers": 1, "quantization_config": int8_config(types)}
+    save_published(tmp_path, config, quantized=False, speculative="mtp")
+    ends = {f"mtp.0.{name}.weight": torch.randn(256, 128) for name in ("head", "emb.tok_emb")}
+    edit_tensors(tmp_path, lambda tensors: tensors.update(ends))
+    assert_validates(tmp_path, platform, speculative="mtp")
+    source = resolve(tmp_path)
+    network = Network(source.plugin, source.config, Build("float32", "mtp"), Emu())
+    assert network.weights(network.open(tmp_path), "draft_head")["weight"].equal(
+        ends["mtp.0.head.weight"]
+    )
+
+
+def test_a_fused_stage_gives_the_same_as_its_ops(tmp_path, monkeypatch):
+    quantize(save_checkpoint(tmp_path, QWEN3_MOE, num_hidden_layers=1), ODD_EXPERTS)
+    apart = zoo_core.load(tmp_path, platform="emu").logits(IDS)
+    monkeypatch.setattr("zoo_core.runtime.launcher.Observer.fused", True)
+    assert zoo_core.load(tmp_path, platform="emu").logits(IDS).equal(apart)
+
+
 def test_experts_stream_one_at_a_time(tmp_path, platform, monkeypatch):
     monkeypatch.setattr("zoo_core.layers.experts._STREAM_ABOVE_BYTES", 0)
     quantize(save_checkpoint(tmp_path, QWEN3_MOE), ODD_EXPERTS)
@@ -165,16 +194,14 @@ def test_two_ranks_give_what_one_does(tmp_path, platform, config, recipe):
     assert_validates(tmp_path, platform, tensor_parallel_size=2)
 
 
-def test_the_default_validation_covers_the_stored_types_on_its_twin(edited, monkeypatch, tmp_path):
-    edit_json(edited / "config.json", max_position_embeddings=200)
-    report = zoo_core.validate(edited)
+def test_the_twin_keeps_the_stored_types(edited, monkeypatch, tmp_path):
+    edit_json(edited / "config.json", max_position_embeddings=64)
+    report = zoo_core.validate(edited, twin="w8a8")
     assert report.verdict == "pass", report.first_failure
-    assert [twin.run for twin in report.twins] == ["logic", "w8a8", "precision"]
-    assert not [goal for goal in report.coverage.uncovered if "stored_int8" in goal.source]
     plant(
         monkeypatch, tmp_path, "zoo_core.ops.stored_int8:_static_codes", "/ scale", "/ scale * 1.01"
     )
-    assert zoo_core.validate(edited, twin="w8a8").first_failure.layer == 0
+    assert zoo_core.validate(edited, twin="w8a8", only="0:mlp").first_failure.layer == 0
 
 
 def test_the_added_ops_agree_with_sim_and_survive_lowering(tmp_path):

@@ -157,7 +157,7 @@ class Decoder:
         for module, prefix in self._typed(_with_prefixes(self.mtp or {})).values():
             for name, stored in module.layout(prefix).items():
                 # They are accounted for even when they do not run.
-                optional = not self.spec.drafting or (stored.optional and name.endswith(".bias"))
+                optional = stored.optional or not self.spec.drafting
                 layout.setdefault(name, replace(stored, optional=optional))
         if types := self._types:
             matrices = (name for name, stored in layout.items() if len(stored.shape) == 2)

@@ -16,7 +16,7 @@ class Embedding(Module):
     """The step's tokens -> their rows of the table `name`, times `scale`, in FP32.
 
     `positions` names a table of learned positions to add. A residual of several streams starts
-    with that many `copies` side by side.
+    with that many `copies` side by side. `fallback` is a table to use if `name` is not stored.
     """
 
     _stored_name = ""
@@ -30,12 +30,15 @@ class Embedding(Module):
         scale: float = 1.0,
         positions: str | None = None,
         copies: int = 1,
+        fallback: str | None = None,
     ) -> None:
         vocabulary, width, dtype = config.vocab_size, config.hidden_size, spec.dtype
         # As in transformers, a tied table may be stored as the head alone.
-        heads = ("lm_head.weight",) if config.tie_word_embeddings else ()
-        table = replace(matrix(vocabulary, width), aliases=heads)
-        self.table = weight({f"{name}.weight": table}, dtype)
+        heads = ("lm_head.weight",) if config.tie_word_embeddings and not fallback else ()
+        table = replace(matrix(vocabulary, width), aliases=heads, optional=bool(fallback))
+        self.table = weight(
+            {f"{name}.weight": table}, dtype, fallback=fallback and f"{fallback}.weight"
+        )
         self.positions, limit = None, None
         if positions:
             limit = config.max_position_embeddings

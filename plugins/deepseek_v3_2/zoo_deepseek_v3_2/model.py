@@ -52,10 +52,10 @@ def decoder(spec: Spec) -> Decoder:
     mlp = GatedMLP(c.hidden_size, c.intermediate_size, spec)
     dense = PreNormLayer(norm, attention, mlp, "dense")
     count, prefix = c.num_hidden_layers, f"model.layers.{c.num_hidden_layers}"
-    head = f"{prefix}.shared_head"
+    head, untied = f"{prefix}.shared_head", c.model_copy(update={"tie_word_embeddings": False})
     mtp: dict[Part, Module] = {
         "draft": MTPInput(c, spec, prefix),
-        "draft_head": Head(c, spec, norm.stored_as(f"{head}.norm"), f"{head}.head"),
+        "draft_head": Head(untied, spec, norm.stored_as(f"{head}.norm"), f"{head}.head"),
         count: moe.stored_as(prefix),
     }
     layers = [dense if c.is_dense(n) else moe for n in range(count)]

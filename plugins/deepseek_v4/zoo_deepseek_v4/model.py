@@ -1,12 +1,14 @@
 """DeepSeek V4: attention and experts, joined by hyper-connections over several streams."""
 
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
 
-from zoo_core.layers import Decoder, Embedding, Layer, Linear, Module, RMSNorm
-from zoo_core.plugin import Part, Spec
+from zoo_core.layers import Decoder, Embedding, Layer, Linear, Module, RMSNorm, weight
+from zoo_core.ops.linear import linear
+from zoo_core.plugin import Part, Spec, matrix
 from zoo_deepseek_v4 import attention
 from zoo_deepseek_v4.config import FP8, HEAVY, SLIDING, SPARSE, Attention, DeepseekV4Config
 from zoo_deepseek_v4.hyper import HyperConnection, HyperHead
@@ -38,23 +40,27 @@ class DeepseekV4Layer(Layer):
 
 
 class DeepseekV4Head(Module):
-    """The model and its MTP layer share the LM head. Each has its own mix and norm."""
+    """The MTP layer has its own mix and norm. Only ModelSlim stores it an LM head too."""
 
     def __init__(self, c: DeepseekV4Config, spec: Spec, prefix: str = "") -> None:
-        self.lm_head = Linear(c.hidden_size, c.vocab_size, spec, w8a8=False).stored_as("head")
+        stored = replace(matrix(c.vocab_size, c.hidden_size), optional=bool(prefix))
+        name = f"{prefix}.head.weight" if prefix else "head.weight"
+        self.weight = weight({name: stored}, spec.dtype, fallback="head.weight")
+        self.lm_head = linear(c.hidden_size, c.vocab_size, spec.dtype)
         norm = RMSNorm(c.hidden_size, c.rms_norm_eps, spec)
         self.norm = norm.stored_as(f"{prefix}.norm" if prefix else "norm")
         self.head = HyperHead(c).stored_as(prefix)
 
     def forward(self, streams: Tensor) -> Any:
-        return self.lm_head(self.norm(self.head(streams)))
+        return self.lm_head(self.norm(self.head(streams)), self.weight)
 
 
 class MTPInput(Module):
     """Each stream is joined with the next token's embedding by itself, as a row of its own."""
 
-    def __init__(self, c: DeepseekV4Config, spec: Spec, embedding: Embedding) -> None:
-        self.embed, self.width = embedding, c.hidden_size
+    def __init__(self, c: DeepseekV4Config, spec: Spec) -> None:
+        self.embed = Embedding(c, spec, f"{_MTP}.emb.tok_emb", copies=c.hc_mult, fallback="embed")
+        self.width = c.hidden_size
         norm = RMSNorm(c.hidden_size, c.rms_norm_eps, spec)
         self.enorm, self.hnorm = norm.stored_as(f"{_MTP}.enorm"), norm.stored_as(f"{_MTP}.hnorm")
         self.draft_token_proj, self.draft_hidden_proj = (
@@ -75,7 +81,7 @@ def decoder(spec: Spec) -> Decoder:
     layer = cache(lambda kind, hashed: DeepseekV4Layer(c, spec, kind, hashed))
     embedding, count = Embedding(c, spec, "embed", copies=c.hc_mult), c.num_hidden_layers
     mtp: dict[Part, Module] = {
-        "draft": MTPInput(c, spec, embedding),
+        "draft": MTPInput(c, spec),
         count: layer(SLIDING, False).stored_as(_MTP),
         "draft_head": DeepseekV4Head(c, spec, _MTP),
     }

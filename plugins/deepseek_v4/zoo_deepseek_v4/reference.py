@@ -1,8 +1,9 @@
 """transformers' DeepSeek V4, and an MTP layer composed from its modules."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,11 @@ from zoo_core.reference import (
 )
 
 _NEVER_INT8 = ("compressor", "o_a_proj")
+# ModelSlim stores these for the MTP layer, since its rotation makes them differ from the model's.
+_OWN_ENDS = {
+    "mtp.0.emb.tok_emb.weight": "model.embed_tokens.weight",
+    "mtp.0.head.weight": "lm_head.weight",
+}
 # From a stored name, published or saved, to transformers' module; applied in order.
 _RENAMES = [
     (r"^model\.", ""),
@@ -53,13 +59,15 @@ def _module_name(name: str) -> str:
     return name
 
 
-def _draft_name(name: str) -> str | None:
+def _draft_name(own_ends: Collection[str], name: str) -> str | None:
     """The MTP layer, with its own final mix and norm, as a whole model of one layer."""
+    if name in _OWN_ENDS:
+        return _OWN_ENDS[name]
     leaf = name.removeprefix("mtp.0.")
     if leaf != name:
         return _module_name(leaf if leaf.startswith(("hc_head", "norm.")) else f"layers.0.{leaf}")
     shared = _module_name(name)
-    return shared if shared in ("model.embed_tokens.weight", "lm_head.weight") else None
+    return shared if shared in _OWN_ENDS.values() and shared not in own_ends else None
 
 
 def reference(
@@ -69,11 +77,13 @@ def reference(
     next_tokens: Sequence[Sequence[int]] | None,
     int8: bool,
 ) -> Reference:
-    main = _run(StoredTensors(folder, _module_name), layers, sequences, int8)
+    tensors = StoredTensors(folder, _module_name)
+    main = _run(tensors, layers, sequences, int8)
     if next_tokens is None:
         return main
     kinds: dict[str, Any] = {"layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"]}
-    draft = StoredTensors(folder, _draft_name, num_hidden_layers=1, **kinds)
+    own_ends = [end for name, end in _OWN_ENDS.items() if _module_name(name) in tensors]
+    draft = StoredTensors(folder, partial(_draft_name, own_ends), num_hidden_layers=1, **kinds)
 
     def projected(x: Tensor, side: str) -> Tensor:
         norm = modeling.DeepseekV4RMSNorm(x.shape[-1], draft.config.get("rms_norm_eps", 1e-6))

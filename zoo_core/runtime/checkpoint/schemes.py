@@ -82,8 +82,8 @@ def _compressed_tensors(
     _require("format", settings.get("format"), "int-quantized", "mixed-precision")
     _require("kv_cache_scheme", settings.get("kv_cache_scheme"), None)
     _require("transform_config", settings.get("transform_config") or None, None)
-    sparsity = _section(settings, "sparsity_config").get("format", "dense")
-    _require("sparsity_config.format", sparsity, "dense")
+    for key in ("sparsity_config", "moe_sparsity_config"):
+        _require(f"{key}.format", _section(settings, key).get("format", "dense"), "dense")
     groups = _section(settings, "config_groups")
     if not groups:
         raise ZooError("config.json: compressed-tensors needs config_groups")
