@@ -16,6 +16,7 @@ PRINTED = {
     "usage.md": "Paris",
     "validation.md": "PASS for 0:mlp alone",
     "kernels.md": "out[32, 0] was never written",
+    "platforms.md": "zoo.rms_norm.default is right",
     "serving.md": '"finish_reason":"length"',
 }
 

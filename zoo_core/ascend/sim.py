@@ -45,9 +45,8 @@ def check_passes(call: Call) -> int:
 
     def lower(_: Path) -> int:
         rows, errors = process.pass_verdicts(_verify(call, library, written, lower=True))
-        problems = Counter(
-            [*(f"{name} changed its values" for name, ok in rows if not ok), *errors]
-        )
+        problems = Counter(f"{name} changed its values" for name, held in rows if not held)
+        problems.update(errors)
         if problems or not rows:
             reason = "; ".join(list(problems)[:3]) or "nothing was compared"
             raise ZooError(f"kernel {call.signature.name} fails PyPTO's checks: {reason}")
