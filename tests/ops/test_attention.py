@@ -29,10 +29,10 @@ def rows_in_cache(chunk):
     [
         (3, 3, 16, {}, Softmax(0.3)),
         (14, 2, 48, {"heads_per_task": 1}, Softmax(0.3)),
-        (4, 1, 32, {"tile_keys": 256}, Softmax(0.3, softcap=2.0, sinks=True)),
+        (4, 1, 32, {"keys_per_task": 256}, Softmax(0.3, softcap=2.0, sinks=True)),
         (2, 1, 16, {}, Softmax(0.3, window=1)),
         (6, 2, 24, {}, Softmax(0.3, window=100, sinks=True)),
-        (2, 1, 16, {"tile_keys": 256}, Softmax(0.3, window=700, softcap=2.0)),
+        (2, 1, 16, {"keys_per_task": 256}, Softmax(0.3, window=700, softcap=2.0)),
     ],
 )
 def test_paged_attention_reads_nothing_but_its_sequence(check, heads, kv_heads, dim, tiling, how):

@@ -237,7 +237,7 @@ def decode_attention(
     dtype: torch.dtype,
     *,
     heads_per_task: int | None = None,
-    tile_keys: int = KEYS_PER_TILE,
+    keys_per_task: int | None = None,
 ) -> Op:
     """Attention for the chunks of one token. The heads of a group share one load of their keys.
 
@@ -245,12 +245,15 @@ def decode_attention(
     table, `Step.decode_tiles`, `causal_mask` if there is a window, any sinks [heads, 1], and out,
     which is shaped as the queries.
 
-    A task takes `tile_keys` keys of `heads_per_task` key-value heads. With one head, scheduling
+    A task takes `keys_per_task` keys of `heads_per_task` key-value heads. With one head, scheduling
     the task would take longer than loading its keys.
     """
     element, group = pypto_dtype(dtype), heads // kv_heads
     divisors = [n for n in range(1, min(kv_heads, 8) + 1) if kv_heads % n == 0]
     together = heads_per_task or max(n for n in divisors if n == 1 or n * head_dim <= _TASK_COLUMNS)
+    # A lone head takes more keys instead, but a window's mask is only one tile wide.
+    most_keys = KEYS_PER_TILE * (1 if how.window else 2)
+    tile_keys = keys_per_task or (most_keys if kv_heads == 1 else KEYS_PER_TILE)
     rows, kv_tile = together * group, [tile_keys, together * head_dim]
 
     def emit(
@@ -294,7 +297,7 @@ def decode_attention(
         _naive(a, heads, kv_heads, head_dim, how)
 
     options = tuned(cube_merge=tile_keys // PAGE_SIZE, cube_batch=together)
-    tilings = {"heads_per_task": divisors[-3:], "tile_keys": (KEYS_PER_TILE // 2, KEYS_PER_TILE)}
+    tilings = {"heads_per_task": divisors[-3:], "keys_per_task": (most_keys // 2, most_keys)}
     return Op(emit, naive, options, tilings=tilings)
 
 
