@@ -34,7 +34,7 @@ from zoo_core.runtime.source import resolve
 Pair = tuple[str, Call, Call]  # a shape, ours and theirs
 
 DECODES = [(4, 8200), (16, 2100), (16, 8200), (64, 4100)]  # batches and contexts
-PROMPTS = [128, 512, 1024, 2048]
+PROMPTS = [128, 256, 512, 1024, 2048]
 DEEPSEEK = "deepseek_v32_exp"
 
 

@@ -75,7 +75,7 @@ def tune(
         written = str(file) if changed else None
         terminal.print_json({"format_version": 1, "written": written, "kernels": found})
         return
-    _show(results, simulated=card is None)
+    _show(results, simulated=target.name != "npu")
     terminal.say(f"Wrote {file}" if changed else f"Nothing beats {file}, so it stays as it is.")
 
 

@@ -158,8 +158,8 @@ class PagedAttention(Module):
             inputs = queries.flatten(1), *paged, tiles, mask
             self.prefill_attention(*inputs, self.sinks, out.flatten(1))
         if (tiles := step.decode_tiles).numel():
-            inputs = queries.flatten(0, 1), *paged, tiles, mask if self.ring_pages else None
-            self.decode_attention(*inputs, self.sinks, out.flatten(0, 1))
+            rest = tiles, mask if self.ring_pages else None, self.sinks
+            self.decode_attention(queries.flatten(0, 1), *paged, *rest, out.flatten(0, 1))
 
 
 class _StoredFrequencies(Module):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pypto
+from torch import Tensor
 
 from zoo_core.ascend.graph.call import Call, Kernel, Parameter
 from zoo_core.ascend.graph.ir import Graph, scalar_sources
@@ -57,7 +58,8 @@ def fuse(name: str, launches: Sequence[Launch]) -> Call:
     """One call that does what these do in turn. Each must be of a kernel that `op` made."""
     places: dict[object, int] = {}
     buffers: dict[object, int] = {}
-    tensors, parameters, owners, parts = [], [], [], []
+    tensors: list[Tensor] = []
+    parameters, owners, parts = [], [], []
     trace_ahead(call for _, call in launches)
     for label, call in launches:
         arguments = []

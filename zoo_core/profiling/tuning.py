@@ -102,6 +102,6 @@ def _with_tiling(launches: Sequence[Launch], tiling: Tiling) -> list[Launch]:
 
 def _microseconds(launches: Sequence[Launch], card: Npu | None) -> float:
     profiles = profile_calls(launches)  # a compile that fails there cannot spoil this process
-    if card:
-        return geometric_mean(card.microseconds(call) for _, call in launches)
+    if card and all(clocked := [card.microseconds(call) or 0.0 for _, call in launches]):
+        return geometric_mean(clocked)  # the stand-in card has no clock
     return geometric_mean(p.estimate_cycles for p in profiles) / CYCLES_PER_MICROSECOND

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from zoo_core.errors import ZooError
 from zoo_core.plugin.config import flattened
-from zoo_core.plugin.layout import Layout, stored_elements
+from zoo_core.plugin.layout import Layout, Stored, stored_elements
 from zoo_core.plugin.quantization import is_int8
 from zoo_core.reference.conditions import Feed, Place
 from zoo_core.runtime.network import Network
@@ -39,6 +39,8 @@ _NORM_SPREAD, _BIAS_SPREAD = 20.0, 0.1
 # A norm's epsilon matters where a row's mean square is near it, and below that it lets a quiet row
 # stay quiet. So these reach the norms inside a stage too, and give soft attention beside sharp.
 _LOUDNESS = torch.tensor([1.0, 1e-3, 1.0, 2e-4, 1e-8, 1.0, 2e-4, 2e-7, 1.0, 2e-5, 1e-8])
+_FAINT, _FAINT_EVERY = 1e-11, 13  # for the epsilon of a third norm in a row
+_SUM_EPSILON = 1e-2  # beside a sum of about 1, a published epsilon is lost in rounding
 
 
 def with_depth(config: Mapping[str, Any], layers: int) -> Config:
@@ -119,6 +121,7 @@ def _changes(config: Config, scale: int) -> list[Config]:
         {key: LONGEST_REACH // 2 for key, n in thresholds(config).items() if n > LONGEST_REACH},
         {key: min(size, _VOCABULARY) for key, size in _integers(config, "vocab_size").items()},
         widths,
+        {key: _SUM_EPSILON for key in config if key.endswith("_eps") and "norm" not in key},
         {key: size // _common_divisor(list(dims.values())) for key, size in dims.items()},
         dict(_fewer_heads(config, scale)),
     ]
@@ -150,21 +153,22 @@ def harsh(layout: Layout) -> Layout:
     Biases shrink, so that a router's does not keep any expert from being chosen.
     """
 
-    def spread(name: str) -> float:
-        if name.endswith("weight"):
-            return _NORM_SPREAD
-        return _BIAS_SPREAD if name.endswith("bias") else 1.0
+    def harsher(name: str, stored: Stored) -> Stored:
+        if stored.harsh:
+            return replace(stored, mean=stored.harsh[0], std=stored.harsh[1])
+        spread = {"weight": _NORM_SPREAD, "bias": _BIAS_SPREAD}
+        factor = next((by for ending, by in spread.items() if name.endswith(ending)), 1.0)
+        return replace(stored, std=stored.std * factor) if len(stored.shape) == 1 else stored
 
-    return {
-        name: replace(stored, std=stored.std * spread(name)) if len(stored.shape) == 1 else stored
-        for name, stored in layout.items()
-    }
+    return {name: harsher(name, stored) for name, stored in layout.items()}
 
 
 def vary_loudness(place: Place, stream: Tensor) -> Tensor:
     """Feed every stage random rows of many sizes. A real stream would favour a few experts."""
     generator = torch.Generator().manual_seed(zlib.crc32(repr(place).encode()))
     loudness = _LOUDNESS[torch.arange(place.rows.start, place.rows.stop) % len(_LOUDNESS), None]
+    if place.stage == "attention":  # an MLP's output would vanish in the rounding of such a row
+        loudness[-place.rows.start % _FAINT_EVERY :: _FAINT_EVERY] = _FAINT
     return torch.randn(stream.shape, generator=generator) * loudness
 
 

@@ -1,6 +1,7 @@
 """Hyper-connections: how a block, or the head, reads the streams, and how a block writes them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ class _Reader(Module):
         count, width = sum(sections), c.hc_mult * c.hidden_size
         self.fn = weight({f"{stem}_fn": matrix(count, width)})
         self.base = weight({f"{stem}_base": Stored(shape=(count,))})
-        self.scale = weight({f"{stem}_scale": scale(len(sections))}, prepare=for_each_mix)
+        scales = replace(scale(len(sections)), harsh=(30.0, 5.0))  # would overflow a plain exp
+        self.scale = weight({f"{stem}_scale": scales}, prepare=for_each_mix)
         self.hyper_proj = linear(width, count, torch.float32)
         self.hyper_mixes = hyper.hyper_mixes(c, count)
         self.hyper_read = hyper.hyper_read(c, count)

@@ -5,6 +5,7 @@ triangular system. `delta_solve` inverts those, for all chunks at once. Only `de
 four products a chunk, runs in order. A short chunk is padded with zeros, which change nothing.
 """
 
+import math
 from functools import lru_cache
 
 import pypto
@@ -176,7 +177,7 @@ def delta_solve(heads: Heads) -> Op:
             a.keys[own] = (k * (total[:, -1:] - total).exp()).flatten(0, 1)
             a.scores[own] = (q @ k.mT * between).flatten(0, 1)
 
-    return Op(emit, naive, tuned(cube_batch=group))
+    return Op(emit, naive, tuned(cube_batch=group, vector_batch=4))
 
 
 @op
@@ -187,6 +188,7 @@ def delta_scan(heads: Heads) -> Op:
     argument, each head would wait for the last to have written its own.
     """
     key_dim, value_dim, count = heads.key_dim, heads.value_dim, heads.values
+    together = math.gcd(count, 4)  # a stitch's 128 loop bodies then hold many heads' chains
 
     def advanced(
         state: Tile, solved: list[Tile], sums: Tile, tile: Index, head: Index, tokens: Index
@@ -215,22 +217,26 @@ def delta_scan(heads: Heads) -> Op:
         out: pypto.Tensor([DYNAMIC, heads.value_width], DT_FP32),
     ):
         for span in pypto.loop(spans.shape[0]):
-            for head in pypto.loop(count):
-                carried = pypto.tensor([key_dim, value_dim], DT_FP32, "carried")
-                home = (spans[span, 2] * count + head) * key_dim
+            for first in pypto.loop(0, count, together):
+                own = [first + n for n in range(together)]
+                carried = [pypto.tensor([key_dim, value_dim], DT_FP32, "carried") for _ in own]
+                homes = [(spans[span, 2] * count + head) * key_dim for head in own]
                 for _ in pypto.loop(1):
                     set_vector_tile([key_dim, value_dim], CHUNK * CHUNK)
-                    carried[:] = whole_rows(states, home, key_dim) + 0.0
+                    for state, home in zip(carried, homes, strict=True):
+                        state[:] = whole_rows(states, home, key_dim) + 0.0
                 for index in pypto.loop(spans[span, 1]):
                     tile, solved = [spans[span, 0] + index, [fresh, stale, queries, keys, scores]]
-                    after, read = advanced(
-                        with_rows(carried, key_dim), solved, sums, tile, head, tiles[tile, 1]
-                    )
-                    out[tiles[tile, 0] :, head * value_dim :] = read
-                    if is_last(index):
-                        new_states[home:, 0:] = after
-                    else:
-                        carried[:] = after
+                    ends = is_last(index)
+                    for head, state, home in zip(own, carried, homes, strict=True):
+                        after, read = advanced(
+                            with_rows(state, key_dim), solved, sums, tile, head, tiles[tile, 1]
+                        )
+                        out[tiles[tile, 0] :, head * value_dim :] = read
+                        if ends:
+                            new_states[home:, 0:] = after
+                        else:
+                            state[:] = after
 
     def naive(a: Arguments) -> None:
         solved = a.fresh, a.stale, a.queries, a.keys, a.scores
@@ -245,4 +251,4 @@ def delta_scan(heads: Heads) -> Op:
                 state = state * a.sums[tile * CHUNK + CHUNK - 1, :, None, None].exp() + k.mT @ new
             a.new_states.view(-1, *state.shape)[slot] = state
 
-    return Op(emit, naive, tuned(cube_batch=2))
+    return Op(emit, naive, tuned(cube_batch=2, vector_batch=2))
