@@ -32,7 +32,7 @@ SLOW = [
     # Checkpoints of every family and format.
     r"int8_checkpoints.*(every_family|other_ways|stream|two_ranks|twin|added_ops|mtp|fused)",
     r"from_pretrained.*(deepseek.*tied|names\[deepseek|drafter|configs\[(dyn|a window)|ignores_it)",
-    r"from_pretrained.*(config_names|at_once)",
+    r"from_pretrained.*(config_names|at_once|in_fp8)",
 ]
 
 

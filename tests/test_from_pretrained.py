@@ -11,6 +11,7 @@ from support.checkpoints import (
     TINY_QWEN3,
     edit_json,
     edit_tensors,
+    quantize_fp8,
     random_ids,
     save_checkpoint,
     transformers_logits,
@@ -81,7 +82,7 @@ def test_tensors_of_other_modules_are_skipped_aloud(folder):
 
 @pytest.mark.parametrize(
     "config",
-    [QWEN3_MOE, TINY_V32 | {"num_hidden_layers": 2}, V4 | {"tie_word_embeddings": True}],
+    [QWEN3_MOE, TINY_V32 | {"num_hidden_layers": 2, "attention_bias": True}, V4 | {"tie_word_embeddings": True}],
     ids=["qwen3_moe", "deepseek_v32", "deepseek_v4, tied"],
 )
 def test_fused_experts_under_the_modules_own_names(tmp_path, config):
@@ -92,6 +93,22 @@ def test_fused_experts_under_the_modules_own_names(tmp_path, config):
     edit_json(folder / "config.json", num_experts=4, n_routed_experts=4, n_group=2)
     with pytest.raises(zoo_core.ZooError, match=r"but config\.json makes it \[4, "):
         zoo_core.load(folder)
+
+
+def test_fused_experts_in_fp8(tmp_path):
+    folder = save_checkpoint(tmp_path / "fp8", QWEN3_MOE)
+    expected = transformers_logits(quantize_fp8(folder, block=(16, 32)), IDS)
+
+    def fuse(tensors):
+        experts = "model.layers.0.mlp.experts"
+        for fused, parts in {"gate_up": ("gate", "up"), "down": ("down",)}.items():
+            for suffix in ("", "_scale_inv"):
+                names = [f"{experts}.{n}.{p}_proj.weight{suffix}" for n in range(6) for p in parts]
+                rows = torch.cat([tensors.pop(name) for name in names])
+                tensors[f"{experts}.{fused}_proj{suffix}"] = rows.unflatten(0, (6, -1))
+
+    edit_tensors(folder, fuse)
+    assert_as_transformers(folder, expected)
 
 
 @pytest.mark.parametrize("keys", [{"dspark_block_size": 5}, {}], ids=["declared", "undeclared"])

@@ -1,3 +1,5 @@
+import errno
+import io
 import os
 import signal
 import subprocess
@@ -7,12 +9,14 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 from support.checkpoints import edit_json, save_published
 from support.deepseek import TINY_V32
 
 import zoo_core
 from zoo_core.host.cache import scratch_dir
 from zoo_core.reference import StoredTensors
+from zoo_core.reference.spill import Spill
 from zoo_core.runtime.checkpoint.reader import SafetensorsCheckpoint
 
 
@@ -104,3 +108,22 @@ def test_a_killed_runs_files_are_swept_and_a_live_ones_kept(tmp_path, monkeypatc
             os.utime(folder, (0, 0))
         with scratch_dir():
             assert (live.exists(), dead.exists()) == (True, False)
+
+
+def test_the_memory_estimate_counts_an_indexers_scores(tmp_path, monkeypatch):
+    """transformers holds three tensors of [tokens, 32 heads, tokens] in FP32, which is 3.5 GB."""
+    save_published(tmp_path, TINY_V32, num_hidden_layers=1, max_position_embeddings=4096)
+    monkeypatch.setattr("zoo_core.host.resources.available_memory", lambda: 3 * 10**9)
+    with pytest.raises(zoo_core.ZooError, match=r"validating 3,000 tokens needs about 3\.\d GB"):
+        zoo_core.validate(tmp_path, batch=1, prompt_len=3000, decode_steps=0)
+
+
+def test_a_cache_folder_that_fills_up_is_named(tmp_path, monkeypatch):
+    class Full(io.BytesIO):
+        def write(self, _):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setenv("ZOO_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda dir: Full())
+    with pytest.raises(zoo_core.ZooError, match=f"cache folder {tmp_path}: No space left"):
+        Spill().append("rows", torch.ones(2, 2))

@@ -3,16 +3,31 @@
 import tempfile
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from zoo_core.errors import ZooError
 from zoo_core.host.cache import cache_dir
+
+
+@contextmanager
+def _naming_the_folder() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ZooError(
+            f"cannot write to the cache folder {cache_dir('')}: {error.strerror}. "
+            "Set ZOO_CACHE_DIR to another."
+        ) from error
 
 
 class Spill:
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(dir=cache_dir("scratch"))  # noqa: SIM115
+        with _naming_the_folder():
+            self._file = tempfile.TemporaryFile(dir=cache_dir("scratch"))  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._places: dict[object, list[tuple[int, torch.Size, torch.dtype]]] = defaultdict(list)
 
@@ -21,7 +36,9 @@ class Spill:
 
     def append(self, key: object, rows: Tensor) -> None:
         self._places[key].append((self._file.seek(0, 2), rows.shape, rows.dtype))
-        self._file.write(rows.flatten().numpy().data)
+        with _naming_the_folder():
+            self._file.write(rows.flatten().numpy().data)
+            self._file.flush()
 
     def pieces(self, key: object) -> list[Tensor]:
         pieces = []

@@ -27,7 +27,8 @@ class StoredTensors:
         """`rename` maps a stored name, or hides it; `changes` override config.json."""
         self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes()) | changes
         self._files: dict[str, Path] = {}
-        for shard in _shards(folder, self.config.get("transformers_weights")):
+        described = sorted(folder.glob("quant_model_description*.json"))
+        for shard in _shards(folder, self.config.get("transformers_weights"), bool(described)):
             with safe_open(folder / shard, "pt") as file:
                 self._files |= dict.fromkeys(file.keys(), folder / shard)
         self._names: dict[str | None, str] = {}
@@ -35,7 +36,6 @@ class StoredTensors:
             other = name.removeprefix("model.") if name.startswith("model.") else f"model.{name}"
             self._names.setdefault(rename(other), name)
         self._names |= {rename(name): name for name in self._files}
-        described = sorted(folder.glob("quant_model_description*.json"))
         self._types = json.loads(described[0].read_bytes()) if described else None
         self.is_int8 = bool(described) or any(n.endswith(".weight_scale") for n in self._files)
         """Whether the checkpoint is already INT8, so that it decides each projection's type."""
@@ -116,10 +116,10 @@ class StoredTensors:
         return None
 
 
-def _shards(folder: Path, named: str | None) -> list[str]:
+def _shards(folder: Path, named: str | None, described: bool) -> list[str]:
     modelslim = sorted(folder.glob("quant_model_weight*.safetensors*"), key=lambda p: p.suffix)
     usual = [folder / "model.safetensors", folder / "model.safetensors.index.json"]
-    entry = next(p for p in [*modelslim, *([folder / named] if named else usual)] if p.exists())
+    entry = next(p for p in [*modelslim * described, *([folder / named] if named else usual)] if p.exists())
     if entry.suffix != ".json":
         return [str(entry.relative_to(folder))]
     return sorted(set(json.loads(entry.read_bytes())["weight_map"].values()))

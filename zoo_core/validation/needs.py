@@ -15,7 +15,8 @@ _SCORE_COPIES = 3  # transformers' eager attention: scores, masked scores, weigh
 def require_room(network: Network, layers: int, lengths: Sequence[int]) -> None:
     config, rows = network.config, sum(lengths)
     doing = f"validating {rows:,} tokens"
-    heads = getattr(config, "num_attention_heads", 1)
+    # An indexer scores every pair of tokens too, and a small model's can have the more heads.
+    heads = max(getattr(config, key, 1) for key in ("num_attention_heads", "index_n_heads"))
     scores = _SCORE_COPIES * heads * max(lengths) ** 2
     activations = _FP32 * (_LOGIT_COPIES * rows * config.vocab_size + scores)
     # First without the loader, which makes small tables of its own from the config's sizes.

@@ -51,10 +51,10 @@ class DeepseekV32Config(DecoderConfig, frozen=True):
     routed_scaling_factor: pydantic.FiniteFloat = 2.5
     first_k_dense_replace: pydantic.NonNegativeInt = 3
     mlp_layer_types: tuple[Literal["dense", "sparse"], ...] | None = None
-    num_nextn_predict_layers: Literal[0, 1] = 0
+    num_nextn_predict_layers: pydantic.NonNegativeInt = 0
     scoring_func: Literal["sigmoid"] = "sigmoid"
     moe_layer_freq: Literal[1] = 1
-    attention_bias: Literal[False] = False
+    attention_bias: bool = False
 
     @classmethod
     def normalize(cls, config: dict[str, Any]) -> dict[str, Any]:

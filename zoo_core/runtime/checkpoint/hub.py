@@ -16,12 +16,11 @@ from zoo_core.host import progress
 from zoo_core.host.resources import require_disk
 from zoo_core.runtime.checkpoint import shards
 from zoo_core.runtime.checkpoint.files import read_json
-from zoo_core.runtime.checkpoint.schemes import DESCRIPTIONS
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "chat_template.jinja", "adapter_config.json"),
-    *(shards.INDEXES, DESCRIPTIONS),
+    *(shards.INDEXES, shards.DESCRIPTIONS),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
 ]
 
@@ -87,7 +86,10 @@ class Repository:
 
     def _entry(self, folder: Path) -> str:
         with suppress(ZooError):  # what is here needs no network
-            return str(shards.entry_in(folder).relative_to(folder))
+            entry = str(shards.entry_in(folder).relative_to(folder))
+            may_be_stale = entry == shards.INDEX_FILE and any(folder.glob(shards.DESCRIPTIONS))
+            if not may_be_stale or any(folder.glob("*.safetensors")):
+                return entry
         listed = hub.list_repo_files(self.name, revision=folder.name)
         return shards.entry_file(self, listed, read_json(folder / "config.json"))
 

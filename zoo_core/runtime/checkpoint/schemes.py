@@ -8,8 +8,9 @@ from zoo_core.errors import ZooError
 from zoo_core.plugin.layout import Scheme
 from zoo_core.plugin.quantization import int8_config
 from zoo_core.runtime.checkpoint.files import read_json
+from zoo_core.runtime.checkpoint.shards import DESCRIPTIONS
 
-DESCRIPTION, DESCRIPTIONS = "quant_model_description.json", "quant_model_description*.json"
+DESCRIPTION = "quant_model_description.json"
 _MODELSLIM: dict[str, Scheme] = {
     "W8A8_DYNAMIC": "W8A8_DYNAMIC",
     "W8A8": "W8A8",

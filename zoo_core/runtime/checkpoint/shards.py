@@ -15,11 +15,8 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 INDEXES = "*.safetensors.index.json"
 FLOATS = ("BF16", "F16", "F32", "F64")
-# ModelSlim's come first: it can leave a copy of the original model's index beside them.
-_ENTRIES = (
-    *("quant_model_weight*.safetensors.index.json", "quant_model_weight*.safetensors"),
-    *(SINGLE_FILE, INDEX_FILE),
-)
+DESCRIPTIONS = "quant_model_description*.json"
+_MODELSLIM_ENTRIES = ("quant_model_weight*.safetensors.index.json", "quant_model_weight*.safetensors")
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
 
 
@@ -62,7 +59,9 @@ def _require_inside(source: object, name: object, *endings: str) -> None:
 
 def entry_file(where: object, present: Collection[str], config: Mapping[str, Any]) -> str:
     """The one file of weights, or the index of several."""
-    for pattern in _ENTRIES:
+    # ModelSlim's come first: it can leave a copy of the original model's index beside them.
+    described = any(fnmatchcase(name, DESCRIPTIONS) for name in present)
+    for pattern in (*_MODELSLIM_ENTRIES * described, SINGLE_FILE, INDEX_FILE):
         if pattern == SINGLE_FILE and (named := config.get("transformers_weights")) is not None:
             endings = ".safetensors", ".safetensors.index.json"
             _require_inside("transformers_weights in config.json", named, *endings)
