@@ -82,7 +82,11 @@ def test_tensors_of_other_modules_are_skipped_aloud(folder):
 
 @pytest.mark.parametrize(
     "config",
-    [QWEN3_MOE, TINY_V32 | {"num_hidden_layers": 2, "attention_bias": True}, V4 | {"tie_word_embeddings": True}],
+    [
+        QWEN3_MOE,
+        TINY_V32 | {"num_hidden_layers": 2, "attention_bias": True},
+        V4 | {"tie_word_embeddings": True},
+    ],
     ids=["qwen3_moe", "deepseek_v32", "deepseek_v4, tied"],
 )
 def test_fused_experts_under_the_modules_own_names(tmp_path, config):

@@ -87,8 +87,8 @@ def expert_swiglu(
         gate_scales: pypto.Tensor([1, STATIC], DT_FP32) if int8 else None,
         ups: pypto.Tensor([STATIC, width], operand),
         up_scales: pypto.Tensor([1, STATIC], DT_FP32) if int8 else None,
-        starts: pypto.Tensor([1, DYNAMIC], DT_INT32),
-        counts: pypto.Tensor([1, DYNAMIC], DT_INT32),
+        starts: pypto.Tensor([1, STATIC], DT_INT32),
+        counts: pypto.Tensor([1, STATIC], DT_INT32),
         out: pypto.Tensor([DYNAMIC, inner], element),
         tile_rows: int,
     ):
@@ -115,8 +115,8 @@ def expert_down(width: int, inner: int, dtype: torch.dtype, int8: bool = False) 
         x_scales: pypto.Tensor([DYNAMIC, 1], DT_FP32) if int8 else None,
         downs: pypto.Tensor([STATIC, inner], operand),
         scales: pypto.Tensor([1, STATIC], DT_FP32) if int8 else None,
-        starts: pypto.Tensor([1, DYNAMIC], DT_INT32),
-        counts: pypto.Tensor([1, DYNAMIC], DT_INT32),
+        starts: pypto.Tensor([1, STATIC], DT_INT32),
+        counts: pypto.Tensor([1, STATIC], DT_INT32),
         out: pypto.Tensor([DYNAMIC, width], DT_FP32),
         tile_rows: int,
     ):

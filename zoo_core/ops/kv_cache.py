@@ -86,23 +86,24 @@ def naive_gather(
 
 
 @op
-def store_rows(width: int, dtype: torch.dtype) -> Op:
-    """rows [tokens, width], moves [moves, 2], ring [any, width].
+def store_rows(width: int, dtype: torch.dtype, copies: int = 1) -> Op:
+    """rows [tokens, width], moves [moves, 1 + copies], ring [any, width].
 
-    Each move is a row, and the row of the ring to copy it to.
+    Each move is a row, and the rows of the ring to copy it to.
     """
     element = pypto_dtype(dtype)
 
     def emit(
         rows: pypto.Tensor([DYNAMIC, width], element),
-        moves: pypto.Tensor([DYNAMIC, 2], DT_INT32),
+        moves: pypto.Tensor([DYNAMIC, 1 + copies], DT_INT32),
         ring: pypto.Tensor([DYNAMIC, width], element),
     ):
         for move in pypto.loop(moves.shape[0]):
-            set_vector_tile([1, width])
-            ring[moves[move, 1] :, 0:] = whole_rows(rows, moves[move, 0], 1)
+            for copy in pypto.loop(copies) if copies > 1 else [0]:
+                set_vector_tile([1, width])
+                ring[moves[move, 1 + copy] :, 0:] = whole_rows(rows, moves[move, 0], 1)
 
     def naive(a: Arguments) -> None:
-        a.ring[a.moves[:, 1]] = a.rows[a.moves[:, 0]]
+        a.ring[a.moves[:, 1:]] = a.rows[a.moves[:, :1]]
 
     return Op(emit, naive)

@@ -92,8 +92,8 @@ def expert_static_codes(width: int, dtype: torch.dtype) -> Op:
         x: pypto.Tensor([DYNAMIC, width], pypto_dtype(dtype)),
         scales: pypto.Tensor([STATIC, width], DT_FP32),
         offsets: pypto.Tensor([STATIC, width], DT_FP32),
-        starts: pypto.Tensor([1, DYNAMIC], DT_INT32),
-        counts: pypto.Tensor([1, DYNAMIC], DT_INT32),
+        starts: pypto.Tensor([1, STATIC], DT_INT32),
+        counts: pypto.Tensor([1, STATIC], DT_INT32),
         codes: pypto.Tensor([DYNAMIC, width], DT_INT8),
         ones: pypto.Tensor([DYNAMIC, 1], DT_FP32),
     ):
@@ -117,8 +117,8 @@ def expert_bias(width: int) -> Op:
     def emit(
         x: pypto.Tensor([DYNAMIC, width], DT_FP32),
         biases: pypto.Tensor([STATIC, width], DT_FP32),
-        starts: pypto.Tensor([1, DYNAMIC], DT_INT32),
-        counts: pypto.Tensor([1, DYNAMIC], DT_INT32),
+        starts: pypto.Tensor([1, STATIC], DT_INT32),
+        counts: pypto.Tensor([1, STATIC], DT_INT32),
         out: pypto.Tensor([DYNAMIC, width], DT_FP32),
     ):
         for expert, row, rows in _expert_tiles(x, starts, counts):

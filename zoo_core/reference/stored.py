@@ -119,7 +119,9 @@ class StoredTensors:
 def _shards(folder: Path, named: str | None, described: bool) -> list[str]:
     modelslim = sorted(folder.glob("quant_model_weight*.safetensors*"), key=lambda p: p.suffix)
     usual = [folder / "model.safetensors", folder / "model.safetensors.index.json"]
-    entry = next(p for p in [*modelslim * described, *([folder / named] if named else usual)] if p.exists())
+    entry = next(
+        p for p in [*modelslim * described, *([folder / named] if named else usual)] if p.exists()
+    )
     if entry.suffix != ".json":
         return [str(entry.relative_to(folder))]
     return sorted(set(json.loads(entry.read_bytes())["weight_map"].values()))

@@ -70,7 +70,12 @@ class SparseLatentAttention(Module):
 
         down = {"q_a_proj": c.q_lora_rank, "kv_a_proj_with_mqa": c.kv_lora_rank + rope}
         self.mla_down = Linear(
-            c.hidden_size, sum(down.values()), spec, bias=c.attention_bias, stored=down, prepare=latents
+            c.hidden_size,
+            sum(down.values()),
+            spec,
+            bias=c.attention_bias,
+            stored=down,
+            prepare=latents,
         )
         self.q_norm = weight({"q_a_layernorm.weight": scale(c.q_lora_rank)})
         q_up = ColumnParallelLinear(c.q_lora_rank, heads * (nope + rope), spec, prepare=queries)
@@ -78,7 +83,9 @@ class SparseLatentAttention(Module):
         self.kv_norm = weight({"kv_a_layernorm.weight": scale(c.kv_lora_rank)})
         kv_up = matrix(heads * (nope + c.v_head_dim), c.kv_lora_rank, "fp8")
         self.kv_up = weight({"kv_b_proj.weight": kv_up}, dtype, key_and_value)
-        self.o_proj = RowParallelLinear(heads * c.v_head_dim, c.hidden_size, spec, bias=c.attention_bias, residual=True)
+        self.o_proj = RowParallelLinear(
+            heads * c.v_head_dim, c.hidden_size, spec, bias=c.attention_bias, residual=True
+        )
         self.indexer = LightningIndexer(c, spec)
         self.latents: Any = Cache(c.kv_lora_rank + rope, dtype)
         self.mla_latents = mla.mla_latents(c, dtype)

@@ -133,6 +133,7 @@ def test_sinkhorn_runs_every_round(platform, rounds):
 
 def test_state_does_not_grow_with_the_context():
     info = describe(resolve("deepseek-v4-flash"), Build())
+    assert describe(resolve("deepseek-v4-flash-0731"), Build()).parameters == info.parameters
     sparse, heavy = (512 + 128) * 2 / 4, 512 * 2 / 128
     assert info.cache_bytes_per_token == 21 * sparse + 20 * heavy
     assert info.layers == {

@@ -119,6 +119,14 @@ def test_experts_and_biases_agree_with_transformers(tmp_path, platform):
     assert_agrees(model, tmp_path, random_ids(20))
 
 
+@pytest.mark.slow
+def test_experts_in_w8a8_on_two_ranks(tmp_path, platform):
+    save_checkpoint(tmp_path, TINY | EXPERTS)
+    options = {"quantization": "w8a8", "tensor_parallel_size": 2, "layers": 1, "prompt_len": 20}
+    report = zoo_core.validate(tmp_path, None, platform, **options)
+    assert report.verdict == "pass", report.first_failure
+
+
 def test_each_op_agrees_with_its_naive_version(tmp_path, platform):
     odd = TINY | GEOMETRIES["three value heads a key head, odd sizes"]
     assert_ops_agree(tmp_path, odd, platform=platform)

@@ -31,7 +31,7 @@ class ShortConvolution(Module):
         )
         self.history: Any = Cache(width, torch.float32, rows_per_sequence=4 * self.lag)
         self.convolution = short_convolution(width, taps)
-        self.keep_history = store_rows(width, torch.float32)
+        self.keep_history = store_rows(width, torch.float32, copies=2)
 
     def forward(self, x: Tensor) -> Tensor:
         self.step.clear_new_sequences(self.history, 4 * self.lag)
@@ -53,7 +53,7 @@ class ShortConvolution(Module):
             firsts = range(min(lag, count))
             for moves, kept in ((first_moves, firsts), (last_moves, range(lag, count)[-lag:])):
                 places = [(row + at, ring + (chunk.start + at) % lap) for at in kept]
-                moves += [(source, place + copy) for source, place in places for copy in (0, lap)]
+                moves += [(source, place, place + lap) for source, place in places]
             first_tiles += [(row + at, 1, ring + (chunk.start + at - lag) % lap) for at in firsts]
             later = range(lag, count, _TILE_ROWS)
             tiles += [(row + at, min(_TILE_ROWS, count - at), row + at - lag) for at in later]

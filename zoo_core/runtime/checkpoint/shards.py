@@ -16,7 +16,10 @@ INDEX_FILE = "model.safetensors.index.json"
 INDEXES = "*.safetensors.index.json"
 FLOATS = ("BF16", "F16", "F32", "F64")
 DESCRIPTIONS = "quant_model_description*.json"
-_MODELSLIM_ENTRIES = ("quant_model_weight*.safetensors.index.json", "quant_model_weight*.safetensors")
+_MODELSLIM_ENTRIES = (
+    "quant_model_weight*.safetensors.index.json",
+    "quant_model_weight*.safetensors",
+)
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
 
 
