@@ -15,6 +15,7 @@ _TEMPLATES = {
     "RUNTIME_GetInputShapeDim": "{}.shape[{}]",
     "RUNTIME_GetInputShapeDimSize": "{}.dim()",
     "RUNTIME_GetViewValidShapeDim": "max(0, min({} - {}, {}))",
+    "RUNTIME_TernaryOP": "({1} if {0} else {2})",
     "RUNTIME_IsLoopBegin": "({} == {})",
     "RUNTIME_IsLoopEnd": "({} >= {})",
 }

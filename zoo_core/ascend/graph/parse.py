@@ -106,7 +106,14 @@ def _next_expr(tokens: Iterator[Any]) -> Expr:
     operands = tuple(_next_expr(tokens) for _ in range(count))
     if operator := (_UNARY | _BINARY | _COUNTED).get(head):
         return Apply(operator, operands)
-    return Apply(str(operands[0]), operands[1:])
+    return _call(str(operands[0]), operands[1:])
+
+
+def _call(function: str, operands: tuple[Expr, ...]) -> Apply:
+    if function == "RUNTIME_GetInputData":  # since 0.2.1, with the element's type second
+        argument, _, *index = operands
+        return Apply(f"RUNTIME_GetInputDataInt32Dim{len(index)}", (argument, *index))
+    return Apply(function, operands)
 
 
 def _from_text(text: str) -> Expr:
@@ -128,7 +135,7 @@ def _printed_expr(node: ast.expr) -> Expr:
         return Apply(_PRINTED_OPERATORS[type(node.op)], (_printed_expr(node.operand),))
     if isinstance(node, ast.Call):
         name = ast.unparse(node.func)
-        return Apply(_PRINTED_FUNCTIONS.get(name, name), tuple(map(_printed_expr, node.args)))
+        return _call(_PRINTED_FUNCTIONS.get(name, name), tuple(map(_printed_expr, node.args)))
     if isinstance(node, ast.Constant) and isinstance(node.value, int):
         return node.value
     return Apply(ast.unparse(node), ())  # refused by name if it is ever evaluated
