@@ -14,6 +14,7 @@ from support.stand_in import on_the_stand_in, zoo_exec
 import zoo_core
 from zoo_core import ZooError
 from zoo_core.ascend.card import STREAM
+from zoo_core.ascend.graph.adapter.process import SINCE_0_2_1
 from zoo_core.ascend.graph.call import Call
 from zoo_core.ascend.npu import stand_in
 from zoo_core.ascend.platforms import select_platform
@@ -85,6 +86,7 @@ def test_a_fault_shows_when_the_host_waits_and_ends_all_launches(checks):
     assert re.match(f"{who} faulted on device 0 of npu-stand-in", on_the_stand_in(job))
 
 
+@pytest.mark.skipif(SINCE_0_2_1, reason="it lays this kernel out so that it fits")
 def test_a_failed_compile_gives_its_reason_and_ends_all_launches():
     @pypto.frontend.jit()
     def huge(x: pypto.Tensor([56, 512], F32), out: pypto.Tensor([56, 512], F32)):

@@ -7,6 +7,7 @@ import torch
 import zoo_core
 from zoo_core import ZooError
 from zoo_core.ascend import emu
+from zoo_core.ascend.graph.adapter.process import SINCE_0_2_1
 from zoo_core.ascend.graph.call import Call
 from zoo_core.ascend.graph.child import run_in_child
 from zoo_core.ascend.graph.recording import record
@@ -122,6 +123,7 @@ def test_a_tracer_error_has_its_place_and_harms_no_later_kernel(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.skipif(SINCE_0_2_1, reason="it lays this kernel out so that it fits")
 def test_a_failed_pass_gives_the_reason_from_the_log():
     @pypto.frontend.jit()
     def huge(x: pypto.Tensor([56, 512], F32), out: pypto.Tensor([56, 512], F32)):

@@ -122,7 +122,7 @@ def test_functions_run_between_jit_kernels():
 
 def test_a_function_that_fails_spoils_no_later_one():
     x, out = pypto.tensor([8, 32], F32, "x"), pypto.tensor([8, 32], F32, "out")
-    with pytest.raises(ZeroDivisionError), pypto.function("broken", x, out):
+    with pytest.raises(Exception, match="division by zero"), pypto.function("broken", x, out):
         out[:] = x * (1 / 0)
     with pytest.raises(ZooError, match="nothing to run"):
         run_from_host(*torch.ones(2, 8, 32))

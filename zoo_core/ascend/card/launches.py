@@ -61,6 +61,9 @@ class Launches:
             program.run(tensors)
 
     def _launch_kernel(self, kernel: Kernel, tensors: Sequence[torch.Tensor]) -> None:
+        if len(devices := {str(tensor.device) for tensor in tensors}) > 1:  # 0.2.1 does not look
+            listed = " and ".join(sorted(devices))
+            raise RuntimeError(f"a kernel's tensors must be on the same device, not on {listed}")
         for_card = kernels.is_for_a_card(kernel)
         if for_card and not all(isinstance(tensor, CardTensor) for tensor in tensors):
             raise ZooError(f"kernel {kernel.__name__} runs on npu, but its tensors are on the host")

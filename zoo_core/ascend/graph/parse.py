@@ -56,7 +56,7 @@ _PRINTED_FUNCTIONS = {
 
 def parse_program(program: Json, signature: Signature) -> Graph:
     names = tuple(parameter.name for parameter in signature.tensors)
-    slots = _argument_slots(_entry(program), names)
+    slots = argument_slots(program, names)
     return parse_graph(program, signature.name, signature.source, names, slots)
 
 
@@ -152,8 +152,9 @@ def _attributes(op: Json) -> Json:
     return attributes
 
 
-def _argument_slots(entry: Json, names: Sequence[str]) -> dict[int, int]:
+def argument_slots(program: Json, names: Sequence[str]) -> dict[int, int]:
     """The arguments hold consecutive slots, below those of any local that reuses their names."""
+    entry = _entry(program)
     symbols = {raw["rawmagic"]: raw.get("symbol") for raw in entry["rawtensors"]}
     named = {tensor["magic"]: symbols[tensor["rawtensor"]] for tensor in entry["tensors"]}
     firsts = [

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-import pypto
 import torch
 
-from zoo_core.ascend.graph.adapter.process import run_cost_model
+from zoo_core.ascend.graph.adapter import process
 from zoo_core.ascend.graph.call import Call
 from zoo_core.ascend.graph.child import flush_c_streams
 from zoo_core.ascend.graph.ir import scalar_sources
@@ -54,16 +53,13 @@ def run_control_flow(
     call: Call, output: Path, lowered: Lowered, *, then_simulate: bool = False
 ) -> list[Stitch]:
     """In a child that has compiled the kernel into `output`, once. The call is `without_data`."""
-    # PyPTO goes on to its own slow simulation only in SIM mode.
-    mode = pypto.RunMode.SIM if then_simulate else pypto.RunMode.NPU
-    pypto.set_options(runtime_options={"run_mode": int(mode)})
     stand_ins = [
         _stand_in(tensor, parameter.dynamic_axes) if tensor.is_meta else tensor
         for parameter, tensor in zip(call.signature.tensors, call.tensors, strict=True)
     ]
     topology = output / "dyn_topo.txt"
     topology.write_text("")  # a launch with no tasks writes none
-    run_cost_model(to_pypto(replace(call, tensors=stand_ins)))
+    process.run_control_flow(to_pypto(replace(call, tensors=stand_ins)), then_simulate)
     flush_c_streams()
     stitches: dict[str, Stitch] = defaultdict(dict)
     with topology.open() as file:

@@ -1,5 +1,6 @@
 """The inside of what `pypto.frontend.jit` returns."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -137,6 +138,8 @@ def divert_launches(
     synchronize: Callable[[], None],
 ) -> None:
     """jit still parses the arguments, as it does on a card."""
+    # 0.2.1 would turn each of zoo's errors into one of its own.
+    JitCallableWrapper.__call__ = inspect.unwrap(JitCallableWrapper.__call__)
     JitCallableWrapper._execute_kernel = of_a_kernel
     pypto.runtime._device_run_once_data_from_host = of_a_function
     pypto.runtime._device_synchronize = synchronize

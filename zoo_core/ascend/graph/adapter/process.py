@@ -12,6 +12,7 @@ from pypto.cost_model import _cost_model_run_once_data_from_host
 from zoo_core.ascend.graph.adapter import release
 
 LIBRARIES = release.folder() / "lib"
+SINCE_0_2_1 = hasattr(pypto_impl, "SetSpan")  # the release may not say its version
 # PyDLL keeps the GIL during a call, so no other thread can enter PyPTO meanwhile.
 _INTERFACE = ctypes.PyDLL(str(LIBRARIES / "libtile_fwk_interface.so"))
 
@@ -70,7 +71,14 @@ def _host_machine(method: str) -> None:
     call(ctypes.c_void_p(instance()))
 
 
-def run_cost_model(tensors: Sequence[pypto.Tensor]) -> None:
+def run_control_flow(tensors: Sequence[pypto.Tensor], then_simulate: bool) -> None:
+    """It lists its tasks in dyn_topo.txt. PyPTO's own slow simulation follows in SIM mode."""
+    if SINCE_0_2_1 and not then_simulate:  # there only SIM mode runs it, so cut the rest short
+        pypto.set_global_config("platform.enable_dyn_cost_model", False)
+        pypto.set_global_config("simulation.draw_function_graph", False)
+        pypto.set_global_config("simulation.timeout_threshold", 1)
+    mode = pypto.RunMode.SIM if then_simulate or SINCE_0_2_1 else pypto.RunMode.NPU
+    pypto.set_options(runtime_options={"run_mode": int(mode)})
     _cost_model_run_once_data_from_host(tensors, [])
 
 
