@@ -30,7 +30,7 @@ SLOW = [
     r"an_interrupt_leaves_no_process_or_file\[15|an_unreachable_hub",
     r"a_pages_examples_run",
     # Checkpoints of every family and format.
-    r"int8_checkpoints.*(every_family|other_ways|stream|two_ranks|twin|added_ops|mtp|fused)",
+    r"int8_checkpoints.*(every_family|other_ways|stream|two_ranks|twin|added_ops|mtp|fused|older)",
     r"from_pretrained.*(deepseek.*tied|names\[deepseek|drafter|configs\[(dyn|a window)|ignores_it)",
     r"from_pretrained.*(config_names|at_once|in_fp8)",
 ]

@@ -94,7 +94,7 @@ def assert_validates(folder, platform, **options):
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
     folder = save_checkpoint(tmp_path_factory.mktemp("mixed"), QWEN3)
-    return folder, quantize(folder, MIXED, biased=r"norm$|2\.mlp\.down")(IDS)
+    return folder, quantize(folder, MIXED, biased=r"norm$|2\.mlp\.")(IDS)
 
 
 @pytest.fixture
@@ -190,7 +190,7 @@ def test_experts_stream_one_at_a_time(tmp_path, platform, monkeypatch):
 
 @pytest.mark.parametrize(("config", "recipe"), [(QWEN3, MIXED), (QWEN3_MOE, ODD_EXPERTS)])
 def test_two_ranks_give_what_one_does(tmp_path, platform, config, recipe):
-    quantize(save_checkpoint(tmp_path, config), recipe, biased="layernorm$")
+    quantize(save_checkpoint(tmp_path, config), recipe, biased=r"layernorm$|2\.mlp\.(gate|up)_")
     assert_validates(tmp_path, platform, tensor_parallel_size=2)
 
 

@@ -13,7 +13,7 @@ from zoo_core.layers.quantizer import Quantizer, operand
 from zoo_core.ops.activations import Activation
 from zoo_core.ops.linear import swiglu
 from zoo_core.ops.stored_int8 import gated_product
-from zoo_core.plugin import Checkpoint, Spec, Storage, matrix
+from zoo_core.plugin import Checkpoint, Spec, Storage, Stored, matrix
 from zoo_core.plugin.quantization import StoredTypes
 
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -49,13 +49,21 @@ class SwiGLU(Module):
         else:
             self._declare(spec)
 
-    def _declare(self, spec: Spec, coded: bool = False) -> None:
-        """One kernel for both projections. If `coded`, the checkpoint has their codes."""
+    def _declare(self, spec: Spec, coded: bool = False, bias: bool = False) -> None:
+        """One kernel for both projections. If `coded`, the checkpoint has their codes.
+
+        Only then may they have a `bias`, which comes with the codes.
+        """
         shard, (limit, activation) = spec.ranks.shard, self._gating
 
-        def load_codes(checkpoint: Checkpoint, names: list[str]) -> tuple[Tensor, Tensor]:
-            stored = checkpoint.codes(names)
-            return shard(stored.codes), shard(stored.scales)[None]
+        def load_codes(checkpoint: Checkpoint, names: list[str]) -> tuple[Tensor, ...]:
+            stored = checkpoint.codes(names[:1])
+            biases = [shard(stored.bias)[None]] if bias else []
+            return shard(stored.codes), shard(stored.scales)[None], *biases
+
+        def tensors(name: str) -> dict[str, Stored]:
+            biases = {f"{name}.bias": Stored(shape=self._shape[:1], std=0.3)} if bias else {}
+            return {f"{name}.weight": matrix(*self._shape, self._storage), **biases}
 
         self.gate: Any
         self.up: Any
@@ -63,12 +71,12 @@ class SwiGLU(Module):
             CustomWeight(stored, spec.dtype, load_codes)
             if coded
             else weight(stored, spec.projection_dtype, lambda whole: operand(shard(whole), spec))
-            for stored in (
-                {f"{name}.weight": matrix(*self._shape, self._storage)} for name in self._names
-            )
+            for stored in map(tensors, self._names)
         )
         self.quantizer: Any = Quantizer(self._sizes[0], spec)
-        self.kernel = swiglu(*self._sizes, spec.dtype, limit, int8=spec.int8, activation=activation)
+        self.kernel = swiglu(
+            *self._sizes, spec.dtype, limit, int8=spec.int8, bias=bias, activation=activation
+        )
 
     def _declare_apart(self) -> None:
         (inner, width), spec = self._shape, self._spec
@@ -80,10 +88,11 @@ class SwiGLU(Module):
     def typed(self, types: StoredTypes, prefix: str) -> Self:
         own, names = copy(self), [joined(prefix, name, "weight") for name in self._names]
         gate, up = map(types.rounding, names)
-        if gate != up or gate == "static" or self._has_bias or any(map(types.has_bias, names)):
+        biased, also = (self._has_bias or types.has_bias(name) for name in names)
+        if (gate, biased) != (up, also) or gate == "static" or (biased and not gate):
             own._declare_apart()
             return Module.typed(own, types, prefix)
-        own._declare(replace(self._spec, int8=bool(gate)), coded=bool(gate))
+        own._declare(replace(self._spec, int8=bool(gate)), coded=bool(gate), bias=biased)
         return own
 
     def forward(self, x: Tensor) -> Any:

@@ -193,6 +193,7 @@ def swiglu(
     limit: float | None = None,
     *,
     int8: bool = False,
+    bias: bool = False,
     activation: Activation = "silu",
     task_columns: int | None = None,
     tasks_per_body: int | None = None,
@@ -201,6 +202,7 @@ def swiglu(
 
     out = activation(x @ gate.T) * (x @ up.T). `limit` clamps the gate from above, and the other
     product on both sides. With `int8`, each input is followed by its scales, as in `linear`.
+    With `bias`, each matrix is then followed by its bias [1, outputs].
     """
     element, columns = pypto_dtype(dtype), Columns.of(inputs, outputs, task_columns, tasks_per_body)
     operand = DT_INT8 if int8 else element
@@ -210,8 +212,10 @@ def swiglu(
         x_scales: pypto.Tensor([DYNAMIC, 1], DT_FP32) if int8 else None,
         gate: pypto.Tensor([outputs, inputs], operand),
         gate_scales: pypto.Tensor([1, outputs], DT_FP32) if int8 else None,
+        gate_biases: pypto.Tensor([1, outputs], DT_FP32) if bias else None,
         up: pypto.Tensor([outputs, inputs], operand),
         up_scales: pypto.Tensor([1, outputs], DT_FP32) if int8 else None,
+        up_biases: pypto.Tensor([1, outputs], DT_FP32) if bias else None,
         out: pypto.Tensor([DYNAMIC, outputs], element),
         tile_rows: int,
     ):
@@ -222,11 +226,16 @@ def swiglu(
                 gates = _dequantized(gates, x_scales, gate_scales, row, column)
                 ups = project(rows, up, column, columns)
                 ups = _dequantized(ups, x_scales, up_scales, row, column)
+                if bias:
+                    gates = gates + _for_block(gate_biases, gates, column)
+                    ups = ups + _for_block(up_biases, ups, column)
                 out[row:, column:] = pypto.cast(gated(gates, ups, limit, activation), element)
 
     def naive(a: Arguments) -> None:
         gates = naive_product(a.x, a.gate, a.x_scales, a.gate_scales)
         ups = naive_product(a.x, a.up, a.x_scales, a.up_scales)
+        if bias:
+            gates, ups = gates + a.gate_biases, ups + a.up_biases
         a.out[:] = naive_gated(gates, ups, limit, activation)
 
     return Op(emit, naive, tilings=_TILINGS)
