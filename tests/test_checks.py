@@ -8,6 +8,7 @@ from support.op_cases import F16, F32, I8, I32, kernel_for, p
 
 import zoo_core
 from zoo_core import ZooError
+from zoo_core.ascend.graph.adapter.process import SINCE_0_2_1
 from zoo_core.ascend.graph.call import Call
 from zoo_core.ascend.graph.rules import KernelWarning
 from zoo_core.ascend.lowering import compile_fully
@@ -45,6 +46,8 @@ FAULTS = {
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_fault_has_its_file_and_line(message):
     case = FAULTS[message]
+    if SINCE_0_2_1 and message.startswith("no "):  # its tracer refuses these types itself
+        message = "DTYPE_UNSUPPORTED"
     with pytest.raises(ZooError, match=message) as raised:
         zoo_core.launch(kernel_for(case), *torch.randn(3, 8, 32), platform="emu", checks=True)
     line = int(re.search(r"test_checks\.py:(\d+)", str(raised.value))[1])

@@ -67,7 +67,7 @@ def _verify(call: Call, library: Path, written: list[int], *, lower: bool) -> Pa
 
     output = record(call, "passes" if lower else "graph", prepare)
     flush_c_streams()
-    return max(output.glob("verify_*"))
+    return max(output.glob("verify*"))
 
 
 def _dumped_argument(folder: Path, index: int) -> bytes:

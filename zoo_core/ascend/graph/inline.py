@@ -19,7 +19,7 @@ from zoo_core.ascend.graph import recovery
 from zoo_core.ascend.graph.adapter import notes, process
 from zoo_core.ascend.graph.dtypes import torch_dtype
 from zoo_core.ascend.graph.ir import Graph
-from zoo_core.ascend.graph.parse import argument_slots, parse_graph
+from zoo_core.ascend.graph.parse import named_slots, parse_graph
 from zoo_core.errors import ZooError
 from zoo_core.host.cache import scratch_dir
 
@@ -55,8 +55,8 @@ class Recording:
             program = json.loads((process.output_folder() / "program.json").read_bytes())
             recovery.restore(program, process.text_dump())
         slots = {index: index for index in range(len(self._names))}  # `_tracing` reset the count
-        if process.SINCE_0_2_1:  # which goes on counting
-            slots = argument_slots(program, self._names)
+        if process.SINCE_0_2_1:  # which numbers tensors as they are made
+            slots = named_slots(program, self._names)
         source = f"{self._file}:{self._line}"
         self.graph = parse_graph(program, self._name, source, self._names, slots)
 

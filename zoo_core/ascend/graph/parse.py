@@ -56,7 +56,7 @@ _PRINTED_FUNCTIONS = {
 
 def parse_program(program: Json, signature: Signature) -> Graph:
     names = tuple(parameter.name for parameter in signature.tensors)
-    slots = argument_slots(program, names)
+    slots = _argument_slots(program, names)
     return parse_graph(program, signature.name, signature.source, names, slots)
 
 
@@ -152,17 +152,22 @@ def _attributes(op: Json) -> Json:
     return attributes
 
 
-def argument_slots(program: Json, names: Sequence[str]) -> dict[int, int]:
+def _argument_slots(program: Json, names: Sequence[str]) -> dict[int, int]:
     """The arguments hold consecutive slots, below those of any local that reuses their names."""
+    firsts = [slot - index for slot, index in named_slots(program, names).items()]
+    return {min(firsts) + index: index for index in range(len(names))} if firsts else {}
+
+
+def named_slots(program: Json, names: Sequence[str]) -> dict[int, int]:
+    """The lowest slot under each of the names that the program uses, with that name's index."""
     entry = _entry(program)
     symbols = {raw["rawmagic"]: raw.get("symbol") for raw in entry["rawtensors"]}
     named = {tensor["magic"]: symbols[tensor["rawtensor"]] for tensor in entry["tensors"]}
-    firsts = [
-        min(slots) - names.index(named[magic])
-        for magic, slots in entry["incasts"] + entry["outcasts"]
-        if slots and named[magic] in names
-    ]
-    return {min(firsts) + index: index for index in range(len(names))} if firsts else {}
+    found: dict[int, list[int]] = defaultdict(list)
+    for magic, slots in entry["incasts"] + entry["outcasts"]:
+        if slots and named[magic] in names:
+            found[names.index(named[magic])] += slots
+    return {min(slots): index for index, slots in found.items()}
 
 
 def _body(function: Json, kernel_source: str) -> Body:
