@@ -222,7 +222,7 @@ def test_a_planted_bug_is_named(fp8, platform, monkeypatch, tmp_path, bug):
 def test_the_mtp_layer_is_accounted_for(fp8, tmp_path):
     folder = shutil.copytree(fp8, tmp_path / "mtp")
     edit_tensors(folder, lambda t: t.update({"model.layers.2.enorm.weight": torch.ones(128)}))
-    with pytest.raises(zoo_core.ZooError, match=r"enorm\.weight, which the model would not use"):
+    with pytest.warns(UserWarning, match=r"Skipping the tensor model\.layers\.2\.enorm\.weight"):
         zoo_core.load(folder)
     edit_json(folder / "config.json", num_nextn_predict_layers=1)
     assert zoo_core.load(folder).logits([1]).shape == (1, 256)
