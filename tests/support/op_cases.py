@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 import zoo_core.ops
+from zoo_core.ascend.graph.adapter.process import SINCE_0_2_1
 
 # isort: split
 import pypto as p
@@ -91,7 +92,7 @@ CASES = {
     **_each("sum amax amin prod", " down", lambda f, a, b: f(a, 0, True) + b),
     **_each("triu tril", "", lambda f, a, b: f(a, 2)),
     "remainder of scalar": lambda a, b: p.remainder(5.0, a),
-    "add alpha": lambda a, b: p.add(a, b, alpha=3),
+    **({} if SINCE_0_2_1 else {"add alpha": lambda a, b: p.add(a, b, alpha=3)}),
     "negative integers": lambda a, b: whole(a, I32) * -3 + -1,
     "pow": lambda a, b: p.pow(p.abs(a) + 0.1, b),
     "pow scalar": lambda a, b: p.pow(p.abs(a) + 0.1, 2.5),

@@ -11,6 +11,7 @@ _UNARY: dict[str, Function] = {
     "ABS": torch.abs,
     "BITWISENOT": torch.bitwise_not,
     "CEIL": torch.ceil,
+    "COS": torch.cos,
     "EXP": torch.exp,
     "EXP2": torch.exp2,
     "EXPM1": torch.expm1,
@@ -26,6 +27,7 @@ _UNARY: dict[str, Function] = {
     "RSQRT": torch.rsqrt,
     "SIGN": torch.sign,
     "SIGNBIT": torch.signbit,
+    "SIN": torch.sin,
     "SQRT": torch.sqrt,
     "TRUNC": torch.trunc,
 }
