@@ -1,4 +1,4 @@
-"""Simulated times of Qwen3-14B's layers, and how long the profiler itself takes."""
+"""Simulated times of the models' layers, and how long the profiler itself takes."""
 
 import os
 import subprocess
@@ -12,10 +12,19 @@ from zoo_core.profiling.profiling import Profile, Workload, profile_steps, sweep
 from zoo_core.runtime.build import Build
 from zoo_core.runtime.source import resolve
 
-STEPS: list[tuple[str, str | None, Phase, int, int]] = [
-    ("qwen3-14b", None, "decode", 16, 3328),
-    ("qwen3-14b", "w8a8", "decode", 16, 3328),
-    ("qwen3-14b", None, "prefill", 1, 512),
+DENSE = ["qwen3-14b", "qwen3-32b"]
+Shape = tuple[Phase, int, int]  # with a batch and a context
+STEPS: list[tuple[str, str | None, list[Shape]]] = [
+    ("qwen3-14b", None, [("decode", 16, 1000), ("decode", 16, 3328)]),
+    ("qwen3-14b", "w8a8", [("decode", 16, 1000)]),
+    ("qwen3-14b", None, [("prefill", 1, 512), ("prefill", 1, 2048)]),
+    *(
+        (model, None, [("decode", 16, 2100), ("decode", 16, 8200)])
+        for model in (
+            *("deepseek-v3.2", "deepseek-v4-flash", "qwen3.5-4b"),
+            *("qwen3-30b-a3b", "qwen3-235b-a22b", "qwen3.5-35b-a3b"),
+        )
+    ),
 ]
 
 
@@ -37,16 +46,19 @@ def show(profile: Profile) -> None:
 
 def cycles() -> None:
     print("Simulated microseconds: the estimate, then the floor.")
-    for model, quantization, stage, batch, context in STEPS:
+    for model, quantization, shapes in STEPS:
         network = dry_network(resolve(model), Build(quantization=quantization), routed=True)
-        workload = Workload(model, stage, batch, context, "bfloat16", quantization)
-        show(*profile_steps(network, [workload]))
+        workloads = [Workload(model, *shape, "bfloat16", quantization) for shape in shapes]
+        for profile in profile_steps(network, workloads):
+            show(profile)
 
 
 def sweep() -> None:
-    network = dry_network(resolve("qwen3-14b"), Build(), routed=True)
-    workload = Workload("qwen3-14b", "decode", 1, 1, "bfloat16")
-    show_sweep(profile_steps(network, sweep_of(workload, None, None, network.config.context_limit)))
+    for model in DENSE:
+        network = dry_network(resolve(model), Build(), routed=True)
+        workload = Workload(model, "decode", 1, 1, "bfloat16")
+        grid = sweep_of(workload, None, None, network.config.context_limit)
+        show_sweep(profile_steps(network, grid))
 
 
 def edit_loop() -> None:
