@@ -54,6 +54,9 @@ def one_launch_of_each_kind(models):
                     module = Path(call.signature.source).stem
                     int8 = " int8" if any(t.dtype.itemsize == 1 for t in call.tensors) else ""
                     kinds.setdefault(f"{module}.{call.signature.name}{int8}", call)
+        if name == "qwen3-0.6b":
+            fused = DryStep(network, "decode", 4, 300, fused=True).layer(0)
+            kinds |= {f"fused {stage}": call for stage, call in fused}
     return dict(sorted(kinds.items()))
 
 
