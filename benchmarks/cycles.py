@@ -13,18 +13,15 @@ from zoo_core.runtime.build import Build
 from zoo_core.runtime.source import resolve
 
 DENSE = ["qwen3-14b", "qwen3-32b"]
+OTHERS = ["deepseek-v3.2", "deepseek-v4-flash", "deepseek-v4-pro", "qwen3.5-4b"]
+OTHERS += ["qwen3-30b-a3b", "qwen3-235b-a22b", "qwen3.5-35b-a3b"]
 Shape = tuple[Phase, int, int]  # with a batch and a context
+DECODES: list[Shape] = [("decode", 16, 2100), ("decode", 16, 8200)]
 STEPS: list[tuple[str, str | None, list[Shape]]] = [
     ("qwen3-14b", None, [("decode", 16, 1000), ("decode", 16, 3328)]),
     ("qwen3-14b", "w8a8", [("decode", 16, 1000)]),
     ("qwen3-14b", None, [("prefill", 1, 512), ("prefill", 1, 2048)]),
-    *(
-        (model, None, [("decode", 16, 2100), ("decode", 16, 8200)])
-        for model in (
-            *("deepseek-v3.2", "deepseek-v4-flash", "qwen3.5-4b"),
-            *("qwen3-30b-a3b", "qwen3-235b-a22b", "qwen3.5-35b-a3b"),
-        )
-    ),
+    *((model, None, DECODES) for model in OTHERS),
 ]
 
 
