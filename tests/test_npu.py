@@ -101,12 +101,9 @@ def test_a_failed_compile_gives_its_reason_and_ends_all_launches():
             )
         with pytest.raises(ZooError, match="no more kernels, since PyPTO could not compile"):
             card.run(lookup(card, 0))
-        out = torch.zeros(1, 32)
-        ids = torch.ones(1, dtype=torch.int32)
-        zoo_core.launch(embedding(8, 32, TABLE.dtype, scale=2.0), ids, TABLE, out, platform="emu")
-        return out.tolist()
+        return card.failure
 
-    assert on_the_stand_in(job) == (TABLE[1:2] * 2).tolist()
+    assert "could not compile kernel huge" in on_the_stand_in(job)
 
 
 def test_auto_never_takes_the_stand_in_for_a_card(monkeypatch):

@@ -15,6 +15,7 @@ Errors = Callable[[Tensor, Tensor], Tensor]
 
 _HEAD_ROWS = 133  # a tall tile and a ragged one, then a launch as short as a decode step
 _SHORT_LAUNCH = 3
+_MIDDLE_LAUNCH = 24  # for the row tile that is between the two in height
 _SPARE_IDS = 3  # an embedding can have rows that no token has
 
 
@@ -26,7 +27,8 @@ def input_tally(stack: Stack, ours: Tensor, limit: float) -> Tally:
 def head_tallies(stack: Stack, watch: Watch, limit: float) -> Iterator[Tally]:
     """A norm over the whole row would hide a few wrong logits, so each is judged alone too."""
     rows = _head_rows(stack)
-    launches = stack.reference.input_of(None, "head")[rows].tensor_split([-_SHORT_LAUNCH])
+    cuts = [-_MIDDLE_LAUNCH - _SHORT_LAUNCH] * bool(stack.trial.twin) + [-_SHORT_LAUNCH]
+    launches = stack.reference.input_of(None, "head")[rows].tensor_split(cuts)
     ours = torch.cat([stack.run_head(watch, hidden) for hidden in launches if len(hidden)])
     for name, errors in (
         ("relative L2", metrics.relative_l2),

@@ -137,6 +137,7 @@ def test_a_top_k_of_more_than_one_tile(tmp_path, platform):
     assert report.verdict == "pass", report.first_failure
 
 
+@torch.inference_mode()
 def test_attention_reads_only_the_selected_positions(fp8):
     source = resolve(fp8)
     calls = captured_calls(

@@ -215,8 +215,8 @@ def test_a_slot_starts_clean_after_a_finished_cancelled_or_preempted_request(tin
 BUGS = {
     "the state is dropped between chunks": (
         f"{PLUGIN}.kernels.chunked:delta_scan",
-        "carried[:] = after",
-        "carried[:] = after * 0.0",
+        "state[:] = after",
+        "state[:] = after * 0.0",
         220,  # the first token of the second tile of a chunk that starts at 92
     ),
     "the convolution's history is lost": (
