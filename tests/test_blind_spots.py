@@ -32,6 +32,10 @@ BUGS = {
         (SOFTMAX, "= peak, total, mix", "= peak if first else self._peak * 1.0, total, mix"),
         ("attention", 1024),
     ),
+    "each tile's peak replaces the running maximum": (
+        (SOFTMAX, "pypto.maximum(peak, before)", "peak * 1.0"),
+        ("attention", 512),
+    ),
     "RoPE's positions in FP16": (
         (f"{OPS}.rope:_table", "dtype=torch.float32)", "dtype=torch.float32).half().float()"),
         ("attention", 2049),

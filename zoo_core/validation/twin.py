@@ -40,6 +40,8 @@ _NORM_SPREAD, _BIAS_SPREAD = 20.0, 0.1
 # stay quiet. So these reach the norms inside a stage too, and give soft attention beside sharp.
 _LOUDNESS = torch.tensor([1.0, 1e-3, 1.0, 2e-4, 1e-8, 1.0, 2e-4, 2e-7, 1.0, 2e-5, 1e-8])
 _FAINT, _FAINT_EVERY = 1e-11, 13  # for the epsilon of a third norm in a row
+# A whole tile of keys that score far below the earlier ones, which only a running maximum survives.
+_LULL, _LULL_LOUDNESS = slice(1024, 1536), 1e-8
 _SUM_EPSILON = 1e-2  # beside a sum of about 1, a published epsilon is lost in rounding
 
 
@@ -169,6 +171,8 @@ def vary_loudness(place: Place, stream: Tensor) -> Tensor:
     loudness = _LOUDNESS[torch.arange(place.rows.start, place.rows.stop) % len(_LOUDNESS), None]
     if place.stage == "attention":  # an MLP's output would vanish in the rounding of such a row
         loudness[-place.rows.start % _FAINT_EVERY :: _FAINT_EVERY] = _FAINT
+        if len(stream) > _LULL.stop:
+            loudness[_LULL].clamp_(max=_LULL_LOUDNESS)
     return torch.randn(stream.shape, generator=generator) * loudness
 
 
