@@ -35,6 +35,7 @@ test test-all: export MALLOC_MMAP_THRESHOLD_ := 33554432
 test test-all: export MALLOC_TRIM_THRESHOLD_ := 268435456
 test: PIP_FLAGS := --no-compile
 test: MARKS := -m 'not slow'
+test-all: $(VENV)/lm-eval
 test test-all: $(INSTALLED)
 	$(MAKE) --no-print-directory --jobs 2 --output-sync lint doctor
 	$(PYTEST) $(MARKS)
@@ -54,4 +55,9 @@ $(INSTALLED): pyproject.toml $(PLUGINS:=/pyproject.toml)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(PIP_FLAGS) $(TORCH) hatchling editables
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --no-build-isolation --editable '.[dev]' $(addprefix --editable ,$(PLUGINS))
+	touch $@
+
+# One slow test needs it, and it brings some fifty packages.
+$(VENV)/lm-eval: $(INSTALLED)
+	$(BIN)/pip install --quiet 'lm-eval[api]' accelerate
 	touch $@
