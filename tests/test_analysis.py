@@ -151,8 +151,8 @@ def test_a_step_on_two_ranks_with_its_files(profile, tmp_path):
     assert step["host_microseconds"] == [165 * step["step_launches"], 210 * step["step_launches"]]
     assert layer["collectives"] == [{"op": "sum", "bytes": 2 * 96 * 4}] * 2
     assert (tmp_path / "lanes.png").read_bytes().startswith(b"\x89PNG")
-    (attention,) = (kernel for kernel in kernels if kernel["name"] == "decode_attention")
-    (graph,) = tmp_path.glob("trace/*-decode_attention.dot")
+    (attention,) = (kernel for kernel in kernels if kernel["name"] == "attention")
+    (graph,) = tmp_path.glob("trace/*-attention.dot")
     assert graph.read_text().count("->") == attention["edges"] > 0
     events = json.loads(graph.with_suffix(".perfetto.json").read_text())["traceEvents"]
     assert sum(event["ph"] == "X" for event in events) == attention["tasks"]

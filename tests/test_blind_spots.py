@@ -34,7 +34,7 @@ BUGS = {
     ),
     "each tile's peak replaces the running maximum": (
         (SOFTMAX, "pypto.maximum(peak, before)", "peak * 1.0"),
-        ("attention", 512),
+        ("attention", 384),
     ),
     "RoPE's positions in FP16": (
         (f"{OPS}.rope:_table", "dtype=torch.float32)", "dtype=torch.float32).half().float()"),
@@ -200,9 +200,10 @@ def test_experts_that_wrap_round(zoo, monkeypatch, tmp_path):
 def test_a_top_k_that_forgets_earlier_rounds(zoo, monkeypatch, tmp_path):
     folder = one_layer(tmp_path / "v4", TINY_V4, 2400, compress_ratios=[4, 0])
     plant(monkeypatch, tmp_path, f"{OPS}.selection:top_keys", "is_first(stretch)", "True")
-    failure = failed(zoo, folder, "--twin", "logic", "--only", "0:attention")["first_failure"]
+    report = failed(zoo, folder, "--twin", "logic", "--only", "0:attention")
+    failure = report["first_failure"]
     assert failure["metric"] == "choice of keys"
-    assert failure["position"] > 2048 - 128
+    assert failure["sequence"] >= report["twins"][0]["sequences"] - 3  # in the long one's steps
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3.2", "deepseek-v4-flash", "deepseek-v4-pro"])

@@ -177,5 +177,6 @@ def test_tune_writes_a_quicker_tiling_that_validates(zoo, tmp_path):
     better = [found for found in json.loads(out)["kernels"] if found["tiling"]]
     assert better
     assert all(found["after"] < found["before"] for found in better)
-    assert [*Tiles.read(file).by_case.values()] == [found["tiling"] for found in better]
+    shipped = tiles_of(resolve(folder).plugin).by_case
+    assert Tiles.read(file).by_case == shipped | {Case(**f["case"]): f["tiling"] for f in better}
     assert "mlp_swiglu" in zoo("tune", folder, "--kernel", "norm", "--output", file)[2]

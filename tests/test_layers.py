@@ -216,4 +216,5 @@ def test_their_kernels_agree_with_sim_and_compile(sandwich):
     network = Network(source.plugin, source.config, Build(), select_platform("emu"))
     for _, call in captured_calls(network, sandwich, [130, 3]):
         assert_sound(call)
-    assert {kernel.name for kernel in compile_model(source, Build())} == {*network.launch.kernels}
+    compiled = {kernel.name for kernel in compile_model(source, Build())}
+    assert compiled == {"attention", "mlp", *network.launch.kernels}

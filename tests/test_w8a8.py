@@ -56,7 +56,7 @@ def test_every_kernel_agrees_with_sim_and_survives_lowering(tmp_path):
 def test_every_kernel_compiles_at_published_sizes(stage, batch):
     step = DryStep(dry_network(resolve("deepseek-v3.2"), W8A8), stage, batch, 512)
     kernels = one_of_each_int8_kernel(step.layer(3))
-    assert len(kernels) == 5
+    assert len(kernels) == 6
     for call in kernels.values():
         compile_fully(call)
 
