@@ -20,13 +20,14 @@ SLOW = [
     # Planted bugs.
     r"deepseek.*a_planted_bug_is_named\[(?!the FP4 nibbles|no group limit)",
     r"the_logic_run_places_a_bug|a_window_that_a_plugin_ignores|what_only_rounding_spoils",
+    r"test_planted_bugs.*is_named\[(RoPE|a softmax|a stale)|names_the_one_op\[(deepseek|qwen3.5)",
     r"experts_that_wrap_round|a_clamp_that_is_deleted",
     r"keeps_the_published_experts_and_thresholds\[deepseek-v4",
     # Whole models, and new processes.
     r"the_signature_command|a_cold_run_needs_no_compiler|two_runs_share_a_cache",
     r"smollm2s_greedy_tokens|smollm2_passes_in_w8a8|a_validation_runs_on_sim",
     r"mtp_in_w8a8_across_ranks|a_step_on_two_ranks_with_its_files",
-    r"right_and_wrong_drafts|goldens_replay_every_check",
+    r"right_and_wrong_drafts|unchanged_too\[v4|goldens_replay_every_check",
     r"an_interrupt_leaves_no_process_or_file\[15|an_unreachable_hub",
     r"a_pages_examples_run",
     # Checkpoints of every family and format.
@@ -55,7 +56,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(re.search(pattern, item.nodeid) for pattern in SLOW):
             item.add_marker("slow")
-    items.sort(key=lambda item: "packaging" not in item.nodeid)  # the longest must not come last
+    # The longest must not come last.
+    items.sort(key=lambda item: not re.search("test_packaging|test_cycles", item.nodeid))
     gc.freeze()  # or each full collection walks all of torch and transformers
 
 

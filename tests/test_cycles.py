@@ -41,10 +41,10 @@ MODELS = [
 ]
 
 
-def one_launch_of_each_kind(models):
+def one_launch_of_each_kind():
     """A kind is a function that builds kernels, with INT8 operands or without."""
     kinds = {}
-    for name, config, build in models:
+    for name, config, build in MODELS:
         network = dry_network(replace(resolve(name), config=config), build, routed=True)
         for stage, batch, context in [("decode", 4, 300), ("prefill", 1, 130)]:
             step = DryStep(network, stage, batch, context)
@@ -60,26 +60,11 @@ def one_launch_of_each_kind(models):
     return dict(sorted(kinds.items()))
 
 
-def figures_of(models):
-    profiles = profile_calls(list(one_launch_of_each_kind(models).items()))
-    return {p.name: [getattr(p, field) for field in GUARDED] for p in profiles}
-
-
-def recorded():
-    found = json.loads(RECORDED.read_text())
-    return {name: pytest.approx(figures, rel=0.02) for name, figures in found.items()}
-
-
-@pytest.mark.slow
 def test_no_kind_of_kernel_changes_its_cycles_by_more_than_2_percent():
-    now = figures_of(MODELS)
+    profiles = profile_calls(list(one_launch_of_each_kind().items()))
+    now = {p.name: [getattr(p, field) for field in GUARDED] for p in profiles}
     if os.environ.get("ZOO_RECORD_CYCLES"):
         rows = ",\n".join(f"  {json.dumps(name)}: {figures}" for name, figures in now.items())
         RECORDED.write_text(f"{{\n{rows}\n}}\n")
-    assert now == recorded()
-
-
-def test_nor_does_any_kernel_of_qwen3():
-    now = figures_of(MODELS[:1])
-    assert len(now) > 8
-    assert now == {name: figures for name, figures in recorded().items() if name in now}
+    recorded = json.loads(RECORDED.read_text())
+    assert now == {name: pytest.approx(figures, rel=0.02) for name, figures in recorded.items()}
