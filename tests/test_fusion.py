@@ -155,13 +155,16 @@ def test_shipped_tiles_reach_the_launches_of_their_height_alone(tmp_path):
         Tiles.read(file)
 
 
-def test_every_tiling_that_qwen3_ships_is_launched():
+@pytest.mark.parametrize(
+    "models", [("qwen3-14b", "qwen3-32b", "qwen3-30b-a3b"), ("qwen3.5-35b-a3b",)]
+)
+def test_every_tiling_that_a_plugin_ships_is_launched(models):
     """An entry that no longer fits its op would be passed over in silence."""
     used = {}
-    for source in map(resolve, ["qwen3-14b", "qwen3-32b"]):
+    for source in map(resolve, models):
         network = dry_network(source, Build())
         for shape in [("decode", 1, 9), ("decode", 64, 9), ("prefill", 1, 128)]:
-            for _, call in DryStep(network, *shape).layer(0):
+            for _, call in DryStep(network, *shape).layer(3):
                 used[Case.of(call.kernel, len(call.tensors[0]))] = call.kernel.op.sizes
     shipped = tiles_of(source.plugin).by_case
     assert shipped
