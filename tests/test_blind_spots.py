@@ -214,3 +214,13 @@ def test_a_twin_keeps_the_published_experts_and_thresholds(name):
     assert twin.hidden_size == 128
     for key in ("n_routed_experts", "num_experts_per_tok", "index_topk"):
         assert getattr(twin, key) == source.config[key]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["deepseek-v3.2", "deepseek-v4-flash"])
+def test_an_indexer_that_is_wrong_only_at_the_published_size(zoo, monkeypatch, tmp_path, name):
+    """The twin has two heads, so the model's own prompt must be long enough to choose keys."""
+    right, wrong = "head_weights, token * heads", "head_weights, token * min(heads, 32)"
+    plant(monkeypatch, tmp_path, f"{OPS}.selection:index_scores", right, wrong)
+    failure = failed(zoo, name)["first_failure"]
+    assert (failure["twin"], failure["metric"]) == (None, "choice of keys")

@@ -127,6 +127,16 @@ def test_a_reference_is_kept_until_its_own_code_or_input_changes(plugin):
     assert runs() == 4
 
 
+def test_a_cache_whose_files_hold_other_json_is_made_again(plugin, tmp_path):
+    clean = validated()
+    files = [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+    assert files
+    for path in files:
+        path.write_text('{"other": [1, 2]}')
+    assert validated().checks == clean.checks
+    assert len(sys.modules["zoo_kept.helper"].runs) == 2
+
+
 def test_goldens_say_when_the_reference_or_transformers_changed(plugin, tmp_path, monkeypatch):
     data = tmp_path / "data"
     validated(save_data=data)

@@ -39,8 +39,9 @@ class Sizes:
 
 # The prompt passes attention's first tile of keys, so that its softmax is carried.
 USUAL_SIZES = Sizes(3, 520, 4)
-# Enough for synthetic weights at the published widths, where the twin does the long work.
-SHORT_SIZES = Sizes(2, 36, 1)
+_SHORT_SIZES = Sizes(2, 36, 1)
+# A threshold can count compressed keys, each of which stands for several tokens.
+_PAST_A_THRESHOLD = 64
 _TWIN_SHARD_TENSORS = 32  # a shard's header is read again for each of its tensors
 
 
@@ -100,6 +101,17 @@ def depth_checked(source: Source, model: Network, settings: Settings) -> tuple[N
     reduced = twin.with_depth(reduced, settings.layers or twin.depth_of(reduced) or layers)
     network = new_network(source.plugin, reduced, settings.build, model.platform)
     return network, len(network.layers)
+
+
+def short_sizes(source: Source) -> Sizes:
+    """For synthetic weights at the published widths, where the twins do the long work.
+
+    The prompt passes each threshold that a reduction lowers, since a twin has too few heads to
+    show every fault in a choice of keys.
+    """
+    lowered = twin.thresholds(source.named.reductions if source.named else {}).values()
+    longest = max((n + _PAST_A_THRESHOLD for n in lowered), default=_SHORT_SIZES.prompt_len)
+    return replace(_SHORT_SIZES, prompt_len=longest)
 
 
 def chosen_sizes(settings: Settings, usual: Sizes, context_limit: int) -> Sizes:

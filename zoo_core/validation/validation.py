@@ -46,7 +46,7 @@ class Validation:
         self._longest = 0
         self._twin_networks = self._plan_twins()
         short = self._twin_networks and source.weights is None
-        usual = setup.SHORT_SIZES if short else setup.USUAL_SIZES
+        usual = setup.short_sizes(source) if short else setup.USUAL_SIZES
         self.sizes = setup.chosen_sizes(settings, usual, self.network.config.context_limit)
 
     def _plan_twins(self) -> dict[TwinRun, Network]:

@@ -50,7 +50,7 @@ MODELS = [
             "eos_token_id": 1,
         },
         # A dense layer and an MoE layer; three experts a group, since a group scores by its best
-        # two; and a top-k that the validation's prompts pass several times over.
+        # two; and a top-k that the validation's prompts pass.
         reductions={
             "num_hidden_layers": 2,
             "first_k_dense_replace": 1,
