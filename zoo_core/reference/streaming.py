@@ -84,7 +84,7 @@ def _empty_model(config: dict[str, Any], dtype: torch.dtype) -> Any:
     try:
         parsed = AutoConfig.for_model(**{k: v for k, v in config.items() if k not in ignored})
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            return AutoModelForCausalLM.from_config(
                 parsed, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
             )
     except Exception as error:  # its config classes raise errors of many kinds

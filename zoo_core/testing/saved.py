@@ -29,7 +29,7 @@ def save_checkpoint(
     """Have transformers save a model whose every tensor is random. Returns `folder`."""
     torch.manual_seed(0)
     settings = json.loads(json.dumps({**config, **changes}))  # transformers edits nested dicts
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))  # type: ignore[no-untyped-call]
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             if not tensor.is_floating_point():  # distinct experts for each token id

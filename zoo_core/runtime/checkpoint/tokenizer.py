@@ -114,4 +114,4 @@ def _byte_of() -> dict[str, int]:
     """The alphabet of byte-level tokenizers."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    return {char: byte for byte, char in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
+    return {char: byte for byte, char in bytes_to_unicode().items()}
