@@ -1,4 +1,4 @@
-"""What was written against the released commit keeps working. Additions are always allowed."""
+"""What was written against a released commit keeps working. Additions are always allowed."""
 
 import inspect
 import io
@@ -14,9 +14,9 @@ from string import Template
 import pytest
 from support import surface
 
-COMMIT = "3371518"
 TESTS = Path(__file__).parent
-RELEASED = json.loads((TESTS / "data" / "released.json").read_text())
+RELEASES = {file.stem: json.loads(file.read_text()) for file in TESTS.glob("data/released/*.json")}
+TEMPLATES = {"3371518": "zoo_core/scaffold/template", "3ff4247": "zoo_core/cli/scaffold/template"}
 P = inspect.Parameter
 
 
@@ -75,35 +75,47 @@ def checkpoint(tmp_path_factory):
     return surface.checkpoint(tmp_path_factory.mktemp("released"))
 
 
-def test_the_public_names_are_still_public():
-    assert set(RELEASED["public"]) <= set(surface.public_names())
+@pytest.fixture(scope="module", params=sorted(RELEASES))
+def commit(request):
+    return request.param
 
 
-def test_the_names_that_plugins_import_keep_their_signatures():
-    paths = [name for name in RELEASED["names"] if "." not in name.partition(":")[2]]
+@pytest.fixture
+def released(commit):
+    return RELEASES[commit]
+
+
+def test_the_public_names_are_still_public(released):
+    assert set(released["public"]) <= set(surface.public_names())
+
+
+def test_the_names_that_plugins_import_keep_their_signatures(released):
+    paths = [name for name in released["names"] if "." not in name.partition(":")[2]]
     today = {name: found for path in paths for name, found in surface.described(path).items()}
-    assert_kept(RELEASED["names"], today)
+    assert_kept(released["names"], today)
 
 
 def test_the_returned_objects_keep_their_members(checkpoint):
-    assert_kept(RELEASED["returned"], surface.returned_objects(checkpoint))
+    today = surface.returned_objects(checkpoint)
+    for released in RELEASES.values():
+        assert_kept(released["returned"], today)
 
 
-def test_the_hooks_keep_their_arguments():
+def test_the_hooks_keep_their_arguments(released):
     today = surface.hooks()
-    for hook, arguments in RELEASED["hooks"].items():
+    for hook, arguments in released["hooks"].items():
         assert set(arguments) <= set(today[hook]), hook
 
 
-def test_the_commands_keep_their_flags():
+def test_the_commands_keep_their_flags(released):
     today = surface.flags()
-    for flag, was in RELEASED["flags"].items():
+    for flag, was in released["flags"].items():
         now = today[flag]
         assert set(was["choices"]) <= set(now["choices"]), flag
         assert (now["default"], now["envvar"]) == (was["default"], was["envvar"]), flag
-    commands = {flag.split()[0] for flag in RELEASED["flags"]}
+    commands = {flag.split()[0] for flag in released["flags"]}
     required = {f for f, now in today.items() if now["required"] and f.split()[0] in commands}
-    assert required <= {flag for flag, was in RELEASED["flags"].items() if was["required"]}
+    assert required <= {flag for flag, was in released["flags"].items() if was["required"]}
 
 
 @pytest.mark.parametrize(
@@ -114,21 +126,24 @@ def test_the_commands_keep_their_flags():
     ],
 )
 def test_the_commands_keep_their_json_fields(checkpoint, command):
-    assert set(RELEASED["json"][command]) <= set(surface.json_fields(command, checkpoint))
+    pinned = {field for one in RELEASES.values() for field in one["json"].get(command, ())}
+    assert pinned
+    assert pinned <= set(surface.json_fields(command, checkpoint))
 
 
 def test_the_routes_keep_their_fields(checkpoint):
     today = surface.routes(checkpoint)
-    for route, fields in RELEASED["routes"].items():
-        assert set(fields) <= set(today[route]), route
+    for released in RELEASES.values():
+        for route, fields in released["routes"].items():
+            assert set(fields) <= set(today[route]), route
 
 
 @pytest.fixture(scope="module")
-def released_plugins(tmp_path_factory):
+def released_plugins(commit, tmp_path_factory):
     """The PYTHONPATH under which the released plugins and scaffold shadow the installed ones."""
-    root, template = tmp_path_factory.mktemp("plugins"), "zoo_core/scaffold/template"
+    root, template = tmp_path_factory.mktemp("plugins"), TEMPLATES[commit]
     archive = subprocess.run(
-        ["git", "archive", COMMIT, "plugins", template], cwd=TESTS.parent, capture_output=True
+        ["git", "archive", commit, "plugins", template], cwd=TESTS.parent, capture_output=True
     )
     assert archive.returncode == 0, f"this test needs the full git history: {archive.stderr}"
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:

@@ -1,7 +1,7 @@
 """Describe zoo as its users' programs see it, using nothing private.
 
-tests/data/released.json is this script's output under the released commit's Python:
-    python tests/support/surface.py RELEASED_CHECKOUT > tests/data/released.json
+Each file in tests/data/released is this script's output under that commit's Python:
+    python tests/support/surface.py RELEASED_CHECKOUT > tests/data/released/COMMIT.json
 """
 
 import ast
@@ -11,6 +11,7 @@ import json
 import re
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
@@ -18,19 +19,24 @@ import time
 from contextlib import contextmanager, redirect_stdout, suppress
 from importlib import import_module
 from pathlib import Path
-from pkgutil import resolve_name
+from pkgutil import iter_modules, resolve_name
 from typing import get_args
 from unittest import mock
 
 import httpx2
+import pypto
+import torch
 import typer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import zoo_core
+import zoo_core.ops
 from zoo_core import cli, hookspecs
 from zoo_core.testing import synthetic_checkpoint
 
-PUBLIC = ["zoo_core", *(f"zoo_core.{name}" for name in ("plugin", "ops", "reference", "testing"))]
+_PACKAGES = ("plugin", "layers", "ops", "reference", "testing")
+PUBLIC = ["zoo_core", *(f"zoo_core.{name}" for name in _PACKAGES)]
+PUBLIC += [module.name for module in iter_modules(zoo_core.ops.__path__, "zoo_core.ops.")]
 CONFIG = {
     "model_type": "qwen3",
     "vocab_size": 256,
@@ -51,7 +57,15 @@ QUICK_COMMANDS = [
     "run MODEL --validate --batch 2 --prompt-len 5 --decode-steps 1",
     "run MODEL --prompt Hi --max-tokens 2",
 ]
-SLOW_COMMANDS = ["doctor", "run MODEL --compile-only", "profile MODEL"]
+SLOW_COMMANDS = [
+    "doctor",
+    "run MODEL --compile-only",
+    "profile MODEL",
+    "profile MODEL --sweep --batch 2",
+    "mutate MODEL --count 2",
+    "tune MODEL --kernel o_proj --output FILE",
+    "exec -m zoo_core doctor --card --report FILE",
+]
 _KEYED_BY_DATA = {"kernels", "layers", "versions", "top_logprobs"}
 _SAMPLING = {
     "max_tokens": 2,
@@ -93,7 +107,7 @@ def members(kind):
     """Public methods with their parameters, and public attributes with None."""
     found = {}
     for base in reversed(kind.__mro__):
-        if base.__module__.startswith("zoo_core"):
+        if base.__module__.startswith("zoo_"):
             for name in (*vars(base), *inspect.get_annotations(base)):
                 if not name.startswith("_") or name == "__call__":
                     value = getattr(kind, name, None)
@@ -114,7 +128,8 @@ def described(path):
 
 
 def public_names():
-    return [f"{module}:{name}" for module in PUBLIC for name in import_module(module).__all__]
+    exported = {module: getattr(import_module(module), "__all__", ()) for module in PUBLIC}
+    return [f"{module}:{name}" for module, names in exported.items() for name in names]
 
 
 def names_imported_from_ops(checkout):
@@ -160,10 +175,17 @@ def checkpoint(folder):
     return folder
 
 
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.SIM})
+def doubled(x: pypto.Tensor([16, 64], pypto.DT_FP32), y: pypto.Tensor([16, 64], pypto.DT_FP32)):
+    pypto.set_vec_tile_shapes(16, 64)
+    y[:] = x * 2.0
+
+
 def returned_objects(folder):
     model = zoo_core.load(folder, platform="emu")
     (completion,) = model.generate([[3, 4]], 1, logprobs=1)
     report = zoo_core.validate("qwen3-0.6b", folder, "emu", layers=1, **SIZES)
+    tensors = torch.zeros(16, 64), torch.zeros(16, 64)
     objects = {
         "model": model,
         "completion": completion,
@@ -171,6 +193,9 @@ def returned_objects(folder):
         "report": report,
         "check": report.checks[0],
         "inputs": report.inputs,
+        "coverage": report.coverage,
+        "compiled": zoo_core.compile(doubled, *tensors),
+        "profile": zoo_core.profile(doubled, *tensors),
     }
     return {
         f"{label}.{name}": signature
@@ -199,7 +224,11 @@ def _zoo(arguments, handlers):
 
 
 def json_fields(command, folder):
-    arguments = [str(folder) if word == "MODEL" else word for word in command.split()]
+    places = {"MODEL": str(folder), "FILE": str(folder / f"{command.split()[0]}-output.json")}
+    arguments = [places.get(word, word) for word in command.split()]
+    if arguments[0] == "exec":  # the stand-in card cannot be taken out of a process again
+        command = [sys.executable, "-P", "-m", "zoo_core", *arguments, "--json"]
+        return sorted(fields(json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)))
     with redirect_stdout(io.StringIO()) as printed:
         _zoo([*arguments, "--json"], {})
     return sorted(fields(json.loads(printed.getvalue())))
