@@ -74,7 +74,7 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _shared_traces(monkeypatch):
     """Each validation would trace its kernels afresh. `plant` renews those that it changes."""
-    monkeypatch.setattr("zoo_core.validation.run.forget_kernels", lambda: None)
+    monkeypatch.setattr("zoo_runner.validation.run.forget_kernels", lambda: None)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -92,7 +92,7 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture
 def zoo(monkeypatch, capsys):
     """Run the command in this process, where planted bugs reach it: (status, stdout, stderr)."""
-    from zoo_core.cli import main
+    from zoo_runner.cli import main
 
     def run(*arguments):
         monkeypatch.setattr("sys.argv", ["zoo", *map(str, arguments)])

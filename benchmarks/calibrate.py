@@ -3,13 +3,13 @@
 import torch
 
 import zoo_core
-from zoo_core.ascend.platforms import Emu
-from zoo_core.runtime.build import Build
-from zoo_core.runtime.network import Network
-from zoo_core.runtime.source import resolve
-from zoo_core.validation import setup
-from zoo_core.validation.metrics import relative_l2
-from zoo_core.validation.noise import Noise
+from zoo_ascend.platforms import Emu
+from zoo_runner.execution.build import Build
+from zoo_runner.execution.network import Network
+from zoo_runner.execution.source import resolve
+from zoo_runner.validation import setup
+from zoo_runner.validation.metrics import relative_l2
+from zoo_runner.validation.noise import Noise
 
 CASES = [("qwen3-0.6b", None), ("smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct")]
 STAGES = ("attention", "mlp")

@@ -4,13 +4,13 @@ import os
 import subprocess
 import sys
 
-from zoo_core.ascend.chip import CYCLES_PER_MICROSECOND
-from zoo_core.cli.profile_tables import show_sweep
 from zoo_core.host.cache import scratch_dir
-from zoo_core.profiling.launches import Phase, dry_network
-from zoo_core.profiling.profiling import Profile, Workload, profile_steps, sweep_of
-from zoo_core.runtime.build import Build
-from zoo_core.runtime.source import resolve
+from zoo_core.ops.chip import CYCLES_PER_MICROSECOND
+from zoo_runner.cli.profile_tables import show_sweep
+from zoo_runner.execution.build import Build
+from zoo_runner.execution.source import resolve
+from zoo_runner.profiling.launches import Phase, dry_network
+from zoo_runner.profiling.profiling import Profile, Workload, profile_steps, sweep_of
 
 DENSE = ["qwen3-14b", "qwen3-32b"]
 OTHERS = ["deepseek-v3.2", "deepseek-v4-flash", "deepseek-v4-pro", "qwen3.5-4b"]

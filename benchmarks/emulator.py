@@ -10,14 +10,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import zoo_core
-from zoo_core.ascend.platforms import Emu, Sim
+from zoo_ascend.platforms import Emu, Sim
 from zoo_core.host.cache import scratch_dir
 from zoo_core.host.tokens import random_tokens
 from zoo_core.plugin.step import Chunk
-from zoo_core.runtime.build import Build
-from zoo_core.runtime.network import Network
-from zoo_core.runtime.source import resolve
 from zoo_core.testing import synthetic_checkpoint
+from zoo_runner.execution.build import Build
+from zoo_runner.execution.network import Network
+from zoo_runner.execution.source import resolve
 
 PREFILLED, SHORT_PROMPT, DECODED = 512, 16, 32
 

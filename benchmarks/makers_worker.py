@@ -20,8 +20,8 @@ import pytest
 import torch
 from _pytest.runner import runtestprotocol
 
-from zoo_core.ascend.card import Launches
-from zoo_core.ascend.emu.program import Program
+from zoo_ascend.emu.program import Program
+from zoo_ascend.stand_in import Launches
 from zoo_core.errors import first_line
 
 FOLDERS = {"models": "models", "ops": "python/tests/st"}

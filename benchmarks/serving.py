@@ -20,11 +20,11 @@ from emulator import best_seconds
 import zoo_core
 from zoo_core.host.tokens import random_tokens
 from zoo_core.plugin.config import flattened
-from zoo_core.runtime.engine.model import Model
-from zoo_core.runtime.engine.sampler import Sampler
-from zoo_core.runtime.engine.sampling import Sampling
-from zoo_core.runtime.source import resolve
 from zoo_core.testing import synthetic_checkpoint
+from zoo_runner.engine.model import Model
+from zoo_runner.engine.sampler import Sampler
+from zoo_runner.engine.sampling import Sampling
+from zoo_runner.execution.source import resolve
 
 MODEL, CLIENTS, PROMPT, NEW, PREFIX = "smollm2-135m", 16, 16, 64, 1000
 BATCH, VOCABULARY = 16, 151_936

@@ -15,13 +15,14 @@ from unittest import mock
 
 import torch
 
-from zoo_core.ascend import chip
-from zoo_core.ascend.calibration import published_kernels
-from zoo_core.ascend.graph.call import Call, Kernel
-from zoo_core.ascend.timing.stitches import LAUNCH_CYCLES
+from zoo_ascend.calibration import published_kernels
+from zoo_ascend.graph.call import Call
+from zoo_ascend.timing.stitches import LAUNCH_CYCLES
+from zoo_core.ops import chip
 from zoo_core.ops.tiles import round_up
+from zoo_core.plugin.kernel import Kernel
 from zoo_core.plugin.step import pages_for
-from zoo_core.profiling.kernels import KernelProfile, profile_kernel
+from zoo_runner.profiling.kernels import KernelProfile, profile_kernel
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 INT8, INT32 = torch.int8, torch.int32

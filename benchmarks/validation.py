@@ -9,10 +9,10 @@ from pathlib import Path
 
 from zoo_core.discovery.registry import Registry
 from zoo_core.host.cache import scratch_dir
-from zoo_core.runtime.build import Build
-from zoo_core.runtime.source import resolve
 from zoo_core.testing import synthetic_checkpoint
-from zoo_core.validation.mutation.campaign import run_campaign
+from zoo_runner.execution.build import Build
+from zoo_runner.execution.source import resolve
+from zoo_runner.validation.mutation.campaign import run_campaign
 
 FAMILIES = ["qwen3-14b", "smollm2-135m", "qwen3.5-4b", "deepseek-v3.2", "deepseek-v4-flash"]
 

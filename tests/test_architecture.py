@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-CORE = sorted(ROOT.glob("zoo_core/**/*.py"))
+CORE = sorted(ROOT.glob("zoo_*/**/*.py"))
 PLUGINS = sorted(ROOT.glob("plugins/*/zoo_*/**/*.py"))
 EXAMPLE = ROOT / "examples" / "gpt2"
 
@@ -22,7 +22,7 @@ def test_the_core_names_no_family():
 
 
 def test_only_the_adapter_touches_pyptos_private_names():
-    others = [path for path in CORE + PLUGINS if "adapter" not in path.parts]
+    others = [path for path in CORE + PLUGINS if not {"adapter", "kernel.py"} & {*path.parts}]
     private = r"pypto_impl|pypto(\.\w+)*(\.| import )_[a-z]|frontend\.parser|kernel\._[a-z]"
     assert matching(private, others) == []
 
@@ -30,7 +30,11 @@ def test_only_the_adapter_touches_pyptos_private_names():
 def test_plugins_import_only_public_names():
     """import-linter holds the packages. This holds each name to its module's `__all__`."""
     private = []
-    for path in [*PLUGINS, *EXAMPLE.glob("zoo_*/*.py"), *ROOT.glob("zoo_core/**/package/*.py.in")]:
+    for path in [
+        *PLUGINS,
+        *EXAMPLE.glob("zoo_*/*.py"),
+        *ROOT.glob("zoo_runner/**/package/*.py.in"),
+    ]:
         for node in ast.walk(ast.parse(path.read_text().replace("$", ""))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("zoo_core"):
                 public = {*getattr(import_module(node.module), "__all__", ()), "layers"}

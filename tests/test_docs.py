@@ -7,7 +7,7 @@ import pytest
 import typer
 from support.pages import NEED_THEIR_OWN_VENV, ROOT, blocks, run_page
 
-from zoo_core.cli.commands import app
+from zoo_runner.cli.commands import app
 
 DOCS = sorted(ROOT.glob("docs/*.md"))
 PAGES = [ROOT / "README.md", *DOCS, *sorted(ROOT.glob("plugins/*/README.md"))]

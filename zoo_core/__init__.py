@@ -9,7 +9,7 @@ from zoo_core.errors import ZooError
 from zoo_core.hookspecs import hookimpl
 
 if TYPE_CHECKING:
-    from zoo_core.api import compile, launch, load, profile, torch_op, validate
+    from zoo_runner.api import compile, launch, load, profile, torch_op, validate
 
 __all__ = [
     "Family",
@@ -29,5 +29,5 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        return getattr(import_module("zoo_core.api"), name)
+        return getattr(import_module("zoo_runner.api"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

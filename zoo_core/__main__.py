@@ -1,3 +1,3 @@
-from zoo_core.cli import main
+from zoo_runner.cli import main
 
 main()

@@ -1,5 +1,12 @@
 """The exceptions that zoo raises on purpose."""
 
+from pathlib import Path
+
+PACKAGE_FOLDERS = tuple(
+    f"{Path(__file__).parents[1]}/zoo_{name}/" for name in ("core", "ascend", "runner")
+)
+"""Where zoo's own code is, to tell its frames in a traceback from the user's."""
+
 
 class ZooError(Exception):
     """Bad input or a missing part of the environment. The message names the cause."""

@@ -2,8 +2,8 @@
 
 import json
 
-from zoo_core.runtime.checkpoint.reader import SafetensorsCheckpoint
-from zoo_core.testing.planting import plant  # noqa: F401
+from zoo_runner.checkpoint.reader import SafetensorsCheckpoint
+from zoo_runner.testing.planting import plant  # noqa: F401
 
 
 def first_failure(zoo, *arguments):

@@ -3,8 +3,8 @@
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from zoo_core.testing import saved
-from zoo_core.testing.saved import (  # noqa: F401
+from zoo_runner.testing import saved
+from zoo_runner.testing.saved import (  # noqa: F401
     edit_json,
     edit_tensors,
     quantize_fp8,

@@ -10,15 +10,15 @@ from support.chats import (
     DSML,
     save_chat_tokenizer,
 )
-from zoo_core.runtime.chat.answer import Answer, AnswerForm
-from zoo_core.runtime.chat.messages import Chat
-from zoo_core.runtime.chat.prompt import ChatEncoder
-from zoo_core.runtime.chat.stream import TextStream
-from zoo_core.runtime.checkpoint.tokenizer import Tokenizer
 from zoo_deepseek_v3_2.chat import FORMAT as V32
 from zoo_deepseek_v4.chat import FORMAT as V4
 from zoo_qwen3.chat import FORMAT as QWEN3
 from zoo_qwen3_5.chat import FORMAT as QWEN3_5
+from zoo_runner.chat.answer import Answer, AnswerForm
+from zoo_runner.chat.messages import Chat
+from zoo_runner.chat.prompt import ChatEncoder
+from zoo_runner.chat.stream import TextStream
+from zoo_runner.checkpoint.tokenizer import Tokenizer
 
 FORMATS = {"qwen3": QWEN3, "qwen3.5": QWEN3_5, "v3.2": V32, "v4": V4}
 MARKINGS = ["special", "added", "text"]

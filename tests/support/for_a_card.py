@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch_npu
 
+from zoo_ascend.stand_in import STREAM
 from zoo_core import ZooError
-from zoo_core.ascend.card import STREAM
 
 F32, DYNAMIC = pypto.DT_FP32, pypto.DYNAMIC
 

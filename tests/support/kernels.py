@@ -2,8 +2,8 @@
 
 import torch
 
-from zoo_core.ascend.platforms import select_platform
-from zoo_core.runtime.launcher import BoundKernels
+from zoo_ascend.platforms import select_platform
+from zoo_runner.execution.launcher import BoundKernels
 
 
 def launcher(kernels, platform):

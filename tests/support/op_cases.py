@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 import zoo_core.ops
-from zoo_core.ascend.graph.adapter.process import SINCE_0_2_1
+from zoo_ascend.graph.adapter.process import SINCE_0_2_1
 
 # isort: split
 import pypto as p

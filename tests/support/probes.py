@@ -6,9 +6,9 @@ from functools import partial
 
 import torch
 
-from zoo_core.ascend.graph.call import Call
+from zoo_ascend.graph.call import Call
 from zoo_core.ops.vocabulary import embedding
-from zoo_core.validation.checkup.examining import compare
+from zoo_runner.validation.checkup.examining import compare
 
 TABLE = torch.arange(256.0).view(8, 32)
 

@@ -14,10 +14,10 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 import zoo_core
-from zoo_core.runtime.engine.engine import Engine
-from zoo_core.runtime.engine.model import Model
-from zoo_core.runtime.engine.sampling import Sampling
-from zoo_core.serve.server import Server, bind, url_of
+from zoo_runner.engine.engine import Engine
+from zoo_runner.engine.model import Model
+from zoo_runner.engine.sampling import Sampling
+from zoo_runner.serve.server import Server, bind, url_of
 
 KEY = "sesame"
 

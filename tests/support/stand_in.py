@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from zoo_core.ascend import card
-from zoo_core.ascend.graph.forking import fork
-from zoo_core.cli import main
+from zoo_ascend import stand_in
+from zoo_ascend.graph.forking import fork
+from zoo_runner.cli import main
 
 
 def in_a_fork(job):
@@ -44,7 +44,7 @@ def on_the_stand_in(job):
     """What `job()` returns, in a process that has the stand-in card."""
 
     def installed():
-        card.install()
+        stand_in.install()
         return job()
 
     return in_a_fork(installed)[0]

@@ -31,8 +31,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import zoo_core
 import zoo_core.ops
-from zoo_core import cli, hookspecs
+from zoo_core import hookspecs
 from zoo_core.testing import synthetic_checkpoint
+from zoo_runner import cli
 
 _PACKAGES = ("plugin", "layers", "ops", "reference", "testing")
 PUBLIC = ["zoo_core", *(f"zoo_core.{name}" for name in _PACKAGES)]

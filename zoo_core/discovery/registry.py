@@ -19,6 +19,7 @@ from zoo_core import hookspecs
 from zoo_core.discovery.catalog import Family, NamedModel
 from zoo_core.discovery.model_hooks import FamilyHooks
 from zoo_core.errors import ZooError, first_line
+from zoo_core.host.importing import import_pypto
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Plugin:
 
     def call(self, hook: str, **arguments: object) -> Any:
         if hook != "list_models":
-            import zoo_core.ascend.graph  # noqa: F401  (imports pypto quietly, before the plugin does)
+            import_pypto()  # quietly, before the plugin does
         return _call_only(self._manager, self.module, hook, arguments)
 
 

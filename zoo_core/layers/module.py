@@ -10,9 +10,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from zoo_core.ascend.graph.call import is_kernel
 from zoo_core.errors import ZooError
 from zoo_core.plugin import Cache, Checkpoint, Kernel, Launcher, Step, Stored, Tensors
+from zoo_core.plugin.kernel import is_kernel
 from zoo_core.plugin.quantization import StoredTypes
 
 Prepare = Callable[..., Tensor | tuple[Tensor, ...]]

@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import zoo_core.ascend.graph  # noqa: F401  (imports pypto quietly)
+import zoo_core.plugin.kernel  # noqa: F401  (imports pypto quietly)
 from zoo_core.ops.definition import Arguments, Op, op
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
 from torch import Tensor
 
-from zoo_core.ascend.chip import REDUCTION_TILE_BYTES
 from zoo_core.ops.activations import soft_cap
+from zoo_core.ops.chip import REDUCTION_TILE_BYTES
 from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.kv_cache import naive_gather, read_pages
 from zoo_core.ops.tiles import (

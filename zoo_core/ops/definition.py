@@ -11,8 +11,8 @@ from typing import Any, ParamSpec, TypeAlias
 
 import pypto
 
-from zoo_core.ascend.graph.call import Kernel
 from zoo_core.ops.tiles import Tile, tuned
+from zoo_core.plugin.kernel import Kernel
 
 Arguments: TypeAlias = SimpleNamespace
 """What a naive version is given: each parameter of `emit` as an attribute, None if left out."""

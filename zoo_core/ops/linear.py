@@ -7,8 +7,8 @@ import torch
 from pypto import DT_FP32, DT_INT8, DYNAMIC
 from torch import Tensor
 
-from zoo_core.ascend.chip import CUBE_CORES
 from zoo_core.ops.activations import ACTIVATIONS, Activation, soft_cap
+from zoo_core.ops.chip import CUBE_CORES
 from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.tiles import (
     Index,

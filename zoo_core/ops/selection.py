@@ -4,13 +4,13 @@ import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
-from zoo_core.ascend.chip import TOP_K_TILE_BYTES
 from zoo_core.ops.attention import (
     KEYS_PER_TILE,
     MASKED,
     is_first,
     is_last,
 )
+from zoo_core.ops.chip import TOP_K_TILE_BYTES
 from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.kv_cache import naive_gather, read_pages
 from zoo_core.ops.tiles import (

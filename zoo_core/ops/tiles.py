@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import pypto
 import torch
 
-from zoo_core.ascend import chip
+from zoo_core.ops import chip
 
 __all__ = [
     "VECTOR_ROWS",

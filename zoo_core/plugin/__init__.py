@@ -1,9 +1,9 @@
 """What a plugin's heavy hooks are written with. Layers are in `zoo_core.layers`."""
 
-from zoo_core.ascend.graph.call import Kernel
 from zoo_core.plugin.cache import Cache
 from zoo_core.plugin.chat import ChatFormat
 from zoo_core.plugin.config import Count, DecoderConfig, GroupedQueryConfig, Size, Spec
+from zoo_core.plugin.kernel import Kernel
 from zoo_core.plugin.launcher import Launcher
 from zoo_core.plugin.layout import Checkpoint, Layout, Part, Storage, Stored, matrix, scale, skipped
 from zoo_core.plugin.quantization import StoredTypes

@@ -1,1 +1,1 @@
-"""Compare the kernels of a model with transformers, stage by stage."""
+"""Kept for the `relaunch.py` of stored dumps."""

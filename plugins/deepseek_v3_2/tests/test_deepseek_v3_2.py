@@ -5,16 +5,16 @@ import torch
 
 import zoo_core
 import zoo_deepseek_v3_2.model  # so that planted bugs reach its imports
-from zoo_core.ascend.platforms import Emu
-from zoo_core.profiling.describing import describe
-from zoo_core.runtime.build import Build
-from zoo_core.runtime.network import Network
-from zoo_core.runtime.source import resolve
+from zoo_ascend.platforms import Emu
 from zoo_core.testing import Conformance
-from zoo_core.testing.calls import captured_calls
-from zoo_core.testing.naive import assert_ops_agree
-from zoo_core.testing.planting import plant
-from zoo_core.testing.saved import (
+from zoo_runner.execution.build import Build
+from zoo_runner.execution.network import Network
+from zoo_runner.execution.source import resolve
+from zoo_runner.profiling.describing import describe
+from zoo_runner.testing.calls import captured_calls
+from zoo_runner.testing.naive import assert_ops_agree
+from zoo_runner.testing.planting import plant
+from zoo_runner.testing.saved import (
     edit_json,
     edit_tensors,
     quantize_fp8,
@@ -204,7 +204,7 @@ BUGS = {
         (1, "mlp", "choice of experts"),
     ),
     "one scale block is shifted": (
-        "zoo_core.runtime.checkpoint.quantized:dequantize_fp8",
+        "zoo_runner.checkpoint.quantized:dequantize_fp8",
         "enumerate(scales.float())",
         "enumerate(scales[[0, 1, 1]] if codes.shape == (192, 128) else scales)",
         (0, "mlp", "relative L2"),

@@ -6,13 +6,15 @@ import torch
 import zoo_core
 import zoo_deepseek_v4.model  # so that planted bugs reach its imports
 from zoo_core.plugin import Spec
-from zoo_core.profiling.describing import describe
-from zoo_core.runtime.build import Build
-from zoo_core.runtime.source import resolve
 from zoo_core.testing import Conformance
-from zoo_core.testing.naive import assert_op_agrees, assert_ops_agree
-from zoo_core.testing.planting import plant
-from zoo_core.testing.saved import (
+from zoo_deepseek_v4.config import DeepseekV4Config
+from zoo_deepseek_v4.kernels.hyper import sinkhorn
+from zoo_runner.execution.build import Build
+from zoo_runner.execution.source import resolve
+from zoo_runner.profiling.describing import describe
+from zoo_runner.testing.naive import assert_op_agrees, assert_ops_agree
+from zoo_runner.testing.planting import plant
+from zoo_runner.testing.saved import (
     edit_tensors,
     random_ids,
     save_checkpoint,
@@ -20,8 +22,6 @@ from zoo_core.testing.saved import (
     transformers_greedy,
     transformers_logits,
 )
-from zoo_deepseek_v4.config import DeepseekV4Config
-from zoo_deepseek_v4.kernels.hyper import sinkhorn
 
 PLUGIN = zoo_deepseek_v4.__name__
 # The indexer has 32 heads: with few, ReLU makes exact ties common.
@@ -177,7 +177,7 @@ BUGS = {
         (1, "attention", 3),
     ),
     "the FP4 nibbles are swapped": (
-        "zoo_core.runtime.checkpoint.quantized:dequantize_fp4",
+        "zoo_runner.checkpoint.quantized:dequantize_fp4",
         "nibbles[byte % 16], nibbles[byte // 16]",
         "nibbles[byte // 16], nibbles[byte % 16]",
         (0, "mlp", 0),

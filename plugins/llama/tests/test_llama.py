@@ -4,8 +4,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import zoo_core
 from zoo_core.testing import Conformance
-from zoo_core.testing.planting import plant
-from zoo_core.testing.saved import (
+from zoo_runner.testing.planting import plant
+from zoo_runner.testing.saved import (
     edit_tensors,
     random_ids,
     save_checkpoint,

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import zoo_core
-from zoo_core.profiling.describing import describe
-from zoo_core.runtime.build import Build
-from zoo_core.runtime.source import resolve
 from zoo_core.testing import Conformance
-from zoo_core.testing.naive import assert_ops_agree
-from zoo_core.testing.saved import (
+from zoo_runner.execution.build import Build
+from zoo_runner.execution.source import resolve
+from zoo_runner.profiling.describing import describe
+from zoo_runner.testing.naive import assert_ops_agree
+from zoo_runner.testing.saved import (
     quantize_fp8,
     random_ids,
     save_checkpoint,

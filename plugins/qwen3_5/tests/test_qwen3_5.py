@@ -7,16 +7,18 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 import zoo_core
 import zoo_qwen3_5.model  # so that planted bugs reach its imports
-from zoo_core.ascend.platforms import select_platform
+from zoo_ascend.platforms import select_platform
 from zoo_core.host import progress
 from zoo_core.plugin import Chunk, Step
-from zoo_core.runtime.engine import scheduler
-from zoo_core.runtime.engine.sampling import Sampling
-from zoo_core.runtime.launcher import BoundKernels
 from zoo_core.testing import Conformance
-from zoo_core.testing.naive import assert_ops_agree
-from zoo_core.testing.planting import plant
-from zoo_core.testing.saved import (
+from zoo_qwen3_5.delta_net import DeltaRule
+from zoo_qwen3_5.kernels.heads import Heads
+from zoo_runner.engine import scheduler
+from zoo_runner.engine.sampling import Sampling
+from zoo_runner.execution.launcher import BoundKernels
+from zoo_runner.testing.naive import assert_ops_agree
+from zoo_runner.testing.planting import plant
+from zoo_runner.testing.saved import (
     edit_json,
     edit_tensors,
     random_ids,
@@ -24,8 +26,6 @@ from zoo_core.testing.saved import (
     transformers_greedy,
     transformers_logits,
 )
-from zoo_qwen3_5.delta_net import DeltaRule
-from zoo_qwen3_5.kernels.heads import Heads
 
 PLUGIN = zoo_qwen3_5.__name__
 LINEAR, FULL = "linear_attention", "full_attention"

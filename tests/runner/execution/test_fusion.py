@@ -1,0 +1,186 @@
+import json
+
+import pypto
+import pytest
+import torch
+from support.checkpoints import TINY_QWEN3
+
+from zoo_ascend.platforms import Emu, Sim
+from zoo_core.errors import ZooError
+from zoo_core.ops import Op, op
+from zoo_core.ops.linear import linear
+from zoo_core.ops.norm import rms_norm
+from zoo_core.ops.tiles import whole_rows
+from zoo_core.plugin import Ranks
+from zoo_runner.execution import fusion
+from zoo_runner.execution.build import Build
+from zoo_runner.execution.launcher import BoundKernels, LaunchLog
+from zoo_runner.execution.source import resolve
+from zoo_runner.execution.tiles import Case, Tiles, tiles_of
+from zoo_runner.profiling.kernels import profile_calls
+from zoo_runner.profiling.launches import DryStep, dry_network
+from zoo_runner.testing.checkpoints import synthetic_checkpoint
+
+FP32 = torch.float32
+X, SCALE, WEIGHT = torch.randn(5, 64), torch.randn(1, 64), torch.randn(64, 64)
+
+
+def staged(between, platform=None):
+    """norm, `between`, projection. Returns the result, and the ops of each launch."""
+    kernels = {"norm": rms_norm(64, 1e-6, FP32), "proj": linear(64, 64, FP32)}
+    launch = BoundKernels(kernels, platform or Emu())
+    with launch.observed_by(log := LaunchLog(fused=True)), launch.stage("a stage"):
+        y = launch("proj", between(launch("norm", X, SCALE)), WEIGHT)
+    return y, [[name for name, _ in fusion.parts_of(*one)] for one in log.launches]
+
+
+def doubled_across_ranks(x):
+    return Ranks(0, 2, lambda tensor, how: tensor.mul_(2)).sum(x)
+
+
+@pytest.mark.parametrize(
+    ("between", "launches"),
+    [
+        (lambda x: x, [["norm", "proj"]]),
+        (lambda x: x.view(5, 2, 32).flatten(1)[1:].contiguous(), [["norm", "proj"]]),
+        (lambda x: (SCALE + 1, x)[1], [["norm", "proj"]]),
+        (lambda x: x * 2, [["norm"], ["proj"]]),
+        (lambda x: x[[4, 0]], [["norm"], ["proj"]]),
+        (lambda x: torch.tensor(x.tolist()), [["norm"], ["proj"]]),
+        (lambda x: x.T.contiguous().T.contiguous(), [["norm"], ["proj"]]),
+        (doubled_across_ranks, [["norm"], ["proj"]]),
+    ],
+)
+def test_a_stage_is_one_launch_unless_torch_needs_a_value_within_it(between, launches):
+    y, made = staged(between)
+    assert made == launches
+    expected = between(torch.rms_norm(X, [64], SCALE[0], 1e-6)) @ WEIGHT.T
+    torch.testing.assert_close(y, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_input_is_not_overwritten_before_its_launch():
+    x, launch = X.clone(), BoundKernels({"proj": linear(64, 64, FP32)}, Emu())
+    with launch.observed_by(LaunchLog(fused=True)), launch.stage("a stage"):
+        y = launch("proj", x, WEIGHT)
+        x.zero_()
+    torch.testing.assert_close(y, X @ WEIGHT.T)
+
+
+@pytest.mark.slow
+def test_a_fused_kernel_agrees_with_sim():
+    torch.testing.assert_close(staged(lambda x: x, Sim())[0], staged(lambda x: x)[0])
+
+
+@pytest.mark.parametrize(
+    ("model", "quantization"),
+    [
+        ("qwen3-14b", None),
+        pytest.param("qwen3-14b", "w8a8", marks=pytest.mark.slow),
+        *(
+            pytest.param(model, "w8a8", marks=pytest.mark.slow)
+            for model in ("deepseek-v3.2", "deepseek-v4-flash", "qwen3.5-4b")
+        ),
+    ],
+)
+def test_a_decode_layer_is_two_launches(model, quantization):
+    network = dry_network(resolve(model), Build(quantization=quantization))
+    step = DryStep(network, "decode", 16, 2100, fused=True)
+    for first, *_ in network.layers_by_kind().values():
+        assert [name for name, _ in step.layer(first)] == ["attention", "mlp"]
+
+
+def test_each_op_waits_for_those_whose_memory_it_shares():
+    network = dry_network(resolve("qwen3-14b"), Build())
+
+    def stitches(batch):
+        (_, call), _ = DryStep(network, "decode", batch, 200, fused=True).layer(0)
+        owners = [tensor.untyped_storage() for tensor in call.tensors]
+        pairs = zip(fusion.parts_of("", call), call.kernel.parts, strict=True)
+        effects = [fusion._effects(own, part) for (_, own), part in pairs]
+        return fusion._stitch_numbers(effects, owners)
+
+    # The norm, the QKV projection, RoPE, the cache write, attention and the output projection.
+    assert stitches(16) == [0, 0, 1, 2, 3, 4]
+
+
+def test_a_result_that_is_written_row_by_row_is_read_only_in_a_later_stitch():
+    """PyPTO would make the reader wait for the last row alone."""
+
+    def stitches(writer, *inputs):
+        launch = BoundKernels({"first": writer, "proj": linear(64, 64, FP32)}, Emu())
+        with launch.observed_by(log := LaunchLog(fused=True)), launch.stage("a stage"):
+            launch("proj", launch("first", *inputs), WEIGHT)
+        return profile_calls(log.launches)[0].stitches
+
+    assert stitches(rms_norm(64, 1e-6, FP32), X, SCALE) == 1
+    assert stitches(doubled_by_row(), X) == 2
+
+
+@op
+def doubled_by_row():
+    rows = [pypto.DYNAMIC, 64], pypto.DT_FP32
+
+    def emit(x: pypto.Tensor(*rows), out: pypto.Tensor(*rows)):
+        for row in pypto.loop(x.shape[0]):
+            pypto.set_vec_tile_shapes(1, 64)
+            out[row:, 0:] = whole_rows(x, row, 1) * 2.0
+
+    return Op(emit)
+
+
+def test_a_fused_stage_that_runs_its_ops_out_of_order_fails_the_validation(
+    zoo, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("zoo_runner.validation.comparison.Comparison.run", lambda _: [])
+    monkeypatch.setattr(fusion, "remembered", lambda key, make: make())
+    monkeypatch.setattr(fusion, "_stitch_numbers", lambda ops, _: range(len(ops), 0, -1))
+    folder = synthetic_checkpoint(tmp_path, {**TINY_QWEN3, "max_position_embeddings": 256})
+    status, out, _ = zoo("run", folder, "--validate", "--twin", "logic", "--json")
+    assert status == 1
+    assert json.loads(out)["first_failure"]["metric"] == "fused against op by op"
+
+
+def test_shipped_tiles_reach_the_launches_of_their_height_alone(tmp_path):
+    kernel, file = linear(64, 300, FP32), tmp_path / "tiles.json"
+    file.write_text(Tiles({Case.of(kernel, 100): {"task_columns": 128}}).to_json())
+    launch = BoundKernels({"proj": kernel}, Emu(), Tiles.read(file))
+    weight = torch.randn(300, 64)
+    for x, columns in ((X, None), (torch.randn(70, 64), 128)):
+        with launch.observed_by(log := LaunchLog()):
+            torch.testing.assert_close(launch("proj", x, weight), x @ weight.T)
+        assert log.launches[0][1].kernel.op.sizes["task_columns"] == columns
+    stale = Tiles({Case.of(kernel, 1): {"task_columns": 7}})
+    assert stale.applied_to(kernel, 1) is kernel
+    file.write_text('{"format_version": 2, "tiles": []}')
+    with pytest.raises(ZooError, match=r"tiles\.json: format_version"):
+        Tiles.read(file)
+
+
+@pytest.mark.parametrize(
+    "models", [("qwen3-14b", "qwen3-32b", "qwen3-30b-a3b"), ("qwen3.5-35b-a3b",)]
+)
+def test_every_tiling_that_a_plugin_ships_is_launched(models):
+    """An entry that no longer fits its op would be passed over in silence."""
+    used = {}
+    for source in map(resolve, models):
+        network = dry_network(source, Build())
+        for shape in [("decode", 1, 9), ("decode", 64, 9), ("prefill", 1, 128)]:
+            for _, call in DryStep(network, *shape).layer(3):
+                used[Case.of(call.kernel, len(call.tensors[0]))] = call.kernel.op.sizes
+    shipped = tiles_of(source.plugin).by_case
+    assert shipped
+    assert all(tiling.items() <= used[case].items() for case, tiling in shipped.items())
+
+
+@pytest.mark.slow
+def test_tune_writes_a_quicker_tiling_that_validates(zoo, tmp_path):
+    config = {**TINY_QWEN3, "num_hidden_layers": 1, "hidden_size": 512, "intermediate_size": 8192}
+    folder, file = synthetic_checkpoint(tmp_path, config), tmp_path / "tiles.json"
+    status, out, _ = zoo("tune", folder, "--kernel", "mlp_swiglu", "--output", file, "--json")
+    assert status == 0
+    better = [found for found in json.loads(out)["kernels"] if found["tiling"]]
+    assert better
+    assert all(found["after"] < found["before"] for found in better)
+    shipped = tiles_of(resolve(folder).plugin).by_case
+    assert Tiles.read(file).by_case == shipped | {Case(**f["case"]): f["tiling"] for f in better}
+    assert "mlp_swiglu" in zoo("tune", folder, "--kernel", "norm", "--output", file)[2]

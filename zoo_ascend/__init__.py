@@ -1,0 +1,1 @@
+"""PyPTO on an Ascend card, and with none. Nothing here knows a model."""

@@ -1,0 +1,140 @@
+"""The inside of what `pypto.frontend.jit` returns."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pypto
+import torch
+from pypto import pypto_impl
+from pypto.frontend.parser.diagnostics import Source
+from pypto.frontend.parser.entry import JitCallableWrapper
+
+from zoo_core.errors import ZooError
+from zoo_core.plugin.kernel import Kernel
+
+
+def _needing_no_card(set_run_mode: Callable[[Kernel], None]) -> Callable[[Kernel], None]:
+    """With CANN but no card, 0.2.1 refuses to define a kernel, which `emu` could still run."""
+
+    def as_in_0_2_0(kernel: Kernel) -> None:
+        try:
+            set_run_mode(kernel)
+        except Exception:
+            if not is_for_a_card(kernel):
+                raise
+
+    return as_in_0_2_0
+
+
+JitCallableWrapper._set_run_mode = _needing_no_card(JitCallableWrapper._set_run_mode)
+
+
+def function_of(kernel: Kernel) -> Any:
+    return kernel._original_func
+
+
+def annotations_of(kernel: Kernel) -> list[pypto.Tensor]:
+    return list(kernel._cached_signature[0])
+
+
+def option_names(kernel: Kernel) -> tuple[str, ...]:
+    return tuple(kernel._cached_signature[1])
+
+
+def parsed_annotations(kernel: Kernel) -> list[pypto.Tensor]:
+    """As the last compile read them from the kernel's file."""
+    parsed = kernel._parser and kernel._parser._signature_cache
+    return list(parsed[0]) if parsed else []
+
+
+def states_its_dtype(annotation: pypto.Tensor) -> bool:
+    name = "status_dtype" if hasattr(annotation, "status_dtype") else "explicit_dtype"
+    return getattr(annotation, name) is not None
+
+
+def split_arguments(
+    kernel: Kernel, args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[list[torch.Tensor], dict[str, object]]:
+    """The tensors, and every option's value."""
+    try:
+        tensors, options, _ = kernel._parse_call_args(args, kwargs)
+    except Exception as error:  # a RuntimeError in 0.2.0, and a class of PyPTO's own later
+        raise ZooError(f"kernel {kernel.__name__}: {error}") from error
+    return tensors, options
+
+
+def as_pypto_tensors(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> list[pypto.Tensor]:
+    return list(kernel._convert_tensors_with_metadata(tensors, annotations_of(kernel)))
+
+
+def stop_at(kernel: Kernel, stage: int, options: Mapping[str, object]) -> None:
+    """In a child: have the kernel's next compile need no card, and end after `stage`."""
+    kernel.kwargs = dict(options)
+    off = type(pypto.get_host_options()["compile_monitor_enable"])()  # False, but 0 since 0.2.1
+    host_options = {"compile_stage": stage, "compile_monitor_enable": off}
+    kernel._host_options = {**(kernel._host_options or {}), **host_options}
+    kernel._runtime_options = {**kernel._runtime_options, "run_mode": int(pypto.RunMode.SIM)}
+    kernel._verify_options = None
+    kernel._setup_verify_data = lambda *_, **__: None  # the stock one feeds the interpreter zeros
+
+
+def after_reading_a_source(check: Callable[[Callable[..., object]], None]) -> None:
+    """`check` gets each function whose file the parser has read, or failed to."""
+    read = Source.__init__
+
+    def read_and_check(source: Any, function: Callable[..., object]) -> None:
+        try:
+            read(source, function)
+        finally:
+            check(function)
+
+    Source.__init__ = read_and_check
+
+
+def launch_on_card(
+    kernel: Kernel, tensors: Sequence[torch.Tensor], options: Mapping[str, object]
+) -> None:
+    """Whatever run mode the kernel was made with: in the other one, nothing is computed."""
+    with _run_mode(kernel, pypto.RunMode.NPU):
+        kernel(*tensors, **options)
+
+
+def compile_as_a_launch_does(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> None:
+    """What PyPTO's launch does in this process, but for the cores' binaries, which need CANN."""
+    with _run_mode(kernel, pypto.RunMode.SIM), pypto.options("jit_scope"):
+        pypto_impl.Reset()
+        kernel.compile(tensors, annotations_of(kernel))
+
+
+@contextmanager
+def _run_mode(kernel: Kernel, mode: int) -> Iterator[None]:
+    own = kernel._runtime_options
+    kernel._runtime_options = {**own, "run_mode": int(mode)}
+    try:
+        yield
+    finally:
+        kernel._runtime_options = own
+
+
+def is_for_a_card(kernel: Kernel) -> bool:
+    return bool(kernel._runtime_options.get("run_mode") == pypto.RunMode.NPU)
+
+
+def options_key(kernel: Kernel) -> object:
+    """The options of the launch that is under way, as jit's own cache tells them apart."""
+    return kernel._make_hashable(kernel.kwargs)
+
+
+def divert_launches(
+    of_a_kernel: Callable[[Kernel, Sequence[torch.Tensor], object], None],
+    of_a_function: Callable[..., None],
+    synchronize: Callable[[], None],
+) -> None:
+    """jit still parses the arguments, as it does on a card."""
+    # 0.2.1 would turn each of zoo's errors into one of its own.
+    JitCallableWrapper.__call__ = inspect.unwrap(JitCallableWrapper.__call__)
+    JitCallableWrapper._execute_kernel = of_a_kernel
+    pypto.runtime._device_run_once_data_from_host = of_a_function
+    pypto.runtime._device_synchronize = synchronize

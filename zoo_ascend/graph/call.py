@@ -1,0 +1,128 @@
+"""A kernel's signature, and one checked call of it."""
+
+import hashlib
+import inspect
+import pickle
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import pypto
+import torch
+
+from zoo_ascend.graph.adapter import kernels
+from zoo_ascend.graph.dtypes import torch_dtype
+from zoo_core.errors import ZooError
+from zoo_core.plugin.kernel import Kernel, is_kernel
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A tensor parameter, as annotated."""
+
+    name: str
+    sizes: tuple[int | None, ...]  # None where any size will do
+    dynamic_axes: frozenset[int]
+    open_rank: bool
+    dtype: torch.dtype | None
+
+    def check(self, kernel: str, tensor: object) -> None:
+        if not isinstance(tensor, torch.Tensor):
+            problem = f"must be a torch tensor, not {type(tensor).__name__}"
+        elif self.dtype is not None and tensor.dtype != self.dtype:
+            problem = f"must be {self.dtype}, not {tensor.dtype}"
+        elif not self._fits(tensor.shape):
+            wanted = ", ".join("any" if size is None else str(size) for size in self.sizes)
+            problem = f"must have shape [{wanted}], not {list(tensor.shape)}"
+        elif not tensor.is_contiguous():
+            problem = "must be contiguous"
+        else:
+            return
+        raise ZooError(f"argument {self.name} of kernel {kernel} {problem}")
+
+    def _fits(self, shape: Sequence[int]) -> bool:
+        if len(shape) < len(self.sizes) or (len(shape) > len(self.sizes) and not self.open_rank):
+            return False
+        pairs = zip(self.sizes, shape, strict=False)
+        return all(wanted is None or wanted == size for wanted, size in pairs)
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    tensors: tuple[Parameter, ...]
+    options: tuple[str, ...]
+    source: str
+
+
+_signatures: WeakKeyDictionary[Kernel, Signature] = WeakKeyDictionary()
+
+
+def signature_of(kernel: Kernel) -> Signature:
+    if not is_kernel(kernel):
+        raise ZooError(f"{kernel!r} is not a kernel: decorate it with @pypto.frontend.jit")
+    if kernel not in _signatures:
+        function = kernels.function_of(kernel)
+        source = f"{inspect.getfile(function)}:{function.__code__.co_firstlineno}"
+        if not (annotated := kernels.annotations_of(kernel)):
+            raise ZooError(
+                f"kernel {kernel.__name__} ({source}) has no pypto.Tensor parameter. "
+                "A kernel's module cannot use `from __future__ import annotations`."
+            )
+        tensors = tuple(_parameter(tensor) for tensor in annotated)
+        _signatures[kernel] = Signature(
+            kernel.__name__, tensors, kernels.option_names(kernel), source
+        )
+    return _signatures[kernel]
+
+
+def _parameter(annotated: pypto.Tensor) -> Parameter:
+    dims = [dim for dim in annotated.shape if dim is not ...]
+    dynamic = (
+        axis
+        for axis, dim in enumerate(dims)
+        if isinstance(dim, pypto.SymbolicScalar)
+        or dim in (pypto.StatusType.DYN, pypto.StatusType.DYNAMIC)
+    )
+    return Parameter(
+        name=annotated.name,
+        sizes=tuple(dim if type(dim) is int else None for dim in dims),
+        dynamic_axes=frozenset(dynamic),
+        open_rank=not dims or len(dims) < len(annotated.shape),
+        dtype=torch_dtype(int(annotated.dtype)) if kernels.states_its_dtype(annotated) else None,
+    )
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Kernel
+    signature: Signature
+    tensors: Sequence[torch.Tensor]
+    options: Mapping[str, object]
+    specialisation: str
+    """Equal for calls of one kernel that PyPTO would record as the same graph."""
+
+    @classmethod
+    def bind(cls, kernel: Kernel, *args: object, **kwargs: object) -> "Call":
+        signature = signature_of(kernel)
+        tensors, options = kernels.split_arguments(kernel, args, kwargs)
+        static = []
+        for parameter, tensor in zip(signature.tensors, tensors, strict=True):
+            parameter.check(signature.name, tensor)
+            sizes = (-1 if i in parameter.dynamic_axes else n for i, n in enumerate(tensor.shape))
+            static.append((tensor.dtype, *sizes))
+        return cls(kernel, signature, tensors, options, repr((static, options, _state(options))))
+
+
+def _state(options: Mapping[str, object]) -> str:
+    """What `repr` may not show: an object's attributes, or the middle of a long array."""
+    objects = [v for v in options.values() if not isinstance(v, int | float | str | None)]
+    return " ".join(map(_digest, objects))
+
+
+def _digest(value: object) -> str:
+    for described in (value, getattr(value, "__dict__", None)):  # a local class cannot be pickled
+        with suppress(Exception):
+            return hashlib.sha256(pickle.dumps(described)).hexdigest()
+    return repr(vars(value))

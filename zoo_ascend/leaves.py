@@ -1,0 +1,119 @@
+"""The code of a compiled kernel's tasks, read from `program.json`. PyPTO calls each a leaf."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zoo_ascend.graph.dtypes import torch_dtype
+
+GLOBAL_MEMORY, L0A, L0C = 15, 2, 4
+_BUFFERS = {L0A: "l0a", 3: "l0b", L0C: "l0c", 1: "l1", 0: "vector"}
+_ROOT, _LEAF = 2, 3
+
+
+@dataclass(frozen=True)
+class Tile:
+    memory: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    port: int | None  # which of the task's operands it is, if it is one
+    allocation: int
+    allocated_bytes: int
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class TileOp:
+    opcode: str
+    inputs: tuple[Tile, ...] = ()
+    outputs: tuple[Tile, ...] = ()
+    flag: tuple[int, int, int] = (0, 0, 0)
+    """Of a sync op: the pipe that sets the flag, the pipe that waits for it, and its number."""
+
+
+Leaf = list[TileOp]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    leaves: dict[int, Leaf]  # by hash
+    operands: dict[tuple[int, int], tuple[str, ...]]
+    """The names of a task's operands, by its loop body's hash and its number there. One leaf may
+    serve tasks that have different operands."""
+
+
+def read_lowered(output: Path) -> Lowered:
+    """`output` is a compile's folder."""
+    functions = json.loads((output / "program.json").read_bytes())["functions"]
+    operands = {}
+    for root in (function for function in functions if function["graphtype"] == _ROOT):
+        symbols = {raw["rawmagic"]: raw.get("symbol", "") for raw in root["rawtensors"]}
+        names = {tensor["magic"]: symbols[tensor["rawtensor"]] for tensor in root["tensors"]}
+        for task in root["operations"]:
+            own = tuple(names[magic] for magic in task["ioperands"] + task["ooperands"])
+            operands[int(root["hash"]), task["opmagic"]] = own
+    leaves = {int(f["hash"]): _leaf(f) for f in functions if f["graphtype"] == _LEAF}
+    return Lowered(leaves, operands)
+
+
+def _leaf(function: dict[str, Any]) -> Leaf:
+    raws = {raw["rawmagic"]: raw for raw in function["rawtensors"]}
+    ports = {magic: n for n, (magic, _) in enumerate(function["incasts"] + function["outcasts"])}
+    tiles = {
+        tensor["magic"]: Tile(
+            memory=tensor["mem_type"]["asis"],
+            shape=tuple(tensor["shape"]),
+            dtype=torch_dtype(raws[tensor["rawtensor"]]["datatype"]),
+            port=ports.get(tensor["magic"]),
+            allocation=tensor["mem_id"],
+            allocated_bytes=tensor["mem_range"][1] - tensor["mem_range"][0],
+        )
+        for tensor in function["tensors"]
+    }
+    return [
+        TileOp(
+            op["opcode"],
+            tuple(tiles[magic] for magic in op["ioperands"]),
+            tuple(tiles[magic] for magic in op["ooperands"]),
+            (
+                op["sync_queue"]["pipe_id"],
+                op["sync_queue"]["trig_pipe"],
+                op["sync_queue"]["event_id"],
+            ),
+        )
+        for op in function["operations"]
+    ]
+
+
+def buffer_use(leaves: Iterable[Leaf]) -> dict[str, int]:
+    """The most bytes that any task holds in each buffer at one time."""
+    peaks = dict.fromkeys(_BUFFERS.values(), 0)
+    for leaf in leaves:
+        last_use = {(t.memory, t.allocation): op for op in leaf for t in op.inputs + op.outputs}
+        live: dict[tuple[int, int], int] = {}
+        held: Counter[int] = Counter()
+        for op in leaf:
+            tiles = {(t.memory, t.allocation): t for t in op.inputs + op.outputs}
+            for key, tile in tiles.items():
+                if key not in live:
+                    live[key] = tile.allocated_bytes
+                    held[tile.memory] += tile.allocated_bytes
+            for memory, name in _BUFFERS.items():
+                peaks[name] = max(peaks[name], held[memory])
+            for key, tile in tiles.items():
+                if last_use[key] is op:
+                    held[tile.memory] -= live.pop(key)
+    return peaks

@@ -1,1 +1,0 @@
-"""A plugin on a platform: checkpoints, launching, the engine and ranks."""

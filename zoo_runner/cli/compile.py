@@ -1,0 +1,31 @@
+"""`zoo run --compile-only`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from zoo_runner.cli import render, terminal
+
+
+def compile_only(
+    model: str,
+    weights: str | None,
+    where: dict[str, Any],
+    *,
+    dump_passes: Path | None,
+    dump_code: Path | None,
+    json: bool,
+) -> None:
+    """Compiling is the same on every platform, but one that is missing is still an error."""
+    from zoo_runner.choice import choose
+    from zoo_runner.profiling.compiling import compile_model
+
+    with terminal.showing_progress():
+        source, build, _ = choose(model, weights, **where)
+        kernels = compile_model(source, build, dump_passes, dump_code)
+    if json:
+        terminal.print_json({"model": source.name, "kernels": [asdict(k) for k in kernels]})
+        return
+    render.compiled(kernels, dump_passes)
+    if dump_code:
+        terminal.say(f"Each task's device C++ is in {dump_code}")

@@ -1,0 +1,117 @@
+"""`zoo profile`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from zoo_core.errors import ZooError
+from zoo_runner.cli import options, terminal
+
+
+def profile(
+    model: options.Model,
+    stage: Annotated[Literal["decode", "prefill"], Option(help="The kind of step.")] = "decode",
+    batch: Annotated[
+        int | None, Option(min=1, help="Sequences.", show_default="16 in decode, 1 in prefill")
+    ] = None,
+    context: Annotated[
+        int | None, Option(min=1, help="Tokens a sequence.", show_default="2048, 512 in prefill")
+    ] = None,
+    kernel: Annotated[
+        str | None, Option(metavar="NAME", help="Only this kernel, as `zoo info` names it.")
+    ] = None,
+    by_op: Annotated[
+        bool, Option("--by-op", help="Launch each op alone, in place of a stage's fused kernel.")
+    ] = False,
+    sweep: Annotated[
+        bool, Option("--sweep", help="Time over the floor, on a grid of batches and contexts.")
+    ] = False,
+    cost_model: Annotated[
+        bool, Option("--cost-model", help="Also run PyPTO's own cost model, which is slow.")
+    ] = False,
+    trace: Annotated[
+        Path | None, Option(metavar="DIR", help="Write Perfetto traces and task graphs.")
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the swimlane or sweep: .png, .svg or .pdf.")
+    ] = None,
+    against: Annotated[
+        Path | None, Option(metavar="FILE.json", help="Show the change from an earlier --json.")
+    ] = None,
+    weights: options.Weights = None,
+    revision: options.Revision = None,
+    platform: options.Platform = "auto",
+    device: options.Device = None,
+    dtype: options.Dtype = "bfloat16",
+    quantization: options.Quantization = None,
+    tensor_parallel_size: options.Ranks = 1,
+    plugin: options.Plugin = None,
+    override: options.Override = None,
+    json: options.Json = False,
+) -> None:
+    """Simulate each kernel's time on a 910B. Needs no weights."""
+    if against and (json or sweep):
+        other = "--json" if json else "--sweep"
+        raise ZooError(
+            f"--against adds a column to a step's tables, so it does not go with {other}"
+        )
+    from zoo_ascend.platforms import Npu
+    from zoo_runner.choice import choose
+    from zoo_runner.cli import profile_tables
+    from zoo_runner.profiling.earlier import read_earlier
+    from zoo_runner.profiling.launches import dry_network
+    from zoo_runner.profiling.profiling import FORMAT_VERSION, Workload, profile_steps, sweep_of
+
+    if plot:
+        from zoo_runner.profiling import plots
+
+        plots.check_destination(plot)
+    source, build, target = choose(
+        model,
+        weights,
+        revision=revision,
+        plugin=plugin,
+        override=override,
+        platform=platform,
+        device=device,
+        dtype=dtype,
+        quantization=quantization,
+        tensor_parallel_size=tensor_parallel_size,
+    )
+    network = dry_network(source, build, routed=True)
+    limit = network.config.context_limit
+    usual_batch, usual_context = (16, 2048) if stage == "decode" else (1, 512)
+    sizes = batch or usual_batch, context or min(usual_context, limit)
+    workload = Workload(
+        source.name,
+        stage,
+        *sizes,
+        dtype,
+        quantization,
+        tensor_parallel_size,
+        kernel,
+        tuple(override or ()),
+        by_op,
+    )
+    earlier = read_earlier(against, workload) if against else None
+    with terminal.showing_progress():
+        results = profile_steps(
+            network,
+            sweep_of(workload, batch, context, limit) if sweep else [workload],
+            second_opinion=cost_model,
+            trace_to=trace,
+            card=target if isinstance(target, Npu) else None,
+        )
+    if json:
+        points = [result.to_json() for result in results]
+        grid = {"format_version": FORMAT_VERSION, "simulated": True, "points": points}
+        terminal.print_json(grid if sweep else points[0])
+    elif sweep:
+        profile_tables.show_sweep(results)
+    else:
+        profile_tables.show_step(results[0], earlier)
+    if plot and sweep:
+        plots.plot_sweep(results, plot)
+    elif plot:
+        plots.plot_swimlane(results[0], plot)

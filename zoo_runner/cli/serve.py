@@ -1,0 +1,105 @@
+"""`zoo serve`."""
+
+from contextlib import closing
+from typing import Annotated, Literal
+
+from typer import Option
+
+from zoo_core.errors import ZooError
+from zoo_core.host.arguments import whole_number
+from zoo_runner.cli import options, terminal
+
+_MOST_CACHE_TOKENS = 2**31  # kernels find a token's row by an INT32
+
+
+def serve(
+    model: options.Model,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="ZOO_API_KEY", help="Require this bearer token.")
+    ] = None,
+    cache_tokens: Annotated[
+        int, Option(help="The size of the cache that a group's requests share.")
+    ] = 32768,
+    max_requests: Annotated[
+        int, Option(min=1, help="Running and waiting together. More get 429.")
+    ] = 256,
+    generation_config: Annotated[
+        Literal["auto", "none"],
+        Option(help="auto takes the default sampling settings from the checkpoint."),
+    ] = "none",
+    weights: options.Weights = None,
+    revision: options.Revision = None,
+    platform: options.Platform = "auto",
+    device: options.Device = None,
+    dtype: options.Dtype = "bfloat16",
+    speculative: options.Speculative = None,
+    quantization: options.Quantization = None,
+    tensor_parallel_size: options.Ranks = 1,
+    data_parallel_size: options.Groups = 1,
+    enforce_eager: options.EnforceEager = False,
+    plugin: options.Plugin = None,
+) -> None:
+    """Serve a model over OpenAI's API."""
+    if api_key is not None and not (api_key and all("!" <= char <= "~" for char in api_key)):
+        raise ZooError("--api-key must be one or more ASCII characters, with no spaces")
+    whole_number("--cache-tokens", cache_tokens, 2, _MOST_CACHE_TOKENS)
+    try:
+        from zoo_runner.serve.schemas import checkpoint_defaults
+        from zoo_runner.serve.server import Server, bind, url_of
+    except ModuleNotFoundError as error:
+        raise ZooError(
+            f"zoo serve needs {error.name}, from the extra zoo-core[serve]: "
+            "in zoo's checkout, run pip install '.[serve]'"
+        ) from error
+    from zoo_runner.choice import choose
+    from zoo_runner.engine.start import start_engine
+
+    with terminal.showing_progress():
+        source, build, target = choose(
+            model,
+            weights,
+            revision=revision,
+            plugin=plugin,
+            platform=platform,
+            device=device,
+            published_weights=True,
+            runs=True,
+            dtype=dtype,
+            speculative=speculative,
+            quantization=quantization,
+            tensor_parallel_size=tensor_parallel_size,
+            data_parallel_size=data_parallel_size,
+        )
+        listener = bind(host, port)
+        engine = start_engine(source, build, target, enforce_eager)
+    with closing(engine.network), listener:
+        defaults = checkpoint_defaults(engine.folder) if generation_config == "auto" else {}
+        with terminal.showing_progress():
+            server = Server(
+                engine,
+                [source.name, str(source.weights)],
+                api_key=api_key,
+                cache_tokens=cache_tokens,
+                most_requests=max_requests,
+                defaults=defaults,
+            )
+            server.compile_every_variant()
+        if defaults:
+            listed = ", ".join(f"{name} {value}" for name, value in defaults.items())
+            terminal.warn(f"Defaults from generation_config.json: {listed}")
+        if target.name != "npu":
+            terminal.warn(
+                f"Platform {target.name} runs the kernels on the CPU. It is here to test a "
+                "deployment before the card is, not to serve users."
+            )
+        if api_key is None and not listener.getsockname()[0].startswith(("127.", "::1")):
+            terminal.warn("Other machines can reach this server, and it has no --api-key.")
+        server.drain_on_signals()
+        listener.listen()
+        terminal.say(
+            f"Serving {source.name} at {url_of(listener)}/v1, "
+            f"with a context of {engine.context_limit:,} tokens"
+        )
+        server.run(listener)

@@ -1,0 +1,114 @@
+"""`zoo tune`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from zoo_core.errors import ZooError
+from zoo_runner.cli import options, terminal
+
+if TYPE_CHECKING:
+    from zoo_runner.choice import Choice
+    from zoo_runner.profiling.tuning import Tuned
+
+# For each height of tile, batches and prompts whose prefill and decode steps launch it.
+_RUNS = {16: [(1, 520)], 64: [(1, 60), (4, 8)], 128: [(1, 520), (65, 2)]}
+
+
+def tune(
+    model: options.Model,
+    kernel: Annotated[
+        str | None, Option(metavar="NAME", help="Only this kernel, as `zoo info` names it.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option(metavar="FILE.json", help="Where to write.", show_default="the plugin's tiles.json"),
+    ] = None,
+    weights: options.Weights = None,
+    revision: options.Revision = None,
+    platform: options.Platform = "auto",
+    device: options.Device = None,
+    dtype: options.Dtype = "bfloat16",
+    quantization: options.Quantization = None,
+    tensor_parallel_size: options.Ranks = 1,
+    plugin: options.Plugin = None,
+    json: options.Json = False,
+) -> None:
+    """Search for quicker tilings, validate the best, and write them for the plugin to ship."""
+    from zoo_ascend.platforms import Npu
+    from zoo_runner.choice import Choice, choose
+    from zoo_runner.execution.tiles import Retiled, Tiles, tiles_file
+    from zoo_runner.profiling import tuning
+    from zoo_runner.profiling.launches import dry_network
+
+    source, build, target = choose(
+        model,
+        weights,
+        revision=revision,
+        plugin=plugin,
+        platform=platform,
+        device=device,
+        dtype=dtype,
+        quantization=quantization,
+        tensor_parallel_size=tensor_parallel_size,
+    )
+    file = output or tiles_file(source.plugin)
+    if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise ZooError(f"cannot write to {file}: name another file with --output")
+    shipped = Tiles.read(file if file.exists() else tiles_file(source.plugin))
+    card = target if isinstance(target, Npu) else None
+    with terminal.showing_progress():
+        plain = replace(source, plugin=Retiled(**vars(source.plugin)))
+        results = tuning.tune(dry_network(plain, build, routed=True), kernel, card)
+        tiles = Tiles({**shipped.by_case, **{one.case: one.tiling for one in results}})
+        tuned = replace(source, plugin=Retiled(**vars(source.plugin), tiles=tiles))
+        _validate(Choice(tuned, build, target), results)
+    changed = tiles.to_json() != shipped.to_json() or output is not None
+    if changed:
+        file.write_text(tiles.to_json())
+    if json:
+        found = [{**vars(one), "case": vars(one.case)} for one in results]
+        written = str(file) if changed else None
+        terminal.print_json({"format_version": 1, "written": written, "kernels": found})
+        return
+    _show(results, simulated=target.name != "npu")
+    terminal.say(f"Wrote {file}" if changed else f"Nothing beats {file}, so it stays as it is.")
+
+
+def _validate(chosen: "Choice", results: "list[Tuned]") -> None:
+    from zoo_runner.profiling.launches import dry_network
+    from zoo_runner.validation.run import run_validation
+    from zoo_runner.validation.setup import Settings
+
+    source, build, platform = chosen
+    limit = dry_network(source, build).config.context_limit - 1
+    runs = {run for one in results if one.tiling for run in _RUNS[one.case.rows]}
+    for batch, prompt in sorted(runs):
+        settings = Settings(build, batch=batch, prompt_len=min(prompt, limit), decode_steps=1)
+        if failure := run_validation(source, platform, settings).first_failure:
+            terminal.error(
+                f"The quickest tilings fail the validation at stage {failure.stage}, "
+                "so nothing was written."
+            )
+            raise typer.Exit(1)
+
+
+def _show(results: "list[Tuned]", *, simulated: bool) -> None:
+    from zoo_runner.profiling.tuning import described
+
+    if simulated:
+        terminal.say("Simulated µs of a 910B, with the launch. Not measured on hardware.", "yellow")
+    rows = (
+        [
+            *(one.kernel, str(one.case.rows), described(one.tiling) or "the op's own"),
+            *(f"{one.before:,.1f}", f"{one.after:,.1f}", str(one.tried), str(one.refused)),
+        ]
+        for one in results
+    )
+    terminal.table(["kernel", "rows", "tiling", "µs before", "µs after", "tried", "refused"], rows)
+    if any(one.tiling for one in results):
+        terminal.say("The model passes its validation with these tilings.", "green")

@@ -1,0 +1,155 @@
+"""Choose a request's next token on the host, in vLLM's order, without sorting the vocabulary."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from zoo_runner.chat.grammar import Grammar
+from zoo_runner.engine.sampling import Logprobs, Sampling
+
+_HOPELESS = -80.0  # no noise lets so low a score win, and lower ones make `exp` slow
+_BLOCK = 512
+_random = random.Random()
+
+
+class Sampler:
+    """One for each request, so that its tokens do not depend on what runs beside it."""
+
+    def __init__(
+        self, sampling: Sampling, prompt: Sequence[int], grammar: Grammar | None = None
+    ) -> None:
+        self._sampling, self.grammar = sampling, grammar
+        seed = sampling.seed
+        self._generator = None if seed is None else torch.Generator().manual_seed(seed)
+        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
+        self._counts: Counter[int] = Counter()
+        penalties = sampling.presence_penalty or sampling.frequency_penalty or self._seen
+        self._adjusts = bool(penalties or sampling.logit_bias or grammar)
+        self.takes_the_best = sampling.temperature == 0 and not self._adjusts
+        """Whether the device's pick is the choice, so that no logits need come to the host."""
+
+    def choose(self, logits: np.ndarray) -> int:
+        """`logits` is [candidates], and is left as it is."""
+        scores = self._adjusted(logits) if self._adjusts else logits
+        token = int(scores.argmax()) if self._sampling.temperature == 0 else self._draw(scores)
+        self._counts[token] += 1
+        if self._seen:
+            self._seen.add(token)
+        if self.grammar:
+            self.grammar.advance(token)
+        return token
+
+    def _adjusted(self, logits: np.ndarray) -> np.ndarray:
+        sampling, scores = self._sampling, logits.copy()
+        for token, bias in sampling.logit_bias.items():
+            if token < len(scores):
+                scores[token] += bias
+        # The repetition penalty counts the prompt's tokens too, and the other two do not.
+        seen = np.fromiter(self._seen, int)
+        seen, penalty = seen[seen < len(scores)], sampling.repetition_penalty
+        scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+        new, counts = np.fromiter(self._counts, int), np.fromiter(self._counts.values(), int)
+        scores[new] -= sampling.frequency_penalty * counts + sampling.presence_penalty
+        if self.grammar:
+            scores[~self.grammar.allowed(len(scores))] = -np.inf
+        return scores
+
+    def _draw(self, scores: np.ndarray) -> int:
+        """Temperature, then min-p, top-k and top-p."""
+        sampling, size = self._sampling, len(scores)
+        ids = _top_k(scores, sampling.top_k)
+        scores = scores[ids]
+        weights = scores - scores.max()
+        with np.errstate(over="ignore"):
+            weights /= min(max(sampling.temperature, 1e-30), 1e30)  # within FP32's range
+        np.exp(np.maximum(weights, _HOPELESS, out=weights), out=weights)
+        if sampling.min_p:
+            weights *= weights >= sampling.min_p
+        lottery = _Race(weights, self._bits(size)[ids]) if self._generator else _Lottery(weights)
+        winner = _within_top_p(weights, lottery, sampling.top_p)
+        return winner if isinstance(ids, slice) else int(ids[winner])
+
+    def _bits(self, count: int) -> np.ndarray:
+        return torch.empty(count, dtype=torch.int64).random_(generator=self._generator).numpy()
+
+
+def _top_k(scores: np.ndarray, count: int) -> np.ndarray | slice:
+    """The ids of the best scores, in order of id. A tie goes to the lower id."""
+    if not 0 < count < len(scores):
+        return slice(None)
+    least = np.partition(scores, -count)[-count]
+    ids = np.flatnonzero(scores >= least)
+    tied = np.flatnonzero(scores[ids] == least)
+    return np.delete(ids, tied[len(tied) - (len(ids) - count) :])
+
+
+def _within_top_p(weights: np.ndarray, lottery: "_Lottery | _Race", top_p: float) -> int:
+    """While the id that is drawn lies past `top_p`, draw again among the ids that are likelier."""
+    winner = lottery.draw()
+    if top_p == 1:
+        return winner
+    limit = top_p * weights.sum()
+    while True:
+        likelier = weights > weights[winner]
+        likelier[:winner] |= weights[:winner] == weights[winner]
+        if not likelier.any() or (weights * likelier).sum() < limit:
+            return winner
+        lottery.keep(likelier)
+        winner = lottery.draw()
+
+
+class _Lottery:
+    """The cheap way to draw an id by its weight: first a block of ids, and then one in it."""
+
+    def __init__(self, weights: np.ndarray) -> None:
+        self._weights = weights
+
+    def keep(self, chosen: np.ndarray) -> None:
+        self._weights = self._weights * chosen
+
+    def draw(self) -> int:
+        starts = range(0, len(self._weights), _BLOCK)
+        (start,) = _random.choices(starts, np.add.reduceat(self._weights, starts).tolist())
+        block = self._weights[start : start + _BLOCK].tolist()
+        return start + _random.choices(range(len(block)), block)[0]
+
+
+class _Race:
+    """The draw of `torch.multinomial`, for a request with a seed. It needs noise for every id.
+
+    An id's speed is `weight / -log(1 - u)`, where `u` is its lowest 53 random bits as a fraction.
+    The fastest wins, so a change of rounding alters the winner only if the race is a near-tie.
+    """
+
+    def __init__(self, weights: np.ndarray, bits: np.ndarray) -> None:
+        self._weights, self._bits = weights, np.bitwise_and(bits, 2**53 - 1, out=bits)
+        # No speed is above `weight / u`, so only the few ids that might win need a logarithm.
+        self._bounds = self._bits.astype(np.float32)
+        self._bounds *= 2.0**-53
+        np.divide(weights, self._bounds, out=self._bounds)
+
+    def keep(self, chosen: np.ndarray) -> None:
+        self._bounds *= chosen
+
+    def draw(self) -> int:
+        favourite = self._bounds.argmax()
+        to_beat = min(self._speeds(np.array([favourite]))[0], self._bounds[favourite])
+        rivals = np.flatnonzero(self._bounds >= np.float32(to_beat))
+        return int(rivals[self._speeds(rivals).argmax()])
+
+    def _speeds(self, ids: np.ndarray) -> np.ndarray:
+        return np.asarray(self._weights[ids] / -np.log1p(self._bits[ids] * -(2.0**-53)))
+
+
+def logprobs_of(
+    logits: torch.Tensor, tokens: Sequence[int], top: int, candidates: int
+) -> list[Logprobs]:
+    """For each row of [rows, vocabulary] logits, its token's, and the `top` likeliest."""
+    totals = logits[:, :candidates].logsumexp(1, keepdim=True)
+    chosen = logits.gather(1, torch.tensor(tokens, device=logits.device)[:, None]) - totals
+    values, ids = logits[:, :candidates].topk(min(top, candidates))
+    rows = zip(chosen.flatten().tolist(), ids.tolist(), (values - totals).tolist(), strict=True)
+    return [Logprobs(own, dict(zip(*best, strict=True))) for own, *best in rows]

@@ -1,0 +1,175 @@
+"""Bind a model's named kernels to a platform."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo_ascend.graph.call import Call, Parameter, Signature, signature_of
+from zoo_ascend.platform import poison
+from zoo_ascend.platforms import Platform
+from zoo_core.errors import KernelError, ZooError
+from zoo_core.ops.tiles import tile_rows_for
+from zoo_core.plugin.kernel import Kernel
+from zoo_runner.execution.deferral import Deferral
+from zoo_runner.execution.fusion import Launch, fuse
+from zoo_runner.execution.tiles import Tiles
+
+_Output = tuple[list[int], torch.dtype]
+_CALLS_REMEMBERED = 4096
+
+
+class Observer:
+    """Sees what a runner does. Subclasses override what they care about."""
+
+    checks = False
+    """Whether to look for what would go wrong on the card. `emu` can look the furthest."""
+    fused: bool | None = None
+    """Whether a stage is one launch. By default it is on a card, where launches take time."""
+
+    def launching(self, name: str, call: Call) -> None:
+        """The kernel is about to run."""
+
+    def selected(self, name: str, indices: Tensor) -> None:
+        """The runner made a discrete choice, which the observer may overwrite."""
+
+    def added(self, branch: Tensor) -> None:
+        """The runner reported what a stage adds to the residual."""
+
+
+class LaunchLog(Observer):
+    """Keeps every launch, in order."""
+
+    def __init__(self, fused: bool = False) -> None:
+        self.fused = fused
+        self.launches: list[tuple[str, Call]] = []
+
+    def launching(self, name: str, call: Call) -> None:
+        self.launches.append((name, call))
+
+
+class BoundKernels:
+    """The `Launcher` that runners are given."""
+
+    def __init__(
+        self, kernels: Mapping[str, Kernel], platform: Platform, tiles: Tiles | None = None
+    ) -> None:
+        self.kernels = kernels
+        self._tiles = tiles or Tiles()
+        self.platform = platform
+        self._observer = Observer()
+        self._known: dict[object, tuple[Call, list[_Output]]] = {}
+        self._deferral: Deferral | None = None
+        self._unchecked: list[tuple[Signature, Parameter, Tensor]] = []
+
+    @property
+    def observer(self) -> Observer:
+        return self._observer
+
+    @contextmanager
+    def observed_by(self, observer: Observer) -> Iterator[None]:
+        outer, self._observer = self._observer, observer
+        try:
+            yield
+        finally:
+            self._observer = outer
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        fused = self._observer.fused
+        if self._deferral or not (self.platform.device.type == "npu" if fused is None else fused):
+            yield
+            return
+        self._deferral = deferral = Deferral(partial(self._run_fused, name))
+        try:
+            with deferral:
+                yield
+            deferral.flush()
+        finally:
+            self._deferral, self._unchecked = None, []
+
+    def __call__(self, name: str, *tensors: Tensor, **options: object) -> Any:
+        # Checking a call takes longer than running a small one, and every layer makes the same.
+        key = name, *[(t.shape, t.dtype, t.is_contiguous()) for t in tensors], repr(options)
+        if key not in self._known:
+            if len(self._known) >= _CALLS_REMEMBERED:
+                self._known.clear()
+            self._known[key] = self._bind(name, tensors, options)
+        like, wanted = self._known[key]
+        outputs = [self.blank(*output) for output in wanted]
+        arguments = [*tensors, *outputs]
+        call = Call(like.kernel, like.signature, arguments, like.options, like.specialisation)
+        if self._deferral and hasattr(call.kernel, "op"):
+            self._deferral.add(name, call)
+            self._note(call, outputs)
+        else:
+            if self._deferral:
+                self._deferral.flush()
+            self._note(call, outputs)
+            self._run(name, call)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _note(self, call: Call, outputs: list[Tensor]) -> None:
+        if self._observer.checks:
+            pairs = zip(call.signature.tensors[::-1], outputs[::-1], strict=False)
+            self._unchecked += [(call.signature, *pair) for pair in pairs]
+
+    def _run_fused(self, name: str, launches: list[Launch]) -> None:
+        self._run(*(launches[0] if len(launches) == 1 else (name, fuse(name, launches))))
+
+    def _run(self, name: str, call: Call) -> None:
+        unchecked, self._unchecked = self._unchecked, []
+        self._observer.launching(name, call)
+        self.platform.run(call, self._observer.checks)
+        for output in unchecked:
+            _require_written(*output)
+
+    def _bind(
+        self, name: str, tensors: Sequence[Tensor], options: dict[str, object]
+    ) -> tuple[Call, list[_Output]]:
+        if name not in self.kernels:
+            raise ZooError(f"the runner launches {name!r}, which build_kernels did not return")
+        signature, rows = signature_of(self.kernels[name]), len(tensors[0])
+        wanted = [_output(name, parameter, rows) for parameter in signature.tensors[len(tensors) :]]
+        if "tile_rows" in signature.options:
+            options.setdefault("tile_rows", tile_rows_for(rows))
+        outputs = (torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in wanted)
+        call = Call.bind(
+            self._tiles.applied_to(self.kernels[name], rows), *tensors, *outputs, **options
+        )
+        return replace(call, tensors=()), wanted
+
+    def selected(self, name: str, indices: Tensor) -> None:
+        if self._deferral and type(self._observer).selected is not Observer.selected:
+            self._deferral.flush()
+        self._observer.selected(name, indices)
+
+    def added(self, branch: Tensor) -> None:
+        self._observer.added(branch)
+
+    def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return (self.platform.blank if self._observer.checks else self.platform.empty)(shape, dtype)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return self.platform.place(tensor)
+
+
+def _output(kernel: str, parameter: Parameter, rows: int) -> _Output:
+    if parameter.dtype is None or parameter.open_rank or parameter.sizes.count(None) > 1:
+        raise ZooError(
+            f"pass {parameter.name} to kernel {kernel}: its annotation does not fix its shape"
+        )
+    return [rows if size is None else size for size in parameter.sizes], parameter.dtype
+
+
+def _require_written(signature: Signature, parameter: Parameter, output: Tensor) -> None:
+    unwritten = output.isnan() if output.is_floating_point() else output == poison(output.dtype)
+    if output.dtype.itemsize > 1 and unwritten.any():  # a byte's poison is also an ordinary value
+        raise KernelError(
+            f"kernel {signature.name}, {signature.source}: {parameter.name}"
+            f"{unwritten.nonzero()[0].tolist()} was never written, or is NaN"
+        )

@@ -1,0 +1,113 @@
+"""The tilings that `zoo tune` found, which a plugin ships as `tiles.json` in its package."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+import pydantic
+
+from zoo_core.discovery.registry import Plugin
+from zoo_core.errors import ZooError
+from zoo_core.ops.tiles import tile_rows_for
+from zoo_core.plugin.kernel import Kernel
+from zoo_runner.checkpoint.files import read_json
+
+Tiling = Mapping[str, int]
+
+
+class Case(pydantic.BaseModel, frozen=True):
+    """An op at some sizes, in launches whose rows take a tile of `rows`."""
+
+    op: str
+    sizes: str
+    rows: int
+
+    @classmethod
+    def of(cls, kernel: Kernel, rows: int) -> "Case":
+        """Sizes at their defaults are left out, so that an op can gain an option."""
+        op = kernel.op
+        declared = inspect.signature(op.kernel_for).parameters
+        sizes = (
+            f"{name}={size}"
+            for name, size in op.sizes.items()
+            if name not in op.tilings and size != declared[name].default
+        )
+        return cls(op=op.name, sizes=", ".join(sizes), rows=tile_rows_for(rows))
+
+
+class _Entry(pydantic.BaseModel):
+    case: Case
+    tiling: dict[str, pydantic.PositiveInt]
+
+
+class _File(pydantic.BaseModel):
+    format_version: Literal[1]
+    tiles: list[_Entry]
+
+
+@dataclass(frozen=True)
+class Tiles:
+    by_case: Mapping[Case, Tiling] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, file: Path) -> "Tiles":
+        if not file.exists():
+            return cls()
+        try:
+            entries = _File.model_validate(read_json(file)).tiles
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            key = ".".join(map(str, problem["loc"]))
+            raise ZooError(f"{file}: {key}: {problem['msg']}. `zoo tune` writes it") from error
+        return cls({entry.case: entry.tiling for entry in entries})
+
+    def to_json(self) -> str:
+        ordered = sorted(self.by_case.items(), key=lambda pair: (*vars(pair[0]).values(),))
+        entries = [_Entry(case=case, tiling=dict(tiling)) for case, tiling in ordered if tiling]
+        return _File(format_version=1, tiles=entries).model_dump_json(indent=2) + "\n"
+
+    def applied_to(self, kernel: Kernel, rows: int) -> Kernel:
+        """An entry that names a value which the op no longer offers is left out."""
+        if not self.by_case or not is_tunable(kernel):
+            return kernel
+        tiling = self.by_case.get(Case.of(kernel, rows), {})
+        offered = all(value in kernel.op.tilings.get(name, ()) for name, value in tiling.items())
+        return retiled(kernel, tiling) if offered else kernel
+
+
+def is_tunable(kernel: Kernel) -> bool:
+    return hasattr(kernel, "op") and bool(kernel.op.tilings)
+
+
+def retiled(kernel: Kernel, tiling: Tiling) -> Kernel:
+    return kernel.op.kernel_for(**{**kernel.op.sizes, **tiling}) if tiling else kernel
+
+
+@dataclass(frozen=True)
+class Retiled(Plugin):
+    """A plugin with other tilings than those that it ships."""
+
+    tiles: Tiles = field(default_factory=Tiles)
+
+
+def tiles_file(plugin: Plugin) -> Path:
+    """Beside the module that its entry point names."""
+    return _folder(plugin.distribution, plugin.entry_point) / "tiles.json"
+
+
+@cache
+def _folder(package: str, entry_point: str) -> Path:
+    for point in entry_points(group="zoo", name=entry_point):
+        if point.dist and point.dist.name == package and (found := find_spec(point.module)):
+            return Path(found.origin or "").parent
+    return Path(os.devnull)  # it is not installed, so it ships nothing
+
+
+def tiles_of(plugin: Plugin) -> Tiles:
+    return plugin.tiles if isinstance(plugin, Retiled) else Tiles.read(tiles_file(plugin))

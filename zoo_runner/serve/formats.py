@@ -1,0 +1,154 @@
+"""Answers in OpenAI's shapes, whole or as the chunks of a stream."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+
+from zoo_runner.chat.messages import Json
+from zoo_runner.engine.engine import Engine
+from zoo_runner.engine.request import Request
+from zoo_runner.engine.sampling import Logprobs
+from zoo_runner.serve.schemas import Body
+from zoo_runner.serve.worker import Piece
+
+
+class Format(ABC):
+    """For one call. `requests` has one for each choice: the body's `n` for each prompt in turn."""
+
+    prefix: str
+    kinds: tuple[str, str]  # whole, and streamed
+
+    def __init__(self, model: str, engine: Engine, body: Body, requests: list[Request]) -> None:
+        self.body, self.requests = body, requests
+        self._engine = engine
+        self._opened: set[int] = set()
+        self._tokens_sent = 0
+        self._head = {
+            "id": f"{self.prefix}-{uuid.uuid4().hex}",
+            "object": self.kinds[body.stream],
+            "created": int(time.time()),
+            "model": model,
+            "system_fingerprint": f"zoo-{engine.network.platform.name}",
+        }
+
+    def answer(self, pieces: list[Piece], *, with_usage: bool) -> Json:
+        choices = []
+        for piece in pieces:
+            own = self._choice(piece, first=piece.index not in self._opened)
+            ending = {"token_ids": piece.token_ids, "finish_reason": piece.finish_reason}
+            choices.append({"index": piece.index, **own, **ending})
+            self._opened.add(piece.index)
+            self._tokens_sent += len(piece.token_ids)
+        return {**self._head, "choices": choices, "usage": self._usage() if with_usage else None}
+
+    def _usage(self) -> Json:
+        prompts = self.requests[:: self.body.n]
+        prompt_tokens = sum(request.prompt_length for request in prompts)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._tokens_sent,
+            "total_tokens": prompt_tokens + self._tokens_sent,
+            "prompt_tokens_details": {"cached_tokens": sum(request.reused for request in prompts)},
+        }
+
+    def _bytes(self, token: int) -> bytes:
+        engine = self._engine
+        return engine.tokenizer.bytes_of(token) if engine.has_tokenizer else b"token_id:%d" % token
+
+    def _name(self, token: int) -> str:
+        return self._bytes(token).decode(errors="backslashreplace")
+
+    @abstractmethod
+    def _choice(self, piece: Piece, *, first: bool) -> Json: ...
+
+
+def _characters(data: bytes) -> int:
+    """How many start in this part of a UTF-8 text."""
+    return sum(byte & 0xC0 != 0x80 for byte in data)
+
+
+class TextFormat(Format):
+    prefix, kinds = "cmpl", ("text_completion", "text_completion")
+
+    def __init__(
+        self, model: str, engine: Engine, body: Body, requests: list[Request], echoes: list[str]
+    ) -> None:
+        """`echoes` has each prompt's text, or nothing if the prompts are not to be echoed."""
+        super().__init__(model, engine, body, requests)
+        self._echoes = echoes
+        self._offsets: Counter[int] = Counter()
+
+    def _choice(self, piece: Piece, *, first: bool) -> Json:
+        request = self.requests[piece.index]
+        echoing = first and self._echoes
+        echo = self._echoes[piece.index // self.body.n] if echoing else ""
+        choice: Json = {"text": echo + piece.answer.text, "logprobs": None}
+        if request.sampling.logprobs is None:
+            return choice
+        tokens = request.tokens[: request.prompt_length] if echoing else []
+        entries: list[Logprobs | None] = [None, *request.prompt_logprobs] if echoing else []
+        offsets = self._offsets_in(echo, tokens)
+        self._offsets[piece.index] += len(echo)
+        for token in piece.token_ids:
+            offsets.append(self._offsets[piece.index])
+            self._offsets[piece.index] += _characters(self._bytes(token))
+        scored = list(zip([*tokens, *piece.token_ids], [*entries, *piece.logprobs], strict=True))
+        choice["logprobs"] = {
+            "tokens": [self._name(token) for token, _ in scored],
+            "token_logprobs": [entry and entry.logprob for _, entry in scored],
+            "top_logprobs": [entry and self._top(token, entry) for token, entry in scored],
+            "text_offset": offsets,
+        }
+        return choice
+
+    def _offsets_in(self, text: str, tokens: Sequence[int]) -> list[int]:
+        """A tokenizer may have put a token, or a space, in front of what the text holds."""
+        data, at, offset, offsets = text.encode(), 0, 0, []
+        for token in tokens:
+            offsets.append(offset)
+            own = self._bytes(token)
+            if not at and not data.startswith(own):
+                own = own[1:] if own.startswith(b" ") else b""
+            at, offset = at + len(own), offset + _characters(own)
+        return offsets
+
+    def _top(self, token: int, entry: Logprobs) -> dict[str, float]:
+        """The likeliest tokens and the chosen one. Of two with the same name, the likelier."""
+        top: dict[str, float] = {}
+        for other, logprob in (entry.top | {token: entry.logprob}).items():
+            top.setdefault(self._name(other), logprob)
+        return top
+
+
+class ChatFormat(Format):
+    prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def __init__(self, model: str, engine: Engine, body: Body, requests: list[Request]) -> None:
+        super().__init__(model, engine, body, requests)
+        self._calls_sent: Counter[int] = Counter()
+
+    def _choice(self, piece: Piece, *, first: bool) -> Json:
+        answer = piece.answer
+        message: Json = {"role": "assistant"} if first else {}
+        message |= {"content": answer.text, "reasoning_content": answer.reasoning or None}
+        if answer.tool_calls and self.body.stream:
+            numbered = enumerate(answer.tool_calls, self._calls_sent[piece.index])
+            message["tool_calls"] = [{"index": number, **call} for number, call in numbered]
+            self._calls_sent[piece.index] += len(answer.tool_calls)
+        elif answer.tool_calls:
+            message |= {"content": answer.text or None, "tool_calls": answer.tool_calls}
+        logprobs = self._logprobs(piece) if piece.logprobs else None
+        return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
+
+    def _logprobs(self, piece: Piece) -> Json:
+        def described(token: int, logprob: float) -> Json:
+            return {"token": self._name(token), "logprob": logprob, "bytes": [*self._bytes(token)]}
+
+        return {
+            "content": [
+                {**described(t, e.logprob), "top_logprobs": [described(*p) for p in e.top.items()]}
+                for t, e in zip(piece.token_ids, piece.logprobs, strict=True)
+            ]
+        }

@@ -1,0 +1,163 @@
+"""The one thread that steps the engine. The event loop hands it requests, and gets their news."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from zoo_core.errors import first_line
+from zoo_runner.chat.answer import Answer
+from zoo_runner.engine.engine import Engine
+from zoo_runner.engine.request import FinishReason, Request
+from zoo_runner.engine.sampling import Logprobs
+from zoo_runner.serve.errors import ApiError
+from zoo_runner.serve.metrics import Metrics
+
+_IDLE_SECONDS = 0.5  # between looks at the other ranks
+
+
+@dataclass
+class Piece:
+    """What one of a call's choices gained in a step."""
+
+    index: int
+    answer: Answer = field(default_factory=Answer)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    def extend(self, later: "Piece") -> None:
+        self.answer.extend(later.answer)
+        self.token_ids += later.token_ids
+        self.logprobs += later.logprobs
+        self.finish_reason = later.finish_reason
+
+
+class Job:
+    """The choices of one HTTP call. Make it on the event loop."""
+
+    def __init__(self, requests: list[Request]) -> None:
+        self.requests = requests
+        self.places = len(requests)
+        """In the queue. A request gives its place up when it ends, however slow its client is."""
+        self.arrived = time.monotonic()
+        self._loop = asyncio.get_running_loop()
+        self._news: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
+
+    def deliver(self, news: Piece | ApiError) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._receive, news)
+
+    def _receive(self, news: Piece | ApiError) -> None:
+        if isinstance(news, ApiError) or news.finish_reason:
+            self.places -= 1
+        self._news.put_nowait(news)
+
+    async def pieces(self) -> AsyncIterator[Piece]:
+        unfinished = len(self.requests)
+        while unfinished:
+            news = await self._news.get()
+            if isinstance(news, ApiError):
+                raise news
+            unfinished -= news.finish_reason is not None
+            yield news
+
+
+@dataclass
+class _Listener:
+    job: Job
+    index: int
+    tokens_sent: int = 0
+
+
+class Worker(threading.Thread):
+    def __init__(self, engine: Engine, most_requests: int, on_fatal: Callable[[], None]) -> None:
+        super().__init__(name="zoo engine", daemon=True)
+        self.engine = engine
+        self.metrics = Metrics(engine)
+        self.fatal: Exception | None = None
+        """Why no step can ever run again."""
+        self._most_requests, self._on_fatal = most_requests, on_fatal
+        self._jobs: set[Job] = set()  # the event loop's
+        self._listeners: dict[Request, _Listener] = {}  # this thread's
+        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+
+    def require_room(self, count: int) -> None:
+        most = self._most_requests
+        if count > most:
+            raise ApiError(400, f"{count} choices are more than --max-requests, {most}")
+        if sum(job.places for job in self._jobs) + count > most:
+            raise ApiError(429, f"the queue is full: --max-requests is {most}", "queue_full")
+
+    def submit(self, job: Job) -> None:
+        self.require_room(len(job.requests))
+        self._jobs.add(job)
+        self._commands.put(partial(self._add, job))
+
+    def release(self, job: Job) -> None:
+        """Once for each job submitted. Whatever of it still runs is cancelled."""
+        self._jobs.remove(job)
+        self._commands.put(partial(self._cancel, job))
+
+    def stop(self) -> None:
+        self._commands.put(None)
+        self.join()
+
+    def run(self) -> None:
+        while self._obey():
+            try:
+                self.engine.network.check_alive()
+                for request in self.engine.step() if self.engine.scheduler.busy else ():
+                    self._report(request)
+            except Exception as error:
+                self.fatal = self.fatal or error
+                for request in list(self._listeners):
+                    request.error = error
+                    self._report(request)
+                self._on_fatal()
+
+    def _obey(self) -> bool:
+        """Run the commands that have come, and wait for one if idle. False means stop."""
+        try:
+            while command := self._commands.get(not self._listeners, _IDLE_SECONDS):
+                command()
+        except Empty:
+            return True
+        return False
+
+    def _add(self, job: Job) -> None:
+        for index, request in enumerate(job.requests):
+            self._listeners[request] = _Listener(job, index)
+            self.engine.scheduler.add(request)
+            if request.done:  # it only echoes its prompt
+                self._report(request)
+
+    def _cancel(self, job: Job) -> None:
+        for request in filter(self._listeners.__contains__, job.requests):
+            self._end(request)
+
+    def _end(self, request: Request) -> None:
+        self.engine.scheduler.remove(request)
+        self.metrics.ended(request)
+        del self._listeners[request]
+
+    def _report(self, request: Request) -> None:
+        listener = self._listeners[request]
+        job, sent = listener.job, listener.tokens_sent
+        if request.done:
+            self._end(request)
+        if request.error:
+            message = f"the step failed: {first_line(request.error)}"
+            logging.getLogger("uvicorn.error").error("%a", message)
+            job.deliver(ApiError(500, message))
+        elif (tokens := request.tokens[request.prompt_length + sent :]) or request.done:
+            if tokens and not sent:
+                self.metrics.first_token.observe(time.monotonic() - job.arrived)
+            listener.tokens_sent += len(tokens)
+            answer = request.stream.take() if request.stream else Answer()
+            logprobs = request.logprobs[sent:]
+            job.deliver(Piece(listener.index, answer, tokens, logprobs, request.finish_reason))

@@ -1,0 +1,1 @@
+"""The conformance kit, which `zoo_core.testing` exports."""

@@ -1,0 +1,1 @@
+"""Compare the kernels of a model with transformers, stage by stage."""

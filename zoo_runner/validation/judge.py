@@ -1,0 +1,86 @@
+"""Turn each row's error into a check: within its limit or not, and at which token."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from zoo_core.reference import Reference
+from zoo_runner.validation.noise import LOOSEST_RELATIVE_LIMIT, Noise
+from zoo_runner.validation.report import Check, TwinRun
+from zoo_runner.validation.watch import Watch
+from zoo_runner.validation.workload import Workload
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str
+    limit: float | None
+    of_rerun: Callable[[Reference], Tensor] | None = None
+    """The same errors for a rerun of transformers, if rounding can explain them."""
+    end_to_end: bool = False
+    summary: Callable[[Tensor], Tensor] = torch.max
+
+
+@dataclass
+class Tally:
+    """One measure's error for each of the workload's tokens, or for the first few."""
+
+    measure: Measure
+    errors: Tensor
+    detail: str | None = None
+
+
+@dataclass
+class Judge:
+    workload: Workload
+    noise: Noise
+    twin: TwinRun | None
+    failed: bool = False
+
+    def __call__(self, watch: Watch, tally: Tally) -> Check:
+        measure, errors = tally.measure, tally.errors
+        check = Check(
+            layer=watch.target.layer,
+            stage=watch.target.stage,
+            metric=measure.name,
+            error=float(measure.summary(errors)) if len(errors) else math.inf,
+            limit=measure.limit,
+            rows=len(errors),
+            detail=tally.detail,
+            kernels=dict(watch.sources),
+            twin=self.twin,
+        )
+        if not check.passed and math.isfinite(check.error):
+            check = self._allowing_noise(check, measure)
+        self.failed |= not check.passed
+        return self._located(check, errors.flatten(1).amax(1) if errors.dim() > 1 else errors)
+
+    def _allowing_noise(self, check: Check, measure: Measure) -> Check:
+        # After a wrong stage, the logits are wrong whatever the noise is.
+        if measure.of_rerun is None or (measure.end_to_end and self.failed):
+            return check
+        rerun = self.noise.end_to_end if measure.end_to_end else self.noise.stage_by_stage
+        if rerun is None or not len(theirs := measure.of_rerun(rerun)):
+            return check
+        loosest = math.inf if measure.end_to_end else LOOSEST_RELATIVE_LIMIT
+        return self.noise.allowing(check, float(measure.summary(theirs)), loosest)
+
+    def _located(self, check: Check, errors: Tensor) -> Check:
+        if not len(errors):
+            return check
+        limit = torch.finfo().max if check.limit is None or check.passed else check.limit
+        wrong = (~(errors <= limit)).nonzero().flatten().tolist()
+        row = min(wrong or [int(errors.argmax())], key=lambda row: self.workload.tokens[row][1])
+        sequence, position = self.workload.tokens[row]
+        return replace(
+            check,
+            sequence=sequence,
+            position=position,
+            token_error=float(errors[row]),
+            failed_rows=len(wrong),
+            _row_errors=errors.tolist(),
+            _lengths=self.workload.lengths,
+        )

@@ -1,0 +1,116 @@
+"""One validation, from a source to its report."""
+
+import platform as host
+import shlex
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from typing import Any
+
+from zoo_ascend.graph.adapter import release
+from zoo_ascend.npu import STAND_IN
+from zoo_ascend.platforms import Platform
+from zoo_core.ops.definition import forget_kernels
+from zoo_core.plugin.config import flattened
+from zoo_runner.checkpoint.hub import Repository
+from zoo_runner.execution.build import Build
+from zoo_runner.execution.override import overrides_of
+from zoo_runner.execution.source import Source
+from zoo_runner.profiling.outputs import prepare_folder
+from zoo_runner.validation import goldens, twin
+from zoo_runner.validation.report import Check, Inputs, Reduction, Report
+from zoo_runner.validation.setup import Settings, Sizes
+from zoo_runner.validation.validation import Validation
+from zoo_runner.validation.workload import ragged_lengths
+
+
+def run_validation(source: Source, platform: Platform, settings: Settings) -> Report:
+    if settings.save_data:
+        goldens.check_destination(settings.save_data)
+    if settings.dump:
+        prepare_folder(settings.dump)
+    forget_kernels()  # the verdict is on the code as it is now, even if it was patched in memory
+    validation = Validation(source, platform, settings)
+    validation.run()
+    published = flattened(source.named.config if source.named else source.config)
+    used = twin.with_depth(flattened(validation.network.spec.config), validation.layers)
+    sizes = validation.sizes
+    report = Report(
+        model=source.name,
+        plugin=source.plugin.distribution,
+        platform=platform.name,
+        dtype=settings.build.dtype,
+        quantization=settings.build.quantization,
+        tensor_parallel_size=settings.build.tensor_parallel_size,
+        weights=str(source.weights or "synthetic"),
+        reductions=_reductions(published, used, source),
+        inputs=Inputs(
+            kind="text" if validation.trained else "random ids",
+            prompt_lengths=[] if settings.twin else ragged_lengths(sizes.batch, sizes.prompt_len),
+            decode_steps=0 if settings.twin else sizes.decode_steps,
+            seed=settings.seed,
+        ),
+        versions=_versions(source),
+        checks=validation.checks,
+        only=settings.only,
+        golden_data=str(settings.golden_data) if settings.golden_data else None,
+        overrides=overrides_of(source.plugin),
+        wrong_op=validation.wrong_op,
+        twins=validation.twins,
+        coverage=validation.coverage(),
+        warnings=validation.warnings,
+    )
+    if failure := report.first_failure:
+        return replace(report, replay=_replay(source, platform, settings, sizes, failure))
+    return report
+
+
+def _replay(
+    source: Source, platform: Platform, settings: Settings, sizes: Sizes, failure: Check
+) -> str:
+    weights = source.weights.name if isinstance(source.weights, Repository) else source.weights
+    stand_in = platform.name == STAND_IN
+    options = {
+        "weights": weights if source.named else None,
+        "revision": getattr(source.weights, "revision", None),
+        "platform": "npu" if stand_in else platform.name,
+        "device": platform.device.index,
+        "plugin": source.plugin.distribution if source.plugin_chosen else None,
+        **{k: v for k, v in vars(settings.build).items() if v != getattr(Build, k)},
+        "seed": settings.seed,
+    }
+    if failure.twin:
+        options["twin"] = failure.twin
+    elif failure.metric != "hardware rule":  # only the default run looks at every specialisation
+        golden_data = settings.golden_data or settings.save_data
+        options |= {"layers": settings.layers, **asdict(sizes), "golden_data": golden_data}
+    in_a_layer = failure.layer is not None and failure.stage != "draft input"
+    if in_a_layer and failure.metric != "hardware rule":
+        options["only"] = f"{failure.layer}:{failure.stage}"
+    flags = [f"--{k.replace('_', '-')}={v}" for k, v in options.items() if v is not None]
+    flags += [f"--override={text}" for text in overrides_of(source.plugin)]
+    model = f"./{source.name}" if source.name.startswith("-") else source.name
+    zoo = ["zoo", "exec", "-m", "zoo_core"] if stand_in else ["zoo"]
+    return shlex.join([*zoo, "run", model, "--validate", *flags])
+
+
+def _reductions(
+    published: Mapping[str, Any], used: Mapping[str, Any], source: Source
+) -> list[Reduction]:
+    """Also the sizes in which the weights given for a named model differ from it."""
+    synthetic = source.weights is None
+    return [
+        Reduction(key=key, published=value, used=used[key])
+        for key, value in published.items()
+        if used.get(key, value) != value and (synthetic or type(value) is int)
+    ]
+
+
+def _versions(source: Source) -> dict[str, str]:
+    packages = ("zoo-core", "pypto", "torch", "transformers")
+    return {
+        **{name: version(name) for name in packages},
+        "pypto": release.version(),  # CANN's own may be ahead of the one that pip installed
+        source.plugin.distribution: source.plugin.version,
+        "python": host.python_version(),
+    }

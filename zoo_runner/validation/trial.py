@@ -1,0 +1,88 @@
+"""One network, checkpoint and workload, and transformers' side of comparing them."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from zoo_core.errors import ZooError
+from zoo_core.host import progress
+from zoo_core.host.kept import kept
+from zoo_core.plugin.layout import Checkpoint
+from zoo_core.reference import Reference
+from zoo_core.reference.conditions import Conditions, under
+from zoo_runner.execution.network import Network
+from zoo_runner.validation import stored
+from zoo_runner.validation.provenance import reference_identity
+from zoo_runner.validation.report import TwinRun
+from zoo_runner.validation.twin import FEEDS
+from zoo_runner.validation.watch import Target
+from zoo_runner.validation.workload import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """Everything that is settled, and checked, before either side runs."""
+
+    network: Network
+    layers: int
+    folder: Path
+    checkpoint: Checkpoint
+    workload: Workload
+    only: Target | None
+    trained: bool = False
+    twin: TwinRun | None = None
+    unlike: Collection[int] = ()
+    """Layers that run every step, even if earlier ones have done so with the same kernels."""
+    kept_as: object | None = None
+    """What its weights are kept under, if its reference is worth keeping too."""
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether nothing is rounded to less than FP32."""
+        return self.network.spec.dtype == torch.float32 and not self.network.spec.int8
+
+    def run_transformers(self, *, whole: bool = False) -> Reference:
+        """With `only`, and unless it must be `whole`, it stops after that stage's layer."""
+        layers, drafting = self.layers, self.network.spec.drafting
+        if self.only and self.only.layer in range(layers) and not whole:
+            layers, drafting = (self.only.layer or 0) + 1, False
+        progress.status("Starting transformers")
+        reference: Reference = self.network.plugin.call(
+            "reference_forward",
+            folder=self.folder,
+            sequences=self.workload.texts,
+            layers=layers,
+            next_tokens=self.workload.next_tokens if drafting else None,
+            int8=self.network.spec.int8,
+        )
+        if len(reference.layers) != layers:
+            raise ZooError(f"the reference ran {len(reference.layers)} layers, not {layers}")
+        return reference
+
+    def fresh_reference(self, *, whole: bool = False) -> Reference:
+        with under(Conditions(feed=FEEDS.get(self.twin))):
+            return self.run_transformers(whole=whole)
+
+    @contextmanager
+    def reference(self) -> Iterator[Reference]:
+        """Kept between runs, so that a kernel's author waits for transformers only once."""
+        code = reference_identity(self.network.plugin) if self.kept_as else None
+        if code is None:
+            yield self.fresh_reference()
+            return
+        spec, last = self.network.spec, self.only and self.only.layer
+        key = (
+            self.kept_as,
+            code,
+            self.workload.texts,
+            self.layers,
+            last,
+            self.twin,
+            spec.int8,
+            spec.drafting,
+        )
+        with kept(key, lambda folder: stored.keep(folder, self.fresh_reference())) as folder:
+            yield stored.read_kept(folder)

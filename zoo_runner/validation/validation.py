@@ -1,0 +1,240 @@
+"""The runs that make up one validation: of the model itself, and of its thin twin."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import cast
+
+from zoo_ascend.graph.recording import trace
+from zoo_ascend.graph.rules import enforce_rules
+from zoo_ascend.platforms import Emu, Platform
+from zoo_core.errors import KernelError, ZooError
+from zoo_core.host import progress
+from zoo_core.plugin.config import flattened
+from zoo_core.reference import Reference
+from zoo_runner.engine.parallel import new_network
+from zoo_runner.execution.network import Network
+from zoo_runner.execution.source import Source
+from zoo_runner.validation import goldens, setup, survey, twin
+from zoo_runner.validation.accumulation import require_wide_accumulation
+from zoo_runner.validation.comparison import Comparison
+from zoo_runner.validation.coverage.goals import Goal
+from zoo_runner.validation.coverage.tracker import Tracker
+from zoo_runner.validation.coverage.watched import WatchedEmu
+from zoo_runner.validation.dump import write_dump
+from zoo_runner.validation.fused import fused_checks
+from zoo_runner.validation.inspection import Inspector
+from zoo_runner.validation.report import Check, Coverage, Reduction, Twin, TwinRun, WrongOp
+from zoo_runner.validation.survey import Shape, Survey
+from zoo_runner.validation.trial import Trial
+from zoo_runner.validation.watch import Target
+
+
+class Validation:
+    """Later runs are skipped once a stage is known to be wrong."""
+
+    def __init__(self, source: Source, platform: Platform, settings: setup.Settings) -> None:
+        self._source, self._settings, self._tracker = source, settings, Tracker()
+        self._watching = isinstance(platform, Emu)
+        platform = WatchedEmu(self._tracker) if self._watching else platform
+        self.model = new_network(source.plugin, source.config, settings.build, platform)
+        self.network, self.layers = setup.depth_checked(source, self.model, settings)
+        self.checks: list[Check] = []
+        self.twins: list[Twin] = []
+        self.warnings: list[str] = []
+        self.wrong_op: WrongOp | None = None
+        self.trained = False
+        self._longest = 0
+        self._twin_networks = self._plan_twins()
+        short = self._twin_networks and source.weights is None
+        usual = setup.short_sizes(source) if short else setup.USUAL_SIZES
+        self.sizes = setup.chosen_sizes(settings, usual, self.network.config.context_limit)
+
+    def _plan_twins(self) -> dict[TwinRun, Network]:
+        settings, build = self._settings, self._settings.build
+        if settings.twin:
+            run = cast(TwinRun, settings.twin)
+            return {run: setup.twin_network(self._source, self.model, run)}
+        if not settings.is_default or self.model.platform.name == "sim":  # it is for small shapes
+            return {}
+        runs: list[TwinRun] = ["logic"]
+        runs += ["w8a8"] if build.quantization else []
+        runs += ["precision"] if build.dtype != "float32" or build.quantization else []
+        with self._unless_the_twin_is_refused():
+            return {run: setup.twin_network(self._source, self.model, run) for run in runs}
+        return {}
+
+    @contextmanager
+    def _unless_the_twin_is_refused(self) -> Iterator[None]:
+        """A plugin or transformers may not take thin sizes. That is no fault in the model."""
+        try:
+            yield
+        except ZooError as error:
+            if self._settings.twin:
+                raise
+            self.warnings.append(
+                f"The thin twin could not run, so long inputs are untested: {error}"
+            )
+
+    def run(self) -> None:
+        launches = self._survey()
+        if not self._settings.twin:
+            self._run_model()
+        if self._settings.is_default and not self._wrong_stage:
+            self._enforce_rules(launches)
+        for run, network in self._twin_networks.items():
+            if not self._wrong_stage:
+                self._run_twin(network, run)
+        # A wrong stage says more than the wrong logits that follow from it.
+        self.checks.sort(key=lambda check: not check.passed and check.stage.endswith("logits"))
+
+    @property
+    def _wrong_stage(self) -> Check | None:
+        wrong = (c for c in self.checks if not c.passed and not c.stage.endswith("logits"))
+        return next(wrong, None)
+
+    def _survey(self) -> list[survey.Launch]:
+        """Every specialisation that the whole, published model can launch."""
+        progress.status("Tracing the kernels")
+        whole = twin.with_depth(flattened(self.model.spec.config), len(self.network.layers))
+        same = whole == flattened(self.network.spec.config)
+        same &= self.network.layers_by_kind().keys() == self.model.layers_by_kind().keys()
+        published = Survey(self._source, self.network if same else self.model)
+        find = published.trace_ahead if self._settings.is_default else published.launches
+        launches = find(survey.SERVING)
+        if published.problem:
+            self.warnings.append(
+                "The runner cannot run on shapes alone, so coverage may not know of every kernel: "
+                f"{published.problem}"
+            )
+        for launch in launches:
+            self._tracker.may_launch(launch.name, launch.call)
+        return launches
+
+    def _enforce_rules(self, launches: list[survey.Launch]) -> None:
+        """For the specialisations that only a long context, or all the experts, would launch."""
+        for launch in launches:
+            graph = trace(launch.call)
+            self._tracker.probe(graph)
+            try:
+                enforce_rules(graph)
+                require_wide_accumulation(graph)
+            except KernelError as error:
+                self.checks.append(self._broken_rule(launch, error))
+                return
+
+    def _broken_rule(self, launch: survey.Launch, error: KernelError) -> Check:
+        stages = (check.stage for check in self.checks if launch.name in check.kernels)
+        return Check(
+            layer=launch.layer,
+            stage=next(stages, launch.name),
+            metric="hardware rule",
+            error=float("inf"),
+            limit=0.0,
+            rows=0,
+            detail=str(error),
+            kernels={launch.name: launch.call.signature.source},
+        )
+
+    def _run_model(self) -> None:
+        settings, sizes = self._settings, self.sizes
+        with setup.model_trial(self._source, self.network, self.layers, sizes, settings) as trial:
+            self.trained = trial.trained
+            shapes = [Shape(sizes.batch, sizes.prompt_len, sizes.prompt_len)]
+            shapes += [Shape(sizes.batch, sizes.prompt_len + 1)] if sizes.decode_steps else []
+            if not trial.only:
+                Survey(self._source, trial.network).trace_ahead(shapes)
+            with self._reference_of_the_model(trial) as reference:
+                self._compare(trial, reference)
+
+    @contextmanager
+    def _reference_of_the_model(self, trial: Trial) -> Iterator[Reference]:
+        if folder := self._settings.golden_data:
+            replayed = goldens.load(folder, trial, self.sizes.decode_steps)
+            self.warnings += goldens.doubts(folder, trial)
+            yield replayed
+        elif folder := self._settings.save_data:
+            reference = trial.fresh_reference(whole=True)
+            goldens.save(folder, trial, self.sizes.decode_steps, reference)
+            yield reference
+        else:
+            with trial.reference() as reference:
+                yield reference
+
+    def _run_twin(self, network: Network, run: TwinRun) -> None:
+        progress.status(f"Building a thin twin, for the {run} run")
+        with ExitStack() as held:
+            reference = None
+            with self._unless_the_twin_is_refused():
+                Survey(self._source, network).trace_ahead(survey.SERVING)
+                trial = held.enter_context(
+                    setup.twin_trial(self._source, network, run, self._settings)
+                )
+                held.enter_context(twin.small_arithmetic())
+                reference = held.enter_context(trial.reference())
+            if reference is None:
+                return
+            self._compare(trial, reference)
+            alone = network.build.tensor_parallel_size == 1
+            if (
+                run == "logic"
+                and self._watching
+                and alone
+                and not (self._wrong_stage or trial.only)
+            ):
+                progress.status("Checking the fused stages")
+                self.checks += fused_checks(trial)
+        published, lengths = flattened(self.model.spec.config), trial.workload.lengths
+        reductions = [
+            Reduction(key=key, published=published[key], used=used)
+            for key, used in network.spec.config.items()
+            if type(used) is int and published[key] != used
+        ]
+        sizes = {"sequences": len(lengths), "longest": max(lengths), "tokens": sum(lengths)}
+        self.twins.append(Twin(run=run, reductions=reductions, **sizes))
+
+    def _compare(self, trial: Trial, reference: Reference) -> None:
+        comparison = Comparison(trial, reference, self._tracker)
+        self.checks += comparison.run()
+        self._longest = max(self._longest, *trial.workload.lengths)
+        if (failure := self._wrong_stage) and not trial.network.platform.failure:
+            progress.status("Looking for the wrong op")
+            inspector = Inspector(trial.network.platform)
+            comparison.fails(Target(failure.layer, failure.stage), inspector)
+            self._find_the_op(inspector, failure, trial)
+
+    def _find_the_op(self, inspector: Inspector, failure: Check, trial: Trial) -> None:
+        choice = inspector.other_choice if failure.metric.startswith("choice") else None
+        if finding := inspector.wrong or choice:
+            self.wrong_op = finding.op
+            if self._settings.dump:
+                write_dump(self._settings.dump, finding, trial.network)
+        elif unchecked := ", ".join(sorted(inspector.without_naive)):
+            self.warnings.append(
+                f"No op was found wrong, but these have no naive version: {unchecked}."
+            )
+        else:
+            self.warnings.append(
+                "Each op agrees with its naive version, so look at the weights and tables that the "
+                "ops are given, and at the order of the ops."
+            )
+
+    def coverage(self) -> Coverage | None:
+        if not self._watching:
+            return None
+        limit = self.model.config.context_limit
+        lowered = {r.key: r.used for one in self.twins for r in one.reductions}
+        for key, value in twin.thresholds(self.model.spec.config).items():
+            if value < limit:
+                what = f"no sequence was longer than {key}, which is {value:,}"
+                passed = self._longest > lowered.get(key, value)
+                self._tracker.expect(Goal("", "config.json", "threshold", what), passed)
+        return self._tracker.coverage(self._why_missed)
+
+    def _why_missed(self, goal: Goal) -> str | None:
+        if not any(one.run == "logic" for one in self.twins) or self._wrong_stage:
+            return None
+        if goal.kind == "value":
+            return "no value does, from rows of any size and with large weights"
+        if self._longest == self.model.config.context_limit:
+            return f"no step does within the model's context limit of {self._longest:,} tokens"
+        return f"the runner does not ask for it, at any length up to {twin.LONGEST_REACH:,} tokens"

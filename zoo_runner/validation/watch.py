@@ -1,0 +1,67 @@
+"""What a validation sees of one stage as it runs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from zoo_ascend.graph.call import Call
+from zoo_core.plugin.kernel import Kernel
+from zoo_runner.execution.fusion import parts_of
+from zoo_runner.execution.launcher import Observer
+from zoo_runner.validation.coverage.tracker import Tracker
+from zoo_runner.validation.inspection import Inspector
+from zoo_runner.validation.selections import SelectionJudge
+
+
+@dataclass(frozen=True)
+class Target:
+    """A stage. The embedding, the head and the pick have no layer."""
+
+    layer: int | None
+    stage: str
+
+
+@dataclass
+class Watch(Observer):
+    target: Target
+    tracker: Tracker
+    checks: bool = True
+    inspector: Inspector | None = None
+    choices: SelectionJudge | None = None
+    sources: dict[str, str] = field(default_factory=dict)
+    """Each launched kernel's file and line, by its name."""
+    kernels: set[Kernel] = field(default_factory=set)
+    branches: list[Tensor] = field(default_factory=list)
+    """What the runner has reported as added, in this step."""
+    _addresses: set[int] = field(default_factory=set)
+    _rows: Tensor = field(default_factory=lambda: torch.empty(0))
+
+    def begin_step(self, reference_rows: Tensor) -> None:
+        self._rows, self.branches = reference_rows, []
+        if self.inspector:
+            self.inspector.other_choice = None
+
+    def launching(self, name: str, call: Call) -> None:
+        for own, part in parts_of(name, call):
+            self.sources[own] = part.signature.source
+            self.kernels.add(part.kernel)
+            self.tracker.launched(own, part)
+        self._addresses.update(map(_address, call.tensors))
+        if self.inspector:
+            self.inspector.launching(name, call)
+
+    def selected(self, name: str, indices: Tensor) -> None:
+        if self.choices:
+            self.choices.see(self._rows, name, indices)
+
+    def added(self, branch: Tensor) -> None:
+        self.branches.append(branch)
+
+    def has_used(self, tensors: Iterable[Tensor]) -> bool:
+        return not self._addresses.isdisjoint(map(_address, tensors))
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
