@@ -26,7 +26,7 @@ def public_modules() -> list[str]:
 
 
 def _tree(module: str) -> ast.Module:
-    path = CORE.joinpath(*module.split(".")[1:])
+    path = CORE.parent.joinpath(*module.split("."))
     return ast.parse(
         (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
     )

@@ -119,6 +119,11 @@ class Graph:
                     slots.update(owners.get(slot, slot) for slot in ports.get(op.outputs[0], ()))
         return sorted(index for slot, index in self.argument_slots.items() if slot in slots)
 
+    def steering_arguments(self) -> list[int]:
+        """The tables whose values the control CPU reads, for bounds, branches and offsets."""
+        sources = scalar_sources(self.nodes)
+        return [index for index, name in enumerate(self.arguments) if f"ARG_{name}" in sources]
+
     def memory_owners(self) -> dict[int, int]:
         """For each local that an in-place reshape made, the slot whose memory it shares."""
         owners: dict[int, int] = {}

@@ -55,7 +55,8 @@ def execute(
         sys.stdout.flush()
         if launches.as_a_card:
             terminal.warn(
-                f"On the stand-in: compiles {launches.compiles}, uploads {stand_in.STREAM.uploads}, "
+                f"On the stand-in: compiles {launches.compiles}, "
+                f"uploads {stand_in.STREAM.uploads}, "
                 f"host synchronisations {stand_in.STREAM.synchronisations}."
             )
         count = f"{launches.count} kernel launch{'' if launches.count == 1 else 'es'}"

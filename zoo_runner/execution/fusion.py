@@ -1,12 +1,12 @@
 """Compose several launches of ops into one kernel.
 
 Every tensor stays an argument, so the kernel computes exactly what its ops would, one by one. An
-op that needs another's result starts a new stitch, which is PyPTO's barrier. That also orders two
-views of one buffer, which PyPTO cannot know to be the same memory.
+op that shares a buffer with an earlier one, where either writes it, starts a new stitch. That is
+PyPTO's barrier: within a stitch its edges miss dynamic axes, and two views of one buffer.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,15 +14,13 @@ import pypto
 from torch import Tensor
 
 from zoo_ascend.graph.call import Call, Parameter
-from zoo_ascend.graph.ir import Graph, scalar_sources
+from zoo_ascend.graph.ir import Graph
 from zoo_ascend.graph.recording import trace, trace_ahead
 from zoo_core.ops.definition import entry_point, remembered
 from zoo_core.ops.tiles import VECTOR_ROWS, Tile, pypto_dtype, tile_rows_for, tuned
 from zoo_core.plugin.kernel import Kernel
 
 Launch = tuple[str, Call]
-
-_NARROW_COLUMNS = 512
 
 
 @dataclass(frozen=True)
@@ -33,26 +31,39 @@ class Part:
     call: Call  # with no tensors
     arguments: tuple[int, ...]
     tile_rows: int  # for as many rows as its first tensor has
-    short_results: tuple[
-        int, ...
-    ]  # those of its own tensors that it writes, if one tile holds them
 
 
 @dataclass(frozen=True)
 class _Effects:
-    """What a part does with the fused kernel's arguments."""
+    """The buffers that a launch touches."""
 
-    uses: frozenset[int]
-    writes: frozenset[int]
-    steers_by: frozenset[int]  # PyPTO reads these as it builds a stitch, before any task has run
-    # Along a dynamic axis PyPTO remembers only the last task that wrote, so within a stitch a
-    # reader waits for all of a result only if that is one tile high.
-    tracked: frozenset[int]
-    # PyPTO adds a dependency edge for each tile that a task loads from a task of its own stitch.
-    # Sharing a stitch is quicker than a barrier only while those are few.
-    is_rowwise: bool  # vector work alone, on tiles that do not depend on each other
-    is_narrow: bool  # a product that takes few tasks, such as a router's
-    loads_few_tiles: bool
+    uses: frozenset[object]
+    writes: frozenset[object]
+    steered_by: frozenset[object]  # the control CPU reads these, and waits for no task
+
+    @classmethod
+    def of(cls, call: Call) -> "_Effects":
+        graph, buffers = trace(call), [tensor.untyped_storage() for tensor in call.tensors]
+        return cls(
+            uses=frozenset(buffers),
+            writes=frozenset(buffers[at] for at in graph.written_arguments()),
+            steered_by=frozenset(buffers[at] for at in graph.steering_arguments()),
+        )
+
+
+def fuse_stage(name: str, launches: Sequence[Launch]) -> list[Launch]:
+    """The fewest launches that do what these do in turn. None writes a table that steers it."""
+    trace_ahead(call for _, call in launches)
+    groups: list[list[Launch]] = [[]]
+    earlier: list[_Effects] = []
+    for launch in launches:
+        own = _Effects.of(launch[1])
+        if any(own.steered_by & e.writes or own.writes & e.steered_by for e in earlier):
+            groups.append([])
+            earlier = []
+        groups[-1].append(launch)
+        earlier.append(own)
+    return [group[0] if len(group) == 1 else (name, fuse(name, group)) for group in groups]
 
 
 def fuse(name: str, launches: Sequence[Launch]) -> Call:
@@ -75,20 +86,18 @@ def fuse(name: str, launches: Sequence[Launch]) -> Call:
                 owners.append(buffer)
             arguments.append(places[view])
         tile_rows = tile_rows_for(len(call.tensors[0]))
-        written = trace(call).written_arguments() if tile_rows <= VECTOR_ROWS else ()
-        short = tuple(at for at in written if len(call.tensors[at]) == len(call.tensors[0]))
-        parts.append(Part(label, replace(call, tensors=()), tuple(arguments), tile_rows, short))
+        parts.append(Part(label, replace(call, tensors=()), tuple(arguments), tile_rows))
     key = (
         name,
         *owners,
         *[(p.name, p.call.kernel, p.call.specialisation, p.arguments) for p in parts],
-        *[(p.tile_rows, p.short_results) for p in parts],
+        *[p.tile_rows for p in parts],
     )
 
     def make() -> Kernel:
-        effects = [_effects(call, part) for (_, call), part in zip(launches, parts, strict=True)]
-        passes = map(_pass_options, parts, effects)
-        steps = zip(_stitch_numbers(effects, owners), parts, passes, strict=True)
+        calls = [call for _, call in launches]
+        passes = map(_pass_options, parts, calls)
+        steps = zip(_stitch_numbers(calls), parts, passes, strict=True)
         return _kernel(name, list(steps), parameters)
 
     return Call.bind(remembered(key, make), *tensors)
@@ -106,70 +115,27 @@ def parts_of(name: str, call: Call) -> list[Launch]:
     ] or [(name, call)]
 
 
-def _effects(call: Call, part: Part) -> _Effects:
-    graph = trace(call)
-    steering = scalar_sources(graph.nodes)
-    named = zip(graph.arguments, part.arguments, strict=True)
-    ops = [op for body in graph.bodies() for op in body.ops]
-    matmuls = [op for op in ops if op.opcode == "A_MUL_B"]
-    scatters = bool(steering) or any(op.opcode == "INDEX_OUTCAST" for op in ops)
-    widest = max(call.tensors[index].shape[-1] for index in graph.written_arguments())
-    tracked = (at for at in part.short_results if _is_written_in_one_tile(graph, at))
-    return _Effects(
-        uses=frozenset(part.arguments),
-        writes=frozenset(part.arguments[index] for index in graph.written_arguments()),
-        steers_by=frozenset(at for own, at in named if f"ARG_{own}" in steering),
-        tracked=frozenset() if scatters else frozenset(part.arguments[at] for at in tracked),
-        is_rowwise=not (matmuls or scatters),
-        is_narrow=widest <= _NARROW_COLUMNS,
-        loads_few_tiles=all(
-            op.attrs["cube_tile"][1][1] >= op.inputs[0].shape[-1] for op in matmuls
-        ),
-    )
-
-
-def _is_written_in_one_tile(graph: Graph, argument: int) -> bool:
-    """Whether one op writes it, `VECTOR_ROWS` rows at a time, and no other axis is dynamic."""
-    slots = {slot for slot, index in graph.argument_slots.items() if index == argument}
-    stores = [
-        op
-        for body in graph.bodies()
-        for port in body.writes
-        if slots.intersection(port.slots)
-        for op in body.ops
-        if port.value in op.outputs
-    ]
-    return len(stores) == 1 and all(
-        op.inputs[0].shape[0] >= VECTOR_ROWS and -1 not in op.outputs[0].shape[1:] for op in stores
-    )
-
-
-def _stitch_numbers(effects: Sequence[_Effects], owners: Sequence[int]) -> list[int]:
-    """The earliest stitch that each part can join. `owners` has each argument's buffer."""
-
-    def gaps(earlier: _Effects, later: _Effects) -> Iterator[int]:
-        for first in earlier.uses:
-            for second in (at for at in later.uses if owners[at] == owners[first]):
-                if second in later.writes:
-                    yield 1
-                elif first in earlier.writes:
-                    tracked = first == second and first in earlier.tracked
-                    tracked = tracked and second not in later.steers_by
-                    light = earlier.is_rowwise or (earlier.is_narrow and later.is_rowwise)
-                    few = light and later.loads_few_tiles
-                    yield 0 if tracked and few else 1
-
+def _stitch_numbers(calls: Sequence[Call]) -> list[int]:
+    """The earliest stitch that each op can join."""
+    effects = [_Effects.of(call) for call in calls]
     numbers: list[int] = []
     for later in effects:
         before = zip(effects, numbers, strict=False)
-        numbers.append(max((n + gap for e, n in before for gap in gaps(e, later)), default=0))
+        awaited = (n for e, n in before if e.writes & later.uses or e.uses & later.writes)
+        numbers.append(max(awaited, default=-1) + 1)
     return numbers
 
 
-def _pass_options(part: Part, effects: _Effects) -> dict[str, Any]:
+def _is_rowwise(graph: Graph) -> bool:
+    """Whether it is vector work alone, on tiles that do not depend on each other."""
+    opcodes = {op.opcode for body in graph.bodies() for op in body.ops}
+    return not (opcodes & {"A_MUL_B", "INDEX_OUTCAST"} or graph.steering_arguments())
+
+
+def _pass_options(part: Part, call: Call) -> dict[str, Any]:
     """With many rows, a task takes several tiles, or scheduling would be the limit."""
     options = dict(part.call.kernel.op.jit_options.get("pass_options", {}))
-    if effects.is_rowwise and part.tile_rows > VECTOR_ROWS:
+    if part.tile_rows > VECTOR_ROWS and _is_rowwise(trace(call)):
         batched = tuned(vector_batch=part.tile_rows // VECTOR_ROWS)["pass_options"]
         options["vec_nbuffer_setting"] = batched["vec_nbuffer_setting"]
     return options

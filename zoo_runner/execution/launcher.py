@@ -16,7 +16,7 @@ from zoo_core.errors import KernelError, ZooError
 from zoo_core.ops.tiles import tile_rows_for
 from zoo_core.plugin.kernel import Kernel
 from zoo_runner.execution.deferral import Deferral
-from zoo_runner.execution.fusion import Launch, fuse
+from zoo_runner.execution.fusion import Launch, fuse_stage
 from zoo_runner.execution.tiles import Tiles
 
 _Output = tuple[list[int], torch.dtype]
@@ -110,7 +110,7 @@ class BoundKernels:
             if self._deferral:
                 self._deferral.flush()
             self._note(call, outputs)
-            self._run(name, call)
+            self._run([(name, call)])
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _note(self, call: Call, outputs: list[Tensor]) -> None:
@@ -119,12 +119,13 @@ class BoundKernels:
             self._unchecked += [(call.signature, *pair) for pair in pairs]
 
     def _run_fused(self, name: str, launches: list[Launch]) -> None:
-        self._run(*(launches[0] if len(launches) == 1 else (name, fuse(name, launches))))
+        self._run(fuse_stage(name, launches))
 
-    def _run(self, name: str, call: Call) -> None:
+    def _run(self, launches: list[Launch]) -> None:
         unchecked, self._unchecked = self._unchecked, []
-        self._observer.launching(name, call)
-        self.platform.run(call, self._observer.checks)
+        for name, call in launches:
+            self._observer.launching(name, call)
+            self.platform.run(call, self._observer.checks)
         for output in unchecked:
             _require_written(*output)
 

@@ -1,23 +1,19 @@
 import json
 
-import pypto
 import pytest
 import torch
 from support.checkpoints import TINY_QWEN3
 
 from zoo_ascend.platforms import Emu, Sim
 from zoo_core.errors import ZooError
-from zoo_core.ops import Op, op
 from zoo_core.ops.linear import linear
 from zoo_core.ops.norm import rms_norm
-from zoo_core.ops.tiles import whole_rows
 from zoo_core.plugin import Ranks
 from zoo_runner.execution import fusion
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.launcher import BoundKernels, LaunchLog
 from zoo_runner.execution.source import resolve
 from zoo_runner.execution.tiles import Case, Tiles, tiles_of
-from zoo_runner.profiling.kernels import profile_calls
 from zoo_runner.profiling.launches import DryStep, dry_network
 from zoo_runner.testing.checkpoints import synthetic_checkpoint
 
@@ -78,54 +74,22 @@ def test_a_fused_kernel_agrees_with_sim():
         pytest.param("qwen3-14b", "w8a8", marks=pytest.mark.slow),
         *(
             pytest.param(model, "w8a8", marks=pytest.mark.slow)
-            for model in ("deepseek-v3.2", "deepseek-v4-flash", "qwen3.5-4b")
+            for model in ("qwen3-32b", "qwen3.5-4b")
         ),
     ],
 )
-def test_a_decode_layer_is_two_launches(model, quantization):
+def test_a_dense_decode_layer_is_two_launches(model, quantization):
     network = dry_network(resolve(model), Build(quantization=quantization))
     step = DryStep(network, "decode", 16, 2100, fused=True)
     for first, *_ in network.layers_by_kind().values():
         assert [name for name, _ in step.layer(first)] == ["attention", "mlp"]
 
 
-def test_each_op_waits_for_those_whose_memory_it_shares():
-    network = dry_network(resolve("qwen3-14b"), Build())
-
-    def stitches(batch):
-        (_, call), _ = DryStep(network, "decode", batch, 200, fused=True).layer(0)
-        owners = [tensor.untyped_storage() for tensor in call.tensors]
-        pairs = zip(fusion.parts_of("", call), call.kernel.parts, strict=True)
-        effects = [fusion._effects(own, part) for (_, own), part in pairs]
-        return fusion._stitch_numbers(effects, owners)
-
-    # The norm, the QKV projection, RoPE, the cache write, attention and the output projection.
-    assert stitches(16) == [0, 0, 1, 2, 3, 4]
-
-
-def test_a_result_that_is_written_row_by_row_is_read_only_in_a_later_stitch():
-    """PyPTO would make the reader wait for the last row alone."""
-
-    def stitches(writer, *inputs):
-        launch = BoundKernels({"first": writer, "proj": linear(64, 64, FP32)}, Emu())
-        with launch.observed_by(log := LaunchLog(fused=True)), launch.stage("a stage"):
-            launch("proj", launch("first", *inputs), WEIGHT)
-        return profile_calls(log.launches)[0].stitches
-
-    assert stitches(rms_norm(64, 1e-6, FP32), X, SCALE) == 1
-    assert stitches(doubled_by_row(), X) == 2
-
-
-@op
-def doubled_by_row():
-    rows = [pypto.DYNAMIC, 64], pypto.DT_FP32
-
-    def emit(x: pypto.Tensor(*rows), out: pypto.Tensor(*rows)):
-        for row in pypto.loop(x.shape[0]):
-            pypto.set_vec_tile_shapes(1, 64)
-            out[row:, 0:] = whole_rows(x, row, 1) * 2.0
-
-    return Op(emit)
+def test_a_routing_table_is_written_in_one_launch_and_steers_the_next():
+    network = dry_network(resolve("qwen3-30b-a3b"), Build())
+    _, *mlp = DryStep(network, "decode", 16, 200, fused=True).layer(0)
+    routing, experts = ([c.signature.name for _, c in fusion.parts_of(*one)] for one in mlp)
+    assert (routing[-1], experts[0]) == ("sort_by_expert", "dispatch")
 
 
 def test_a_fused_stage_that_runs_its_ops_out_of_order_fails_the_validation(
@@ -133,7 +97,7 @@ def test_a_fused_stage_that_runs_its_ops_out_of_order_fails_the_validation(
 ):
     monkeypatch.setattr("zoo_runner.validation.comparison.Comparison.run", lambda _: [])
     monkeypatch.setattr(fusion, "remembered", lambda key, make: make())
-    monkeypatch.setattr(fusion, "_stitch_numbers", lambda ops, _: range(len(ops), 0, -1))
+    monkeypatch.setattr(fusion, "_stitch_numbers", lambda ops: range(len(ops), 0, -1))
     folder = synthetic_checkpoint(tmp_path, {**TINY_QWEN3, "max_position_embeddings": 256})
     status, out, _ = zoo("run", folder, "--validate", "--twin", "logic", "--json")
     assert status == 1
