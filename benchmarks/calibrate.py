@@ -7,9 +7,9 @@ from zoo_ascend.platforms import Emu
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import resolve
-from zoo_runner.validation import setup
-from zoo_runner.validation.metrics import relative_l2
-from zoo_runner.validation.noise import Noise
+from zoo_runner.validation.cases import setup
+from zoo_runner.validation.expected.noise import Noise
+from zoo_runner.validation.judging.metrics import relative_l2
 
 CASES = [("qwen3-0.6b", None), ("smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct")]
 STAGES = ("attention", "mlp")
@@ -20,9 +20,9 @@ def noise_by_stage(model: str, weights: str | None, quantization: str | None) ->
     source, settings = resolve(model, weights), setup.Settings(Build(quantization=quantization))
     whole = Network(source.plugin, source.config, settings.build, Emu())
     network, layers = setup.depth_checked(source, whole, settings)
-    with setup.model_trial(source, network, layers, setup.USUAL_SIZES, settings) as trial:
-        exact = trial.fresh_reference()
-        rounded = Noise(trial.run_transformers, exact, torch.bfloat16).stage_by_stage
+    with setup.model_case(source, network, layers, setup.USUAL_SIZES, settings) as case:
+        exact = case.fresh_reference()
+        rounded = Noise(case.run_transformers, exact, torch.bfloat16).stage_by_stage
 
     def worst(layer: int, stage: str) -> float:
         assert rounded

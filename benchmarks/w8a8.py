@@ -5,7 +5,7 @@ import torch
 import zoo_core
 from zoo_runner.checkpoint.tokenizer import Tokenizer
 from zoo_runner.execution.source import resolve
-from zoo_runner.validation.workload import text_tokens
+from zoo_runner.validation.cases.workload import text_tokens
 
 MODEL, TOKENS = "smollm2-135m", 520
 

@@ -11,7 +11,7 @@ from support.checkpoints import TINY_QWEN3
 import zoo_core
 from zoo_core.discovery.registry import Registry
 from zoo_core.host.kept import kept
-from zoo_runner.validation import provenance
+from zoo_runner.validation.expected import provenance
 
 
 @pytest.fixture
@@ -143,7 +143,7 @@ def test_goldens_say_when_the_reference_or_transformers_changed(plugin, tmp_path
     plugin("kernels.py", "# edited")
     assert validated(golden_data=data).warnings == []
     plugin("reference.py", "# edited")
-    monkeypatch.setattr("zoo_runner.validation.goldens.version", lambda name: "9.9")
+    monkeypatch.setattr("zoo_runner.validation.expected.goldens.version", lambda name: "9.9")
     older, changed = validated(golden_data=data).warnings
     assert f"transformers {provenance.version('transformers')}, and this is 9.9" in older
     assert "reference has changed" in changed

@@ -1,5 +1,5 @@
 """The names that the `relaunch.py` of a stored dump imports."""
 
-from zoo_runner.validation.dump import differences, read_dump
+from zoo_runner.validation.diagnosis.dump import differences, read_dump
 
 __all__ = ["differences", "read_dump"]

@@ -81,8 +81,8 @@ def tune(
 
 def _validate(chosen: "Choice", results: "list[Tuned]") -> None:
     from zoo_runner.profiling.launches import dry_network
+    from zoo_runner.validation.cases.setup import Settings
     from zoo_runner.validation.run import run_validation
-    from zoo_runner.validation.setup import Settings
 
     source, build, platform = chosen
     limit = dry_network(source, build).config.context_limit - 1

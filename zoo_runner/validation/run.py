@@ -17,11 +17,12 @@ from zoo_runner.execution.build import Build
 from zoo_runner.execution.override import overrides_of
 from zoo_runner.execution.source import Source
 from zoo_runner.profiling.outputs import prepare_folder
-from zoo_runner.validation import goldens, twin
+from zoo_runner.validation.cases import twin
+from zoo_runner.validation.cases.setup import BatchShape, Settings
+from zoo_runner.validation.cases.workload import ragged_lengths
+from zoo_runner.validation.expected import goldens
 from zoo_runner.validation.report import Check, Inputs, Reduction, Report
-from zoo_runner.validation.setup import Settings, Sizes
 from zoo_runner.validation.validation import Validation
-from zoo_runner.validation.workload import ragged_lengths
 
 
 def run_validation(source: Source, platform: Platform, settings: Settings) -> Report:
@@ -66,7 +67,7 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
 
 
 def _replay(
-    source: Source, platform: Platform, settings: Settings, sizes: Sizes, failure: Check
+    source: Source, platform: Platform, settings: Settings, sizes: BatchShape, failure: Check
 ) -> str:
     weights = source.weights.name if isinstance(source.weights, Repository) else source.weights
     stand_in = platform.name == STAND_IN

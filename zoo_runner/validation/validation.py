@@ -14,19 +14,20 @@ from zoo_core.reference import Reference
 from zoo_runner.engine.parallel import new_network
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import Source
-from zoo_runner.validation import goldens, setup, survey, twin
-from zoo_runner.validation.accumulation import require_wide_accumulation
-from zoo_runner.validation.comparison import Comparison
+from zoo_runner.validation.cases import setup, shape_sweep, twin
+from zoo_runner.validation.cases.case import Case
+from zoo_runner.validation.cases.shape_sweep import Shape, ShapeSweep
 from zoo_runner.validation.coverage.goals import Goal
 from zoo_runner.validation.coverage.tracker import Tracker
 from zoo_runner.validation.coverage.watched import WatchedEmu
-from zoo_runner.validation.dump import write_dump
-from zoo_runner.validation.fused import fused_checks
-from zoo_runner.validation.inspection import Inspector
+from zoo_runner.validation.diagnosis.dump import write_dump
+from zoo_runner.validation.diagnosis.inspection import Inspector
+from zoo_runner.validation.expected import goldens
+from zoo_runner.validation.judging.accumulation import require_wide_accumulation
+from zoo_runner.validation.judging.comparison import Comparison
+from zoo_runner.validation.judging.fused import fused_checks
+from zoo_runner.validation.judging.observer import Target
 from zoo_runner.validation.report import Check, Coverage, Reduction, Twin, TwinRun, WrongOp
-from zoo_runner.validation.survey import Shape, Survey
-from zoo_runner.validation.trial import Trial
-from zoo_runner.validation.watch import Target
 
 
 class Validation:
@@ -76,7 +77,7 @@ class Validation:
             )
 
     def run(self) -> None:
-        launches = self._survey()
+        launches = self._sweep()
         if not self._settings.twin:
             self._run_model()
         if self._settings.is_default and not self._wrong_stage:
@@ -92,15 +93,15 @@ class Validation:
         wrong = (c for c in self.checks if not c.passed and not c.stage.endswith("logits"))
         return next(wrong, None)
 
-    def _survey(self) -> list[survey.Launch]:
+    def _sweep(self) -> list[shape_sweep.Launch]:
         """Every specialisation that the whole, published model can launch."""
         progress.status("Tracing the kernels")
         whole = twin.with_depth(flattened(self.model.spec.config), len(self.network.layers))
         same = whole == flattened(self.network.spec.config)
         same &= self.network.layers_by_kind().keys() == self.model.layers_by_kind().keys()
-        published = Survey(self._source, self.network if same else self.model)
+        published = ShapeSweep(self._source, self.network if same else self.model)
         find = published.trace_ahead if self._settings.is_default else published.launches
-        launches = find(survey.SERVING)
+        launches = find(shape_sweep.SERVING)
         if published.problem:
             self.warnings.append(
                 "The runner cannot run on shapes alone, so coverage may not know of every kernel: "
@@ -110,7 +111,7 @@ class Validation:
             self._tracker.may_launch(launch.name, launch.call)
         return launches
 
-    def _enforce_rules(self, launches: list[survey.Launch]) -> None:
+    def _enforce_rules(self, launches: list[shape_sweep.Launch]) -> None:
         """For the specialisations that only a long context, or all the experts, would launch."""
         for launch in launches:
             graph = trace(launch.call)
@@ -122,7 +123,7 @@ class Validation:
                 self.checks.append(self._broken_rule(launch, error))
                 return
 
-    def _broken_rule(self, launch: survey.Launch, error: KernelError) -> Check:
+    def _broken_rule(self, launch: shape_sweep.Launch, error: KernelError) -> Check:
         stages = (check.stage for check in self.checks if launch.name in check.kernels)
         return Check(
             layer=launch.layer,
@@ -137,27 +138,27 @@ class Validation:
 
     def _run_model(self) -> None:
         settings, sizes = self._settings, self.sizes
-        with setup.model_trial(self._source, self.network, self.layers, sizes, settings) as trial:
-            self.trained = trial.trained
+        with setup.model_case(self._source, self.network, self.layers, sizes, settings) as case:
+            self.trained = case.trained
             shapes = [Shape(sizes.batch, sizes.prompt_len, sizes.prompt_len)]
             shapes += [Shape(sizes.batch, sizes.prompt_len + 1)] if sizes.decode_steps else []
-            if not trial.only:
-                Survey(self._source, trial.network).trace_ahead(shapes)
-            with self._reference_of_the_model(trial) as reference:
-                self._compare(trial, reference)
+            if not case.only:
+                ShapeSweep(self._source, case.network).trace_ahead(shapes)
+            with self._reference_of_the_model(case) as reference:
+                self._compare(case, reference)
 
     @contextmanager
-    def _reference_of_the_model(self, trial: Trial) -> Iterator[Reference]:
+    def _reference_of_the_model(self, case: Case) -> Iterator[Reference]:
         if folder := self._settings.golden_data:
-            replayed = goldens.load(folder, trial, self.sizes.decode_steps)
-            self.warnings += goldens.doubts(folder, trial)
+            replayed = goldens.load(folder, case, self.sizes.decode_steps)
+            self.warnings += goldens.doubts(folder, case)
             yield replayed
         elif folder := self._settings.save_data:
-            reference = trial.fresh_reference(whole=True)
-            goldens.save(folder, trial, self.sizes.decode_steps, reference)
+            reference = case.fresh_reference(whole=True)
+            goldens.save(folder, case, self.sizes.decode_steps, reference)
             yield reference
         else:
-            with trial.reference() as reference:
+            with case.reference() as reference:
                 yield reference
 
     def _run_twin(self, network: Network, run: TwinRun) -> None:
@@ -165,25 +166,20 @@ class Validation:
         with ExitStack() as held:
             reference = None
             with self._unless_the_twin_is_refused():
-                Survey(self._source, network).trace_ahead(survey.SERVING)
-                trial = held.enter_context(
-                    setup.twin_trial(self._source, network, run, self._settings)
+                ShapeSweep(self._source, network).trace_ahead(shape_sweep.SERVING)
+                case = held.enter_context(
+                    setup.twin_case(self._source, network, run, self._settings)
                 )
                 held.enter_context(twin.small_arithmetic())
-                reference = held.enter_context(trial.reference())
+                reference = held.enter_context(case.reference())
             if reference is None:
                 return
-            self._compare(trial, reference)
+            self._compare(case, reference)
             alone = network.build.tensor_parallel_size == 1
-            if (
-                run == "logic"
-                and self._watching
-                and alone
-                and not (self._wrong_stage or trial.only)
-            ):
+            if run == "logic" and self._watching and alone and not (self._wrong_stage or case.only):
                 progress.status("Checking the fused stages")
-                self.checks += fused_checks(trial)
-        published, lengths = flattened(self.model.spec.config), trial.workload.lengths
+                self.checks += fused_checks(case)
+        published, lengths = flattened(self.model.spec.config), case.workload.lengths
         reductions = [
             Reduction(key=key, published=published[key], used=used)
             for key, used in network.spec.config.items()
@@ -192,22 +188,22 @@ class Validation:
         sizes = {"sequences": len(lengths), "longest": max(lengths), "tokens": sum(lengths)}
         self.twins.append(Twin(run=run, reductions=reductions, **sizes))
 
-    def _compare(self, trial: Trial, reference: Reference) -> None:
-        comparison = Comparison(trial, reference, self._tracker)
+    def _compare(self, case: Case, reference: Reference) -> None:
+        comparison = Comparison(case, reference, self._tracker)
         self.checks += comparison.run()
-        self._longest = max(self._longest, *trial.workload.lengths)
-        if (failure := self._wrong_stage) and not trial.network.platform.failure:
+        self._longest = max(self._longest, *case.workload.lengths)
+        if (failure := self._wrong_stage) and not case.network.platform.failure:
             progress.status("Looking for the wrong op")
-            inspector = Inspector(trial.network.platform)
+            inspector = Inspector(case.network.platform)
             comparison.fails(Target(failure.layer, failure.stage), inspector)
-            self._find_the_op(inspector, failure, trial)
+            self._find_the_op(inspector, failure, case)
 
-    def _find_the_op(self, inspector: Inspector, failure: Check, trial: Trial) -> None:
+    def _find_the_op(self, inspector: Inspector, failure: Check, case: Case) -> None:
         choice = inspector.other_choice if failure.metric.startswith("choice") else None
         if finding := inspector.wrong or choice:
             self.wrong_op = finding.op
             if self._settings.dump:
-                write_dump(self._settings.dump, finding, trial.network)
+                write_dump(self._settings.dump, finding, case.network)
         elif unchecked := ", ".join(sorted(inspector.without_naive)):
             self.warnings.append(
                 f"No op was found wrong, but these have no naive version: {unchecked}."

@@ -89,7 +89,7 @@ def test_under_torchrun(tiny):
 
 @pytest.mark.parametrize("model", ["qwen3-14b", "deepseek-v3.2", "deepseek-v4-flash", "qwen3.5-4b"])
 def test_a_size_that_does_not_divide_the_model_is_refused_at_once(zoo, monkeypatch, model):
-    monkeypatch.setattr("zoo_runner.validation.setup.write_synthetic", None)
+    monkeypatch.setattr("zoo_runner.validation.cases.setup.write_synthetic", None)
     status, _, err = zoo("run", model, "--validate", "--tensor-parallel-size", 3)
     assert status == 2
     assert "--tensor-parallel-size 3 does not divide" in err

@@ -95,7 +95,7 @@ def test_a_routing_table_is_written_in_one_launch_and_steers_the_next():
 def test_a_fused_stage_that_runs_its_ops_out_of_order_fails_the_validation(
     zoo, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("zoo_runner.validation.comparison.Comparison.run", lambda _: [])
+    monkeypatch.setattr("zoo_runner.validation.judging.comparison.Comparison.run", lambda _: [])
     monkeypatch.setattr(fusion, "remembered", lambda key, make: make())
     monkeypatch.setattr(fusion, "_stitch_numbers", lambda ops: range(len(ops), 0, -1))
     folder = synthetic_checkpoint(tmp_path, {**TINY_QWEN3, "max_position_embeddings": 256})

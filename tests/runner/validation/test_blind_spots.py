@@ -13,7 +13,7 @@ from zoo_core.discovery.registry import Registry
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import resolve
-from zoo_runner.validation.setup import twin_network
+from zoo_runner.validation.cases.setup import twin_network
 
 OPS = "zoo_core.ops"
 DECODE = f"{OPS}.attention:decode_attention"

@@ -4,7 +4,7 @@ import pytest
 from support.bugs import plant
 from support.checkpoints import save_checkpoint
 
-from zoo_runner.validation import metrics
+from zoo_runner.validation.judging import metrics
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from zoo_core.reference import Selection
-from zoo_runner.validation.selections import SelectionJudge, selection_gaps
+from zoo_runner.validation.judging.selections import SelectionJudge, selection_gaps
 
 INF = torch.inf
 SCORES = torch.tensor([[2.0, 1.0, 0.999, 0.5, -INF]])

@@ -15,12 +15,12 @@ from support.checkpoints import (
 import zoo_core
 from zoo_core import reference as reference_package
 from zoo_core.layers.vocabulary import Head
-from zoo_runner.validation import metrics
-from zoo_runner.validation.edges import edge_workload
-from zoo_runner.validation.noise import LOOSEST_RELATIVE_LIMIT, Noise
+from zoo_runner.validation.cases.case import Case
+from zoo_runner.validation.cases.edges import edge_workload
+from zoo_runner.validation.cases.workload import prefill_then_decode, ragged_lengths
+from zoo_runner.validation.expected.noise import LOOSEST_RELATIVE_LIMIT, Noise
+from zoo_runner.validation.judging import metrics
 from zoo_runner.validation.report import Check
-from zoo_runner.validation.trial import Trial
-from zoo_runner.validation.workload import prefill_then_decode, ragged_lengths
 
 SHORT = {"prompt_len": 20, "batch": 2, "decode_steps": 2}
 
@@ -56,15 +56,15 @@ def test_a_validation_runs_on_sim(tiny):
 
 
 def spoil_reference(monkeypatch, spoil):
-    honest = Trial.run_transformers
+    honest = Case.run_transformers
 
-    def spoilt(trial, **options):
-        reference = honest(trial, **options)
+    def spoilt(case, **options):
+        reference = honest(case, **options)
         reference = replace(reference, layers=list(reference.layers))
         spoil(reference)
         return reference
 
-    monkeypatch.setattr(Trial, "run_transformers", spoilt)
+    monkeypatch.setattr(Case, "run_transformers", spoilt)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

@@ -12,10 +12,10 @@ import zoo_core
 from zoo_ascend.platforms import Emu
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.source import resolve
-from zoo_runner.validation.inspection import wrong_part
+from zoo_runner.validation.cases.setup import Settings
+from zoo_runner.validation.diagnosis.inspection import wrong_part
 from zoo_runner.validation.report import WrongOp
 from zoo_runner.validation.run import run_validation
-from zoo_runner.validation.setup import Settings
 
 LLAMA = {**TINY_QWEN3, "model_type": "llama"}
 DELTA_NET = {**TINY_QWEN3, "model_type": "qwen3_5_text", "linear_num_key_heads": 1}

@@ -16,8 +16,8 @@ from zoo_ascend.platform import poison
 from zoo_ascend.platforms import Emu
 from zoo_core.ops import chip
 from zoo_runner.profiling.kernels import profile_kernel
-from zoo_runner.validation import metrics
 from zoo_runner.validation.checkup.launches import copied, first_launches, one_model_a_plugin
+from zoo_runner.validation.judging import metrics
 
 # Sums in another order can flip a rounding to BF16: one unit in the last place.
 _ROUNDED_LIMIT = 2**-7

@@ -19,8 +19,8 @@ from zoo_runner.execution.build import Build
 from zoo_runner.execution.launcher import Observer
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import Source, resolve
-from zoo_runner.validation.setup import twin_network
-from zoo_runner.validation.twin import thresholds
+from zoo_runner.validation.cases.setup import twin_network
+from zoo_runner.validation.cases.twin import thresholds
 
 _THRESHOLD = 128
 _LENGTHS = (_THRESHOLD + 3, 3)  # past a page's edge too

@@ -6,8 +6,8 @@ from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.ir import Graph
 from zoo_ascend.graph.recording import trace
 from zoo_runner.execution.fusion import is_fused
-from zoo_runner.validation.accumulation import require_wide_accumulation
 from zoo_runner.validation.coverage.tracker import Tracker
+from zoo_runner.validation.judging.accumulation import require_wide_accumulation
 
 
 class WatchedEmu(Emu):

@@ -19,14 +19,14 @@ from zoo_core.host.arguments import whole_number
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import Source
-from zoo_runner.validation import setup, twin
-from zoo_runner.validation.comparison import Comparison
+from zoo_runner.validation.cases import setup, twin
+from zoo_runner.validation.cases.shape_sweep import SERVING, ShapeSweep
 from zoo_runner.validation.coverage.goals import Goal
 from zoo_runner.validation.coverage.probe import Probe
 from zoo_runner.validation.coverage.tracker import Tracker
+from zoo_runner.validation.judging.comparison import Comparison
+from zoo_runner.validation.judging.observer import Target
 from zoo_runner.validation.mutation.faults import Fault, faults_in
-from zoo_runner.validation.survey import SERVING, Survey
-from zoo_runner.validation.watch import Target
 
 FORMAT_VERSION = 1
 
@@ -90,14 +90,14 @@ def run_campaign(source: Source, build: Build, count: int, seed: int) -> Outcome
     settings, emu = setup.Settings(build, seed=seed), _MutableEmu()
     model = Network(source.plugin, source.config, build, emu)
     network = setup.twin_network(source, model, "logic")
-    Survey(source, network).trace_ahead(SERVING)
+    ShapeSweep(source, network).trace_ahead(SERVING)
     with (
-        setup.twin_trial(source, network, "logic", settings) as trial,
+        setup.twin_case(source, network, "logic", settings) as case,
         twin.small_arithmetic(),
-        trial.reference() as reference,
+        case.reference() as reference,
     ):
-        comparison = Comparison(trial, reference, Tracker())
-        emu.target = lambda: comparison.watch.target
+        comparison = Comparison(case, reference, Tracker())
+        emu.target = lambda: comparison.observer.target
         if wrong := next((check for check in comparison.run() if not check.passed), None):
             raise ZooError(
                 f"{source.name} fails its validation at stage {wrong.stage} with no fault planted: "

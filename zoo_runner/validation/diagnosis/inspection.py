@@ -9,7 +9,7 @@ from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.recording import trace
 from zoo_ascend.platforms import Platform
 from zoo_core.errors import KernelError
-from zoo_runner.validation import metrics
+from zoo_runner.validation.judging import metrics
 from zoo_runner.validation.report import WrongOp
 
 _NARROW_LIMIT = 4 * 2.0**-8  # a few roundings to BF16

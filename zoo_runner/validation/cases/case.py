@@ -14,16 +14,16 @@ from zoo_core.plugin.layout import Checkpoint
 from zoo_core.reference import Reference
 from zoo_core.reference.conditions import Conditions, under
 from zoo_runner.execution.network import Network
-from zoo_runner.validation import stored
-from zoo_runner.validation.provenance import reference_identity
+from zoo_runner.validation.cases.twin import FEEDS
+from zoo_runner.validation.cases.workload import Workload
+from zoo_runner.validation.expected import stored
+from zoo_runner.validation.expected.provenance import reference_identity
+from zoo_runner.validation.judging.observer import Target
 from zoo_runner.validation.report import TwinRun
-from zoo_runner.validation.twin import FEEDS
-from zoo_runner.validation.watch import Target
-from zoo_runner.validation.workload import Workload
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class Case:
     """Everything that is settled, and checked, before either side runs."""
 
     network: Network

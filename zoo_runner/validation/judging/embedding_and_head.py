@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from zoo_core.reference import Reference
-from zoo_runner.validation import metrics
-from zoo_runner.validation.judge import Measure, Tally
-from zoo_runner.validation.stack import Stack
-from zoo_runner.validation.watch import Watch
+from zoo_runner.validation.judging import metrics
+from zoo_runner.validation.judging.judge import Measure, TokenErrors
+from zoo_runner.validation.judging.model_under_test import ModelUnderTest
+from zoo_runner.validation.judging.observer import StageObserver
 
 Errors = Callable[[Tensor, Tensor], Tensor]
 
@@ -19,76 +19,80 @@ _MIDDLE_LAUNCH = 24  # for the row tile that is between the two in height
 _SPARE_IDS = 3  # an embedding can have rows that no token has
 
 
-def input_tally(stack: Stack, ours: Tensor, limit: float) -> Tally:
-    expected = stack.reference.embedding[stack.trial.workload.reference_rows]
-    return _tally(Measure("relative L2", limit), metrics.relative_l2, ours, expected)
+def input_errors(model: ModelUnderTest, ours: Tensor, limit: float) -> TokenErrors:
+    expected = model.reference.embedding[model.case.workload.reference_rows]
+    return _token_errors(Measure("relative L2", limit), metrics.relative_l2, ours, expected)
 
 
-def head_tallies(stack: Stack, watch: Watch, limit: float) -> Iterator[Tally]:
+def head_errors(
+    model: ModelUnderTest, observer: StageObserver, limit: float
+) -> Iterator[TokenErrors]:
     """A norm over the whole row would hide a few wrong logits, so each is judged alone too."""
-    rows = _head_rows(stack)
-    cuts = [-_MIDDLE_LAUNCH - _SHORT_LAUNCH] * bool(stack.trial.twin) + [-_SHORT_LAUNCH]
-    launches = stack.reference.input_of(None, "head")[rows].tensor_split(cuts)
-    ours = torch.cat([stack.run_head(watch, hidden) for hidden in launches if len(hidden)])
+    rows = _head_rows(model)
+    cuts = [-_MIDDLE_LAUNCH - _SHORT_LAUNCH] * bool(model.case.twin) + [-_SHORT_LAUNCH]
+    launches = model.reference.input_of(None, "head")[rows].tensor_split(cuts)
+    ours = torch.cat([model.run_head(observer, hidden) for hidden in launches if len(hidden)])
     for name, errors in (
         ("relative L2", metrics.relative_l2),
         ("largest difference", metrics.largest_difference),
     ):
-        measure = Measure(name, limit, _noise(stack, errors, rows))
-        yield _tally(measure, errors, ours, stack.reference.logits[rows])
+        measure = Measure(name, limit, _noise(model, errors, rows))
+        yield _token_errors(measure, errors, ours, model.reference.logits[rows])
 
 
-def pick_tally(stack: Stack, watch: Watch) -> Tally:
+def pick_errors(model: ModelUnderTest, observer: StageObserver) -> TokenErrors:
     """Each half of the rows has its own number of candidates, and the last row is picked alone."""
-    logits, errors = stack.reference.logits[_head_rows(stack)], []
+    logits, errors = model.reference.logits[_head_rows(model)], []
     launches = logits.tensor_split([len(logits) // 2, len(logits) - 1])
     for own, spare in zip(launches, (0, _SPARE_IDS, 0), strict=True):
         if len(own):
             candidates = max(1, logits.shape[1] - spare)
             scores = _with_best_ids_at_the_ends(own, candidates)
-            picked = stack.run_pick(watch, scores, candidates)
+            picked = model.run_pick(observer, scores, candidates)
             errors.append(metrics.regret(scores[:, :candidates], picked))
-    return Tally(Measure("logit behind the best", 0.0), torch.cat(errors))
+    return TokenErrors(Measure("logit behind the best", 0.0), torch.cat(errors))
 
 
-def end_to_end_tallies(stack: Stack, ours: Tensor) -> Iterator[Tally]:
+def end_to_end_errors(model: ModelUnderTest, ours: Tensor) -> Iterator[TokenErrors]:
     """FP32 is judged logit by logit. The gate is for BF16's rounding of a whole, trained model."""
-    network = stack.trial.network
-    gated = stack.trial.trained and stack.layers == network.layers and not network.spec.int8
-    judged = gated or stack.trial.is_exact
+    network = model.case.network
+    gated = model.case.trained and model.layers == network.layers and not network.spec.int8
+    judged = gated or model.case.is_exact
 
-    def tally(
+    def measured(
         name: str, errors: Errors, limit: float, summary: Callable[[Tensor], Tensor] = torch.max
-    ) -> Tally:
-        noise = _noise(stack, errors, slice(None))
+    ) -> TokenErrors:
+        noise = _noise(model, errors, slice(None))
         measure = Measure(name, limit if judged else None, noise, True, summary)
-        return _tally(measure, errors, ours, stack.reference.logits)
+        return _token_errors(measure, errors, ours, model.reference.logits)
 
-    if stack.trial.is_exact:
-        yield tally("largest difference", metrics.largest_difference, metrics.FP32_LOGIT_LIMIT)
+    if model.case.is_exact:
+        yield measured("largest difference", metrics.largest_difference, metrics.FP32_LOGIT_LIMIT)
         return
     top, name = metrics.top_logprob_differences, "top-8 logprob difference"
-    yield tally("top token's regret", _regret, metrics.TOP_TOKEN_REGRET_LIMIT)
-    yield tally(f"{name}, mean", top, metrics.MEAN_LOGPROB_LIMIT, torch.mean)
-    yield tally(f"{name}, p99", top, metrics.P99_LOGPROB_LIMIT, _p99)
+    yield measured("top token's regret", _regret, metrics.TOP_TOKEN_REGRET_LIMIT)
+    yield measured(f"{name}, mean", top, metrics.MEAN_LOGPROB_LIMIT, torch.mean)
+    yield measured(f"{name}, p99", top, metrics.P99_LOGPROB_LIMIT, _p99)
 
 
-def _head_rows(stack: Stack) -> Tensor:
+def _head_rows(model: ModelUnderTest) -> Tensor:
     """At the published widths the head costs as much as several layers, so it gets few rows."""
-    return stack.trial.workload.reference_rows[: None if stack.trial.twin else _HEAD_ROWS]
+    return model.case.workload.reference_rows[: None if model.case.twin else _HEAD_ROWS]
 
 
-def _tally(measure: Measure, errors: Errors, ours: Tensor, expected: Tensor) -> Tally:
+def _token_errors(measure: Measure, errors: Errors, ours: Tensor, expected: Tensor) -> TokenErrors:
     metrics.require_shape(ours, expected)
     if not expected.any():
-        return Tally(measure, torch.empty(0), metrics.ALL_ZERO)
+        return TokenErrors(measure, torch.empty(0), metrics.ALL_ZERO)
     found = errors(ours, expected)
     detail = None if found.isfinite().all() else metrics.why_not_finite(ours, expected)
-    return Tally(measure, found, detail)
+    return TokenErrors(measure, found, detail)
 
 
-def _noise(stack: Stack, errors: Errors, rows: Tensor | slice) -> Callable[[Reference], Tensor]:
-    return lambda rerun: errors(stack.within(rerun).logits[rows], stack.reference.logits[rows])
+def _noise(
+    model: ModelUnderTest, errors: Errors, rows: Tensor | slice
+) -> Callable[[Reference], Tensor]:
+    return lambda rerun: errors(model.within(rerun).logits[rows], model.reference.logits[rows])
 
 
 def _regret(ours: Tensor, expected: Tensor) -> Tensor:

@@ -5,10 +5,10 @@ from itertools import accumulate
 
 from zoo_core.host.tokens import random_tokens
 from zoo_core.plugin.step import PAGE_SIZE
-from zoo_runner.validation.workload import Schedule, Workload
+from zoo_runner.validation.cases.workload import Schedule, Workload
 
-Sizes = Sequence[int]  # of one sequence's chunks, step by step
-Phases = Mapping[str, Sequence[Sizes]]
+ChunkLengths = Sequence[int]  # of one sequence's chunks, step by step
+Phases = Mapping[str, Sequence[ChunkLengths]]
 
 LAST_CHUNK = 300  # tokens: three tiles of queries, which start off a page's edge
 

@@ -21,25 +21,25 @@ from zoo_runner.engine.parallel import new_network
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import Source
-from zoo_runner.validation import twin, workload
-from zoo_runner.validation.edges import edge_workload, long_workload
-from zoo_runner.validation.needs import require_room
+from zoo_runner.validation.cases import twin, workload
+from zoo_runner.validation.cases.case import Case
+from zoo_runner.validation.cases.edges import edge_workload, long_workload
+from zoo_runner.validation.cases.memory_estimate import require_room
+from zoo_runner.validation.cases.shape_sweep import SHORTEST_REACH, ShapeSweep
+from zoo_runner.validation.judging.observer import Target
 from zoo_runner.validation.report import TwinRun
-from zoo_runner.validation.survey import SHORTEST_REACH, Survey
-from zoo_runner.validation.trial import Trial
-from zoo_runner.validation.watch import Target
 
 
 @dataclass(frozen=True)
-class Sizes:
+class BatchShape:
     batch: int
     prompt_len: int
     decode_steps: int
 
 
 # The prompt passes attention's first tile of keys, so that its softmax is carried.
-USUAL_SIZES = Sizes(3, 520, 4)
-_SHORT_SIZES = Sizes(2, 36, 1)
+USUAL_SIZES = BatchShape(3, 520, 4)
+_SHORT_SIZES = BatchShape(2, 36, 1)
 # A threshold can count compressed keys, each of which stands for several tokens.
 _PAST_A_THRESHOLD = 64
 _TWIN_SHARD_TENSORS = 32  # a shard's header is read again for each of its tensors
@@ -103,7 +103,7 @@ def depth_checked(source: Source, model: Network, settings: Settings) -> tuple[N
     return network, len(network.layers)
 
 
-def short_sizes(source: Source) -> Sizes:
+def short_sizes(source: Source) -> BatchShape:
     """For synthetic weights at the published widths, where the twins do the long work.
 
     The prompt passes each threshold that a reduction lowers, since a twin has too few heads to
@@ -114,7 +114,7 @@ def short_sizes(source: Source) -> Sizes:
     return replace(_SHORT_SIZES, prompt_len=longest)
 
 
-def chosen_sizes(settings: Settings, usual: Sizes, context_limit: int) -> Sizes:
+def chosen_sizes(settings: Settings, usual: BatchShape, context_limit: int) -> BatchShape:
     def chosen(name: str, default: int, least: int, most: int | None = None) -> int:
         value = getattr(settings, name)
         return default if value is None else whole_number(name, value, least, most)
@@ -127,13 +127,13 @@ def chosen_sizes(settings: Settings, usual: Sizes, context_limit: int) -> Sizes:
             f"a prompt of {longest} tokens and {steps} decode steps "
             f"pass the model's context limit of {context_limit}"
         )
-    return Sizes(batch, longest, steps)
+    return BatchShape(batch, longest, steps)
 
 
 @contextmanager
-def model_trial(
-    source: Source, network: Network, layers: int, sizes: Sizes, settings: Settings
-) -> Iterator[Trial]:
+def model_case(
+    source: Source, network: Network, layers: int, sizes: BatchShape, settings: Settings
+) -> Iterator[Case]:
     """The model itself, with the user's weights or with synthetic ones."""
     lengths, only = _lengths(sizes), _target(settings.only, network, layers)
     require_room(network, layers, lengths)
@@ -145,7 +145,7 @@ def model_trial(
             if trained
             else random_tokens(lengths, vocabulary, settings.seed)
         )
-        yield Trial(
+        yield Case(
             network=network,
             layers=layers,
             folder=folder,
@@ -165,20 +165,18 @@ def twin_network(source: Source, model: Network, run: TwinRun) -> Network:
     make = partial(new_network, model.plugin, build=build, platform=model.platform)
 
     def depth(network: Network) -> int:
-        return max(Survey(source, network).layers_needed(), 2 if logic else 1)
+        return max(ShapeSweep(source, network).layers_needed(), 2 if logic else 1)
 
     return twin.twin_network(source, model, make, depth, stored_types=not logic)
 
 
 @contextmanager
-def twin_trial(
-    source: Source, network: Network, run: TwinRun, settings: Settings
-) -> Iterator[Trial]:
+def twin_case(source: Source, network: Network, run: TwinRun, settings: Settings) -> Iterator[Case]:
     seed, config, layers = settings.seed, network.config, len(network.layers)
     only = _target(settings.only, network, layers)
-    survey = Survey(source, network)
+    sweep = ShapeSweep(source, network)
     if run == "logic":
-        work = edge_workload(survey.context_needed(), config.vocab_size, seed)
+        work = edge_workload(sweep.context_needed(), config.vocab_size, seed)
     elif run == "w8a8":
         work = edge_workload(min(3 * PAGE_SIZE, config.context_limit), config.vocab_size, seed)
     else:
@@ -188,7 +186,7 @@ def twin_trial(
     layout = twin.harsh(network.layout) if run == "logic" else network.layout
     drawn = _synthetic(network, layout, seed, _TWIN_SHARD_TENSORS, keep=source.weights is None)
     with drawn as (folder, key), closing(network):
-        yield Trial(
+        yield Case(
             network=network,
             layers=layers,
             folder=folder,
@@ -196,12 +194,12 @@ def twin_trial(
             workload=work,
             only=only,
             twin=run,
-            unlike=survey.layers_that_differ_unseen(),
+            unlike=sweep.layers_that_differ_unseen(),
             kept_as=key,
         )
 
 
-def _lengths(sizes: Sizes) -> list[int]:
+def _lengths(sizes: BatchShape) -> list[int]:
     prompts = workload.ragged_lengths(sizes.batch, sizes.prompt_len)
     return [length + sizes.decode_steps for length in prompts]
 

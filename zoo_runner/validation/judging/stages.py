@@ -8,20 +8,20 @@ from torch import Tensor
 
 from zoo_core.errors import KernelError
 from zoo_core.reference import Reference, StageReference
-from zoo_runner.validation import metrics
-from zoo_runner.validation.judge import Measure, Tally
-from zoo_runner.validation.selections import SelectionJudge, selection_gaps
-from zoo_runner.validation.workload import PlannedStep
+from zoo_runner.validation.cases.workload import PlannedStep
+from zoo_runner.validation.judging import metrics
+from zoo_runner.validation.judging.judge import Measure, TokenErrors
+from zoo_runner.validation.judging.selections import SelectionJudge, selection_gaps
 
 
-def _compare(tally: Tally, step: PlannedStep, ours: Tensor, expected: Tensor) -> None:
+def _compare(found: TokenErrors, step: PlannedStep, ours: Tensor, expected: Tensor) -> None:
     metrics.require_shape(ours, expected)
-    tally.errors[step.rows] = errors = metrics.relative_l2(ours, expected)
+    found.errors[step.rows] = errors = metrics.relative_l2(ours, expected)
     if not errors.isfinite().all():
-        tally.detail = tally.detail or metrics.why_not_finite(ours, expected)
+        found.detail = found.detail or metrics.why_not_finite(ours, expected)
 
 
-class StageTallies:
+class StageErrors:
     """Everything that is measured of one stage: its choices, its branch and its output."""
 
     def __init__(
@@ -38,34 +38,36 @@ class StageTallies:
         self._expected, self._given, self._of, self._choices = expected, given, of, choices
         self._median_limit, self._rows_run = median_limit, 0
         self._gaps = {
-            name: Tally(self._choice(name), torch.zeros(rows)) for name in expected.selections
+            name: TokenErrors(self._choice(name), torch.zeros(rows)) for name in expected.selections
         }
         branch = Measure("relative L2 before mixing", limit, self._branch_noise)
-        self._branch = Tally(branch, torch.zeros(rows))
-        self._output = Tally(Measure("relative L2", limit, self._output_noise), torch.zeros(rows))
+        self._branch = TokenErrors(branch, torch.zeros(rows))
+        self._output = TokenErrors(
+            Measure("relative L2", limit, self._output_noise), torch.zeros(rows)
+        )
 
-    def __iter__(self) -> Iterator[Tally]:
+    def __iter__(self) -> Iterator[TokenErrors]:
         """For the tokens that have run so far."""
-        tallies = [*self._gaps.values(), *([] if self._expected.added is None else [self._branch])]
+        measured = [*self._gaps.values(), *([] if self._expected.added is None else [self._branch])]
         if torch.equal(self._expected.output, self._given):
-            tallies.append(Tally(self._output.measure, torch.empty(0), metrics.ALL_ZERO))
+            measured.append(TokenErrors(self._output.measure, torch.empty(0), metrics.ALL_ZERO))
         else:
-            tallies.append(self._output)
+            measured.append(self._output)
         if self._median_limit:
             median = Measure("relative L2, median", self._median_limit, summary=torch.median)
-            tallies.append(replace(self._output, measure=median))
-        return (replace(tally, errors=tally.errors[: self._rows_run]) for tally in tallies)
+            measured.append(replace(self._output, measure=median))
+        return (replace(found, errors=found.errors[: self._rows_run]) for found in measured)
 
     def past_a_fixed_limit(self, step: PlannedStep) -> bool:
-        tallies = (*self._gaps.values(), self._branch, self._output)
-        return not all(t.errors[step.rows].max() <= (t.measure.limit or 0) for t in tallies)
+        measured = (*self._gaps.values(), self._branch, self._output)
+        return not all(t.errors[step.rows].max() <= (t.measure.limit or 0) for t in measured)
 
     def add(self, step: PlannedStep, output: Tensor, branches: list[Tensor]) -> None:
         expected, rows = self._expected, step.reference_rows
         self._rows_run = max(self._rows_run, int(step.rows.max()) + 1)
-        for name, tally in self._gaps.items():
+        for name, found in self._gaps.items():
             # A choice that the runner never reports is wrong.
-            tally.errors[step.rows] = self._choices.gaps.pop(name, torch.inf)
+            found.errors[step.rows] = self._choices.gaps.pop(name, torch.inf)
         if expected.added is not None:
             if len(branches) != 1:
                 raise KernelError("the runner must call launch.added once a step")

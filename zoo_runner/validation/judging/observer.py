@@ -11,8 +11,8 @@ from zoo_core.plugin.kernel import Kernel
 from zoo_runner.execution.fusion import parts_of
 from zoo_runner.execution.launcher import Observer
 from zoo_runner.validation.coverage.tracker import Tracker
-from zoo_runner.validation.inspection import Inspector
-from zoo_runner.validation.selections import SelectionJudge
+from zoo_runner.validation.diagnosis.inspection import Inspector
+from zoo_runner.validation.judging.selections import SelectionJudge
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Target:
 
 
 @dataclass
-class Watch(Observer):
+class StageObserver(Observer):
     target: Target
     tracker: Tracker
     checks: bool = True

@@ -10,10 +10,10 @@ from zoo_core.errors import KernelError
 from zoo_core.plugin.kernel import Kernel
 from zoo_core.plugin.step import Tensors
 from zoo_runner.execution.launcher import Observer
-from zoo_runner.validation import metrics
+from zoo_runner.validation.cases.case import Case
+from zoo_runner.validation.cases.workload import Schedule, Workload
+from zoo_runner.validation.judging import metrics
 from zoo_runner.validation.report import Check
-from zoo_runner.validation.trial import Trial
-from zoo_runner.validation.workload import Schedule, Workload
 
 # A prompt beside a single token, and then a decode step.
 _SCHEDULES = [Schedule(0, (0, 17, 18)), Schedule(0, (0, 1, 2))]
@@ -32,19 +32,19 @@ class _Launches(Observer):
         self.sources[name] = call.signature.source
 
 
-def fused_checks(trial: Trial) -> Iterator[Check]:
+def fused_checks(case: Case) -> Iterator[Check]:
     """One for each stage that launches other kernels than those before it."""
-    network, seen = trial.network, set()
-    work = Workload([max(trial.workload.texts, key=len)], _SCHEDULES, seed=0)
+    network, seen = case.network, set()
+    work = Workload([max(case.workload.texts, key=len)], _SCHEDULES, seed=0)
     for layer, *_ in network.layers_by_kind().values():
-        weights = network.weights(trial.checkpoint, layer)
+        weights = network.weights(case.checkpoint, layer)
         for stage in network.stages(layer):
-            expected = _added(trial, work, layer, stage, weights, plain := _Launches(fused=False))
+            expected = _added(case, work, layer, stage, weights, plain := _Launches(fused=False))
             if (kernels := frozenset(plain.kernels)) in seen:
                 continue
             seen.add(kernels)
             try:
-                ours = _added(trial, work, layer, stage, weights, fused := _Launches(fused=True))
+                ours = _added(case, work, layer, stage, weights, fused := _Launches(fused=True))
                 if fused.kernels == plain.kernels:  # a runner need not fuse
                     continue
                 error, detail = float(metrics.relative_l2(ours, expected).max()), None
@@ -59,15 +59,15 @@ def fused_checks(trial: Trial) -> Iterator[Check]:
                 rows=len(expected),
                 detail=detail,
                 kernels=plain.sources,
-                twin=trial.twin,
+                twin=case.twin,
             )
 
 
 def _added(
-    trial: Trial, work: Workload, layer: int, stage: str, weights: Tensors, observer: Observer
+    case: Case, work: Workload, layer: int, stage: str, weights: Tensors, observer: Observer
 ) -> Tensor:
-    network, added = trial.network, []
-    embedding = network.weights(trial.checkpoint, "embedding")
+    network, added = case.network, []
+    embedding = network.weights(case.checkpoint, "embedding")
     caches = network.new_caches(layer, work.pages, work.slots)
     for planned in work.steps():
         step = network.step(planned.chunks)

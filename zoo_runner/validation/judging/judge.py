@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from zoo_core.reference import Reference
-from zoo_runner.validation.noise import LOOSEST_RELATIVE_LIMIT, Noise
+from zoo_runner.validation.cases.workload import Workload
+from zoo_runner.validation.expected.noise import LOOSEST_RELATIVE_LIMIT, Noise
+from zoo_runner.validation.judging.observer import StageObserver
 from zoo_runner.validation.report import Check, TwinRun
-from zoo_runner.validation.watch import Watch
-from zoo_runner.validation.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Measure:
 
 
 @dataclass
-class Tally:
+class TokenErrors:
     """One measure's error for each of the workload's tokens, or for the first few."""
 
     measure: Measure
@@ -40,17 +40,17 @@ class Judge:
     twin: TwinRun | None
     failed: bool = False
 
-    def __call__(self, watch: Watch, tally: Tally) -> Check:
-        measure, errors = tally.measure, tally.errors
+    def __call__(self, observer: StageObserver, found: TokenErrors) -> Check:
+        measure, errors = found.measure, found.errors
         check = Check(
-            layer=watch.target.layer,
-            stage=watch.target.stage,
+            layer=observer.target.layer,
+            stage=observer.target.stage,
             metric=measure.name,
             error=float(measure.summary(errors)) if len(errors) else math.inf,
             limit=measure.limit,
             rows=len(errors),
-            detail=tally.detail,
-            kernels=dict(watch.sources),
+            detail=found.detail,
+            kernels=dict(observer.sources),
             twin=self.twin,
         )
         if not check.passed and math.isfinite(check.error):

@@ -114,7 +114,7 @@ def test_stale_or_damaged_goldens_are_refused(zoo, folder, data, change, options
 def test_saving_loses_nothing(zoo, folder, data, monkeypatch):
     before = {path.name: path.read_bytes() for path in data.iterdir()}
     with monkeypatch.context() as patch:
-        patch.setattr("zoo_runner.validation.goldens._digest_of_json", lambda _: object())
+        patch.setattr("zoo_runner.validation.expected.goldens._digest_of_json", lambda _: object())
         assert zoo("run", folder, *SHORT, "--save-data", data)[0] == 2
     assert {path.name: path.read_bytes() for path in data.iterdir()} == before
     assert sorted(path.name for path in data.parent.iterdir()) == ["checkpoint", "data"]

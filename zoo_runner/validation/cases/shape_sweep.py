@@ -13,9 +13,9 @@ from zoo_core.plugin.kernel import Kernel
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import Source
 from zoo_runner.profiling.launches import DryStep, dry_network
+from zoo_runner.validation.cases.edges import LAST_CHUNK
+from zoo_runner.validation.cases.twin import LONGEST_REACH, thresholds
 from zoo_runner.validation.coverage.tracker import Tracker
-from zoo_runner.validation.edges import LAST_CHUNK
-from zoo_runner.validation.twin import LONGEST_REACH, thresholds
 
 SHORTEST_REACH = 2048  # FP16 holds every position up to here
 _STRIDE = 1024
@@ -42,7 +42,7 @@ class Launch:
     call: Call
 
 
-class Survey:
+class ShapeSweep:
     """It launches the network's own kernels, so what it traces need not be traced again."""
 
     def __init__(self, source: Source, network: Network) -> None:

@@ -21,8 +21,8 @@ from zoo_core.host import progress
 from zoo_core.reference import Reference
 from zoo_runner.checkpoint.files import check_present, read_json
 from zoo_runner.checkpoint.shards import read_headers
-from zoo_runner.validation import provenance, stored
-from zoo_runner.validation.trial import Trial
+from zoo_runner.validation.cases.case import Case
+from zoo_runner.validation.expected import provenance, stored
 
 FORMAT, FORMAT_VERSION = "zoo-goldens", 1
 _MANIFEST = "manifest.json"
@@ -41,14 +41,14 @@ def _digest_of_json(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def _fingerprint(trial: Trial, decode_steps: int) -> dict[str, Any]:
+def _fingerprint(case: Case, decode_steps: int) -> dict[str, Any]:
     """The data that the reference's outputs depend on. It has no path or time, so it can travel."""
     progress.status("Hashing the weights")
-    texts, spec = trial.workload.texts, trial.network.spec
+    texts, spec = case.workload.texts, case.network.spec
     return {
-        "weights": _digest_of(*sorted({h.file for h in read_headers(trial.folder).values()})),
+        "weights": _digest_of(*sorted({h.file for h in read_headers(case.folder).values()})),
         "config": _digest_of_json(dict(spec.config)),
-        "layers": trial.layers,
+        "layers": case.layers,
         "speculative": spec.drafting,
         "W8A8": spec.int8,
         "prompt lengths": [len(text) - decode_steps for text in texts],
@@ -70,8 +70,8 @@ def check_destination(folder: Path) -> None:
         raise ZooError(f"{folder} holds other files, such as {others[0]}: save to a new folder")
 
 
-def save(folder: Path, trial: Trial, decode_steps: int, reference: Reference) -> None:
-    identity, sequences = _fingerprint(trial, decode_steps), trial.workload.texts
+def save(folder: Path, case: Case, decode_steps: int, reference: Reference) -> None:
+    identity, sequences = _fingerprint(case, decode_steps), case.workload.texts
     progress.status("Saving the reference's outputs")
     folder = folder.resolve()
     try:
@@ -86,7 +86,7 @@ def save(folder: Path, trial: Trial, decode_steps: int, reference: Reference) ->
                 "format_version": FORMAT_VERSION,
                 "transformers": version("transformers"),
                 "fingerprint": identity,
-                "reference": _reference_digest(trial),
+                "reference": _reference_digest(case),
                 **stored.write(new, reference),
                 "files": {path.name: _digest_of(path) for path in sorted(new.iterdir())},
             }
@@ -114,8 +114,8 @@ def _manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def load(folder: Path, trial: Trial, decode_steps: int) -> Reference:
-    manifest, identity = _manifest(folder), _fingerprint(trial, decode_steps)
+def load(folder: Path, case: Case, decode_steps: int) -> Reference:
+    manifest, identity = _manifest(folder), _fingerprint(case, decode_steps)
     saved = manifest["fingerprint"]
     changed = [
         key if isinstance(value, str) else f"{key} ({saved.get(key)} then, {value} now)"
@@ -134,17 +134,17 @@ def load(folder: Path, trial: Trial, decode_steps: int) -> Reference:
     return stored.read(folder, manifest)
 
 
-def doubts(folder: Path, trial: Trial) -> list[str]:
+def doubts(folder: Path, case: Case) -> list[str]:
     """The goldens still replay after the code that made them changed, but the user must know."""
     manifest, found = _manifest(folder), []
     if (then := manifest.get("transformers")) != (now := version("transformers")):
         found.append(f"The goldens were saved with transformers {then}, and this is {now}.")
     if "reference" not in manifest:
         found.append("The goldens do not record the plugin's reference, which may have changed.")
-    elif manifest["reference"] != _reference_digest(trial):
+    elif manifest["reference"] != _reference_digest(case):
         found.append("The plugin's reference has changed since the goldens were saved.")
     return [f"{doubt} Save them again to be sure." for doubt in found]
 
 
-def _reference_digest(trial: Trial) -> str:
-    return provenance.digest_of_sources(provenance.reference_files(trial.network.plugin))
+def _reference_digest(case: Case) -> str:
+    return provenance.digest_of_sources(provenance.reference_files(case.network.plugin))

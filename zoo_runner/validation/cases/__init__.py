@@ -1,0 +1,1 @@
+"""What runs: the model or its twin, with its weights and its tokens."""

@@ -1,0 +1,1 @@
+"""Where the fault is: from a wrong stage to the wrong op."""

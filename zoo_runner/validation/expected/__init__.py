@@ -1,0 +1,1 @@
+"""What the reference says: its stored outputs, and its own rounding error."""

@@ -1,0 +1,1 @@
+"""How it is judged: the error of each stage, and its limit."""
