@@ -8,8 +8,10 @@ TORCH_9.0 := torch==2.9.0+cpu torch-npu==2.9.0.post2
 TORCH_9.1 := torch==2.12.0+cpu torch-npu==2.12.0
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 TORCH := $(or $(TORCH_$(CANN)),$(error CANN must be 9.0 or 9.1)) numpy pyyaml setuptools --extra-index-url $(TORCH_INDEX)
+EXTRA := dev-base
 else
 VENV ?= .venv
+EXTRA := dev
 TORCH := torch==2.13.0
 endif
 BIN := $(VENV)/bin
@@ -54,7 +56,10 @@ lint: $(INSTALLED)
 $(INSTALLED): pyproject.toml $(PLUGINS:=/pyproject.toml)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(PIP_FLAGS) $(TORCH) hatchling editables
-	$(BIN)/pip install --quiet $(PIP_FLAGS) --no-build-isolation --editable '.[dev]' $(addprefix --editable ,$(PLUGINS))
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --no-build-isolation --editable '.[$(EXTRA)]' $(addprefix --editable ,$(PLUGINS))
+ifeq ($(PLATFORM),npu)
+	$(BIN)/pip install --quiet --only-binary llguidance 'llguidance>=1.9' || echo 'Only grammars need llguidance, so going on without it.'
+endif
 	touch $@
 
 # One slow test needs it, and it brings some fifty packages.

@@ -4,15 +4,19 @@ import copy
 import json
 import re
 from collections.abc import Collection, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
 
 from zoo_core.errors import ZooError
 from zoo_core.host.arguments import ArgumentError
 from zoo_runner.chat.answer import ARGUMENTS, AnswerForm
 from zoo_runner.chat.messages import Json
 from zoo_runner.checkpoint.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 # Given free whitespace, a model can write nothing else for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -23,7 +27,7 @@ _NO_PARAMETERS = {"additionalProperties": False}
 class Grammar:
     """One answer's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: "LLMatcher") -> None:
         self._matcher = matcher
 
     @property
@@ -62,12 +66,12 @@ class GrammarCompiler:
             backend.add_special_tokens([_NO_END])
             ends = [backend.token_to_id(_NO_END)]
         try:
-            self._tokenizer = LLTokenizer(backend.to_str(), eos_token=ends)
+            self._tokenizer = _llguidance().LLTokenizer(backend.to_str(), eos_token=ends)
         except ValueError as error:
             raise ZooError(f"llguidance cannot hold this tokenizer to a schema: {error}") from error
 
     def compile(self, form: AnswerForm) -> Grammar:
-        matcher = LLMatcher(self._tokenizer, self._lark(form), log_level=0)
+        matcher = _llguidance().LLMatcher(self._tokenizer, self._lark(form), log_level=0)
         if matcher.is_error():
             name = "tools" if form.must_call else "response_format"
             raise ArgumentError(f"{name}: the schema cannot be used: {_reason(matcher)}", name)
@@ -102,6 +106,18 @@ class GrammarCompiler:
         return " ".join(f"<[{self._ids[p]}]>" if p in tokens else _text(p) for p in parts if p)
 
 
+def _llguidance() -> ModuleType:
+    """It is optional, since it has no wheel for the older systems that many cards run on."""
+    try:
+        import llguidance
+    except ImportError as error:
+        raise ArgumentError(
+            "response_format and a forced tool call need llguidance, from the extra "
+            "zoo-core[grammar]: in zoo's checkout, run pip install '.[grammar]'"
+        ) from error
+    return llguidance
+
+
 def _text(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
@@ -116,6 +132,6 @@ def _call(function: Json) -> str:
     return f'{_text(start)} {_json(schema)} "}}"'
 
 
-def _reason(matcher: LLMatcher) -> str:
+def _reason(matcher: "LLMatcher") -> str:
     """llguidance's first line, without the place in a grammar that the user never wrote."""
     return re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().strip().splitlines()[0])
