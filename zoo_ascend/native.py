@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from zoo_core.errors import ZooError
 from zoo_core.host import progress
-from zoo_core.host.cache import cache_dir, scratch_dir
+from zoo_core.host.cache import cache_dir, scratch_dir, writing_to_the_cache
 
 _BUILD_TIMEOUT_SECONDS = 1800
 
@@ -34,7 +34,9 @@ def torch_library(
 ) -> Path:
     """It is built once for each `key` and torch. `arguments` has the sources, and their flags."""
     library = cache_dir(f"calculator/{key}-torch-{torch.__version__}-{platform.machine()}") / name
-    with FileLock(library.with_suffix(".lock")):
+    if library.exists():
+        return library
+    with writing_to_the_cache(), FileLock(library.with_suffix(".lock")):
         if not library.exists():
             compiler = find_compiler(needed_for, os.environ.get("CXX") or "g++")
             progress.notice(f"Building {what}: {takes}, once")

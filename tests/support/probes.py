@@ -8,7 +8,7 @@ import torch
 
 from zoo_ascend.graph.call import Call
 from zoo_core.ops.vocabulary import embedding
-from zoo_runner.validation.checkup.examining import compare
+from zoo_runner.validation.self_test.examining import compare
 
 TABLE = torch.arange(256.0).view(8, 32)
 

@@ -3,30 +3,16 @@
 import tempfile
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from zoo_core.errors import ZooError
-from zoo_core.host.cache import cache_dir
-
-
-@contextmanager
-def _naming_the_folder() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ZooError(
-            f"cannot write to the cache folder {cache_dir('')}: {error.strerror}. "
-            "Set ZOO_CACHE_DIR to another."
-        ) from error
+from zoo_core.host.cache import cache_dir, writing_to_the_cache
 
 
 class Spill:
     def __init__(self) -> None:
-        with _naming_the_folder():
+        with writing_to_the_cache():
             self._file = tempfile.TemporaryFile(dir=cache_dir("scratch"))  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._places: dict[object, list[tuple[int, torch.Size, torch.dtype]]] = defaultdict(list)
@@ -36,7 +22,7 @@ class Spill:
 
     def append(self, key: object, rows: Tensor) -> None:
         self._places[key].append((self._file.seek(0, 2), rows.shape, rows.dtype))
-        with _naming_the_folder():
+        with writing_to_the_cache():
             self._file.write(rows.flatten().numpy().data)
             self._file.flush()
 

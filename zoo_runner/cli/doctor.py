@@ -50,7 +50,7 @@ def doctor(
     if card:
         for mismatch in pairing:  # first, since it may be why torch will not load
             terminal.warn(mismatch)
-        from zoo_runner.cli.checkup import check_card
+        from zoo_runner.cli.self_test import check_card
 
         raise typer.Exit(check_card(versions, pairing, device or 0, report or _REPORT, json))
     with terminal.showing_progress():

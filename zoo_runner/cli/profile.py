@@ -59,7 +59,7 @@ def profile(
     from zoo_ascend.platforms import Npu
     from zoo_runner.choice import choose
     from zoo_runner.cli import profile_tables
-    from zoo_runner.profiling.earlier import read_earlier
+    from zoo_runner.profiling.baseline import read_baseline
     from zoo_runner.profiling.launches import dry_network
     from zoo_runner.profiling.profiling import FORMAT_VERSION, Workload, profile_steps, sweep_of
 
@@ -94,7 +94,7 @@ def profile(
         tuple(override or ()),
         by_op,
     )
-    earlier = read_earlier(against, workload) if against else None
+    baseline = read_baseline(against, workload) if against else None
     with terminal.showing_progress():
         results = profile_steps(
             network,
@@ -110,7 +110,7 @@ def profile(
     elif sweep:
         profile_tables.show_sweep(results)
     else:
-        profile_tables.show_step(results[0], earlier)
+        profile_tables.show_step(results[0], baseline)
     if plot and sweep:
         plots.plot_sweep(results, plot)
     elif plot:

@@ -7,7 +7,7 @@ from rich.filesize import decimal as size
 
 from zoo_core.ops.chip import CYCLES_PER_MICROSECOND
 from zoo_runner.cli.terminal import say, table
-from zoo_runner.profiling.earlier import Earlier
+from zoo_runner.profiling.baseline import Baseline
 from zoo_runner.profiling.kernels import KernelProfile
 from zoo_runner.profiling.profiling import LayerProfile, Profile, Workload, over_floor_by_kind
 
@@ -17,16 +17,16 @@ _OTHER_MEASURE = (
 )
 
 
-def show_step(profile: Profile, earlier: Earlier | None) -> None:
+def show_step(profile: Profile, baseline: Baseline | None) -> None:
     work = profile.workload
     _heading(work, f", batch {work.batch}, context {work.context:,}")
-    if earlier and not earlier.same_measure:
+    if baseline and not baseline.same_measure:
         say(_OTHER_MEASURE, "yellow")
     for part in profile.parts:
         title = f"One of {part.count} {part.kind} layers"
         say()
         say(f"{'Embedding and LM head' if part is profile.ends else title}: {_time(part)}", "bold")
-        _show_part(part, earlier.changes(part, work.kernel) if earlier else None)
+        _show_part(part, baseline.changes(part, work.kernel) if baseline else None)
         for fused in (kernel for kernel in part.kernels if len(kernel.ops) > 1):
             say(f"{fused.name} fuses {', '.join(fused.ops)}")
         for collective in part.collectives:

@@ -12,10 +12,10 @@ sys.modules["llguidance"] = None
 import zoo_core, zoo_runner.serve.app
 
 model = zoo_core.load(sys.argv[1])
-print(len(model.generate([[1, 2]], max_new_tokens=1)))
+print(len(model.generate([[1, 2]], max_tokens=1)))
 try:
     chat = [{"role": "user", "content": "Hello"}]
-    model.generate([chat], max_new_tokens=1, response_format={"type": "json_object"})
+    model.generate([chat], max_tokens=1, response_format={"type": "json_object"}, chat=True)
 except zoo_core.ZooError as error:
     print(error)
 """

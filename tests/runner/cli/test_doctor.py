@@ -11,14 +11,14 @@ import torch
 from support import probes
 from support.stand_in import zoo_exec
 
-from zoo_ascend.doubts import doubted_calls
 from zoo_ascend.graph.adapter import release
+from zoo_ascend.hardware_probes import hardware_probes
 from zoo_ascend.platforms import Emu
 from zoo_core import ZooError
 from zoo_core.host import versions
 from zoo_core.host.privacy import anonymous
-from zoo_runner.validation.checkup import examining
-from zoo_runner.validation.checkup.launches import first_launches
+from zoo_runner.validation.self_test import examining
+from zoo_runner.validation.self_test.launches import first_launches
 
 ROOT = Path(__file__).parents[3]
 
@@ -145,9 +145,9 @@ def test_a_card_is_compared_with_emu(spoil, detail):
     assert (finding.status, finding.detail) == ("differs" if detail else "agrees", detail)
 
 
-def test_the_doubted_cases_allow_no_difference():
+def test_the_hardware_probes_allow_no_difference():
     off_by_one = Spoiling(lambda out: out[0, 0].add_(1))
-    for name, call in doubted_calls():
+    for name, call in hardware_probes():
         assert examining.compare(name, call, Emu(), exact=True).status == "agrees"
         assert examining.compare(name, call, off_by_one, exact=True).status == "differs", name
 
@@ -167,7 +167,7 @@ def test_a_models_ops_are_found():
 
 
 @pytest.mark.slow
-def test_the_checkup_goes_on_after_a_fault_and_a_crash(tmp_path, monkeypatch):
+def test_the_self_test_goes_on_after_a_fault_and_a_crash(tmp_path, monkeypatch):
     monkeypatch.setattr(examining, "groups", lambda: {"these": probes.going_wrong})
     monkeypatch.syspath_prepend(tmp_path)  # zoo exec replaces the first entry
     monkeypatch.chdir(tmp_path)

@@ -102,8 +102,8 @@ def test_two_runs_share_a_cache(tiny, tmp_path):
 def test_a_killed_runs_files_are_swept_and_a_live_ones_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("ZOO_CACHE_DIR", str(tmp_path))
     with scratch_dir() as live:
-        dead = live.with_name("dead")
-        dead.mkdir()
+        (dead := live.with_name("zoo_dead")).mkdir()
+        (dead / ".zoo-scratch").write_text(dead.name)
         for folder in (live, dead):
             os.utime(folder, (0, 0))
         with scratch_dir():

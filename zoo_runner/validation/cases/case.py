@@ -9,7 +9,7 @@ import torch
 
 from zoo_core.errors import ZooError
 from zoo_core.host import progress
-from zoo_core.host.kept import kept
+from zoo_core.host.disk_cache import cached
 from zoo_core.plugin.layout import Checkpoint
 from zoo_core.reference import Reference
 from zoo_core.reference.conditions import Conditions, under
@@ -84,5 +84,5 @@ class Case:
             spec.int8,
             spec.drafting,
         )
-        with kept(key, lambda folder: stored.keep(folder, self.fresh_reference())) as folder:
+        with cached(key, lambda folder: stored.keep(folder, self.fresh_reference())) as folder:
             yield stored.read_kept(folder)

@@ -10,7 +10,7 @@ from typing import get_args
 from zoo_core.errors import ZooError
 from zoo_core.host.arguments import checked_seed, whole_number
 from zoo_core.host.cache import scratch_dir
-from zoo_core.host.kept import kept
+from zoo_core.host.disk_cache import cached
 from zoo_core.host.tokens import random_tokens
 from zoo_core.plugin.config import flattened
 from zoo_core.plugin.layout import Layout
@@ -244,7 +244,7 @@ def _synthetic(
     )
     if keep:
         key = (SYNTHETIC_VERSION, *recipe)
-        with kept(key, lambda folder: write_synthetic(folder, *recipe)) as folder:
+        with cached(key, lambda folder: write_synthetic(folder, *recipe)) as folder:
             yield folder, key
     else:
         with scratch_dir() as folder:

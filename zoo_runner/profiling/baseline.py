@@ -13,7 +13,7 @@ _Key = tuple[str, str, int]  # a kind of layer, a kernel, and which launch of it
 
 
 @dataclass(frozen=True)
-class Earlier:
+class Baseline:
     estimates: dict[_Key, int]
     same_measure: bool
     kernel: str | None
@@ -30,7 +30,7 @@ class Earlier:
         return [new / old - 1 if old else None for new, old in pairs]
 
 
-def read_earlier(path: Path, workload: Workload) -> Earlier:
+def read_baseline(path: Path, workload: Workload) -> Baseline:
     saved = read_json(path)
     try:
         if saved["format_version"] > FORMAT_VERSION:
@@ -46,7 +46,7 @@ def read_earlier(path: Path, workload: Workload) -> Earlier:
         estimates = {key: cycles for part in parts for key, cycles in _estimates(part).items()}
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise ZooError(f"{path} was not written by `zoo profile --json`") from error
-    return Earlier(estimates, saved["format_version"] == FORMAT_VERSION, saved.get("kernel"))
+    return Baseline(estimates, saved["format_version"] == FORMAT_VERSION, saved.get("kernel"))
 
 
 def _place(model: str) -> Path:

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from zoo_ascend.calibration import Published, published_kernels
-from zoo_ascend.doubts import doubted_calls
 from zoo_ascend.graph.call import Call
+from zoo_ascend.hardware_probes import hardware_probes
 from zoo_ascend.npu import STAND_IN, Npu
 from zoo_ascend.platform import poison
 from zoo_ascend.platforms import Emu
 from zoo_core.ops import chip
 from zoo_runner.profiling.kernels import profile_kernel
-from zoo_runner.validation.checkup.launches import copied, first_launches, one_model_a_plugin
 from zoo_runner.validation.judging import metrics
+from zoo_runner.validation.self_test.launches import copied, first_launches, one_model_a_plugin
 
 # Sums in another order can flip a rounding to BF16: one unit in the last place.
 _ROUNDED_LIMIT = 2**-7
@@ -42,11 +42,15 @@ Group = Callable[[], Iterator[Probe]]
 def groups() -> dict[str, Group]:
     """In the order in which they run. Each can be pickled."""
     models = {f"the ops of {name}": partial(_ops_of, name) for name in one_model_a_plugin()}
-    return {"the doubted cases": _doubts, **models, "the calibration kernels": _calibration}
+    return {
+        "the hardware probes": _hardware_probes,
+        **models,
+        "the calibration kernels": _calibration,
+    }
 
 
-def _doubts() -> Iterator[Probe]:
-    return ((name, partial(compare, name, call, exact=True)) for name, call in doubted_calls())
+def _hardware_probes() -> Iterator[Probe]:
+    return ((name, partial(compare, name, call, exact=True)) for name, call in hardware_probes())
 
 
 def _ops_of(model: str) -> Iterator[Probe]:

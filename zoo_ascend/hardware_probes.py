@@ -17,7 +17,7 @@ import pypto
 _Compute = Callable[..., Any]
 
 
-def doubted_calls() -> Iterator[tuple[str, Call]]:
+def hardware_probes() -> Iterator[tuple[str, Call]]:
     """The most consequential first. Each must give exactly what it gives on `emu`."""
     generator = torch.Generator().manual_seed(0)
 

@@ -1,4 +1,4 @@
-"""`zoo doctor --card`: run the checkup, show it, and write it for a bug report."""
+"""`zoo doctor --card`: run the self-test, show it, and write it for a bug report."""
 
 import json
 import platform
@@ -11,9 +11,9 @@ from zoo_ascend.npu import STAND_IN, card_name, require_a_card, stand_in
 from zoo_core.errors import ZooError
 from zoo_core.host.privacy import anonymous
 from zoo_runner.cli import terminal
-from zoo_runner.validation.checkup import examining
-from zoo_runner.validation.checkup.examining import Finding
-from zoo_runner.validation.checkup.supervising import findings
+from zoo_runner.validation.self_test import examining
+from zoo_runner.validation.self_test.examining import Finding
+from zoo_runner.validation.self_test.supervising import findings
 
 _FORMAT_VERSION = 1
 

@@ -14,7 +14,7 @@ from zoo_ascend.npu import Npu
 from zoo_ascend.platforms import select_platform
 from zoo_core.errors import ZooError, first_line
 from zoo_core.host import progress
-from zoo_runner.validation.checkup.examining import Finding, Group
+from zoo_runner.validation.self_test.examining import Finding, Group
 
 _OPENING = "opening the card"
 _MOST_FAILURES_IN_A_ROW = 5
