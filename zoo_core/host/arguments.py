@@ -1,8 +1,6 @@
 """Checks on the numbers that callers pass."""
 
-import math
 import operator
-import sys
 
 from zoo_core.errors import ZooError
 
@@ -26,13 +24,6 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
         wanted = f"at least {least}" if most is None else f"from {least} to {most}"
         raise ArgumentError(f"{name} must be {wanted}, not {number}", name)
     return number
-
-
-def real_number(name: str, value: object, least: float, most: float = math.inf) -> float:
-    if not (isinstance(value, int | float) and least <= value <= min(most, sys.float_info.max)):
-        wanted = f"{least} or more" if most == math.inf else f"from {least} to {most}"
-        raise ArgumentError(f"{name} must be {wanted}, not {value!r}", name)
-    return value
 
 
 def checked_seed(seed: object) -> int:

@@ -38,20 +38,25 @@ class Strict(pydantic.BaseModel, extra="forbid", strict=True):
             if value is not None and name not in cls.ignored and value != cls.neutral.get(name)
         }
 
-    @classmethod
-    @contextmanager
-    def explained(cls) -> Iterator[None]:
-        """Turns pydantic's report into one sentence about the first field at fault."""
-        try:
-            yield
-        except pydantic.ValidationError as error:
-            problem = error.errors()[0]
-            name = ".".join(map(str, problem["loc"])) or None
-            if problem["type"] == "extra_forbidden":
-                only = f", other than as {cls.neutral[name]!r}" if name in cls.neutral else ""
-                raise UnsupportedArgument(f"{name} is not supported{only}", name) from error
-            cause = problem["msg"].removeprefix("Value error, ")
-            raise ArgumentError(f"{name or 'the body'}: {cause}", name) from error
+
+@contextmanager
+def explained(model: type[pydantic.BaseModel]) -> Iterator[None]:
+    """Turns pydantic's report into one sentence about the first field at fault."""
+    try:
+        yield
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        name = ".".join(map(str, problem["loc"])) or None
+        if problem["type"] == "extra_forbidden":
+            neutral = getattr(model, "neutral", {})
+            only = f", other than as {neutral[name]!r}" if name in neutral else ""
+            raise UnsupportedArgument(f"{name} is not supported{only}", name) from error
+        if problem["type"].endswith("_than_equal") and name in model.model_fields:
+            least, *most = model.model_fields[name].metadata
+            wanted = f"from {least.ge} to {most[0].le}" if most else f"at least {least.ge}"
+            raise ArgumentError(f"{name} must be {wanted}, not {problem['input']}", name) from error
+        cause = problem["msg"].removeprefix("Value error, ")
+        raise ArgumentError(f"{name or 'the body'}: {cause}", name) from error
 
 
 class _Function(pydantic.BaseModel, strict=True):

@@ -10,7 +10,7 @@ import torch
 from zoo_core.errors import ZooError
 from zoo_core.plugin.step import pages_for
 from zoo_runner.chat.answer import Answer, AnswerForm
-from zoo_runner.chat.messages import Chat, Json, ResponseFormat
+from zoo_runner.chat.messages import Chat, Json, ResponseFormat, explained
 from zoo_runner.engine.engine import Engine, Prompt
 from zoo_runner.engine.request import FinishReason, Request
 from zoo_runner.engine.sampling import Logprobs, Sampling
@@ -135,7 +135,7 @@ class Model:
     ) -> tuple[list[int], AnswerForm]:
         if chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
-        with Chat.explained():
+        with explained(Chat):
             wanted = ResponseFormat.model_validate(response_format or {})
             if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
                 fields = {"messages": prompt, "response_format": wanted, **options}

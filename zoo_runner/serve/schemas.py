@@ -9,18 +9,21 @@ from pydantic import Field
 
 from zoo_core.errors import ZooError
 from zoo_core.host.arguments import ArgumentError
-from zoo_runner.chat.messages import Chat, Json, ResponseFormat, Strict, UnsupportedArgument
+from zoo_runner.chat.messages import (
+    Chat,
+    Json,
+    ResponseFormat,
+    Strict,
+    UnsupportedArgument,
+    explained,
+)
 from zoo_runner.checkpoint.files import generation_config
 from zoo_runner.engine.engine import Prompt
-from zoo_runner.engine.sampling import MOST_LOGPROBS, Sampling
+from zoo_runner.engine.sampling import MOST_LOGPROBS, Sampling, SamplingSettings
 
 _MOST_STOPS, _LONGEST_STOP = 16, 256
 _COMPLETION_TOKENS = 16
-# The settings that a request and generation_config.json call by the same names as `Sampling`.
-_SETTINGS = {
-    *("temperature", "top_p", "top_k", "min_p"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-}
+_SETTINGS = set(SamplingSettings.model_fields)
 
 
 def checkpoint_defaults(folder: Path) -> Json:
@@ -29,8 +32,6 @@ def checkpoint_defaults(folder: Path) -> Json:
     defaults = {name: given[name] for name in sorted(_SETTINGS & given.keys())}
     if given.get("do_sample") is False:
         defaults["temperature"] = 0
-    if defaults.get("top_k") == -1:
-        defaults["top_k"] = 0
     if "max_new_tokens" in given:
         defaults["max_tokens"] = given["max_new_tokens"]
     try:
@@ -47,9 +48,7 @@ class StreamOptions(Strict):
     continuous_usage_stats: bool = False
 
 
-class Body(Strict):
-    """`Sampling` checks the ranges of the sampling settings."""
-
+class Body(Strict, SamplingSettings):
     ignored = frozenset(
         {
             *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
@@ -72,13 +71,6 @@ class Body(Strict):
     max_tokens: int | None = None
     n: int = Field(1, ge=1)
     best_of: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
     logit_bias: dict[Annotated[int, Field(strict=False)], float] = Field({})
     seed: int | None = None
     stop: list[Annotated[str, Field(max_length=_LONGEST_STOP)]] = Field([], max_length=_MOST_STOPS)
@@ -90,7 +82,7 @@ class Body(Strict):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        with cls.explained():
+        with explained(cls):
             return cls.model_validate_json(body)
 
     @pydantic.field_validator("stop", mode="before")
@@ -102,11 +94,9 @@ class Body(Strict):
         """One for each of a prompt's `n` choices. As in vLLM, each has the next seed."""
         if self.best_of not in (None, self.n):
             raise UnsupportedArgument("best_of is not supported, other than equal to n", "best_of")
-        given = self.model_dump(include=_SETTINGS) | own
+        given = self.model_dump(include=_SETTINGS, exclude_unset=True) | own
         settings = {"temperature": 1.0, **defaults}
         settings |= {name: value for name, value in given.items() if value is not None}
-        if self.top_k == -1:  # vLLM's other way to ask for no limit
-            settings["top_k"] = 0
         return [
             Sampling(
                 **settings,

@@ -49,7 +49,7 @@ def probabilities(scores, sampling):
 @settings(max_examples=100)
 @given(
     st.builds(
-        Sampling,
+        lambda **settings: Sampling(**settings),
         max_tokens=st.just(1),
         temperature=st.sampled_from([0.0, 0.3, 1.0, 3.0]),
         top_p=st.sampled_from([1.0, 0.95, 0.5, 0.1, 0.0]),
