@@ -10,7 +10,7 @@ import torch
 from zoo_runner.chat.grammar import Grammar
 from zoo_runner.engine.sampling import Logprobs, Sampling
 
-_HOPELESS = -80.0  # no noise lets so low a score win, and lower ones make `exp` slow
+_MIN_SCORE = -80.0  # no noise lets so low a score be drawn, and lower ones make `exp` slow
 _BLOCK = 512
 _random = random.Random()
 
@@ -65,12 +65,15 @@ class Sampler:
         weights = scores - scores.max()
         with np.errstate(over="ignore"):
             weights /= min(max(sampling.temperature, 1e-30), 1e30)  # within FP32's range
-        np.exp(np.maximum(weights, _HOPELESS, out=weights), out=weights)
+        np.exp(np.maximum(weights, _MIN_SCORE, out=weights), out=weights)
         if sampling.min_p:
             weights *= weights >= sampling.min_p
-        lottery = _Race(weights, self._bits(size)[ids]) if self._generator else _Lottery(weights)
-        winner = _within_top_p(weights, lottery, sampling.top_p)
-        return winner if isinstance(ids, slice) else int(ids[winner])
+        if self._generator:
+            method: _Method = _ExponentialSampling(weights, self._bits(size)[ids])
+        else:
+            method = _InverseCdf(weights)
+        drawn = _within_top_p(weights, method, sampling.top_p)
+        return drawn if isinstance(ids, slice) else int(ids[drawn])
 
     def _bits(self, count: int) -> np.ndarray:
         return torch.empty(count, dtype=torch.int64).random_(generator=self._generator).numpy()
@@ -86,23 +89,23 @@ def _top_k(scores: np.ndarray, count: int) -> np.ndarray | slice:
     return np.delete(ids, tied[len(tied) - (len(ids) - count) :])
 
 
-def _within_top_p(weights: np.ndarray, lottery: "_Lottery | _Race", top_p: float) -> int:
+def _within_top_p(weights: np.ndarray, method: "_Method", top_p: float) -> int:
     """While the id that is drawn lies past `top_p`, draw again among the ids that are likelier."""
-    winner = lottery.draw()
+    drawn = method.draw()
     if top_p == 1:
-        return winner
+        return drawn
     limit = top_p * weights.sum()
     while True:
-        likelier = weights > weights[winner]
-        likelier[:winner] |= weights[:winner] == weights[winner]
+        likelier = weights > weights[drawn]
+        likelier[:drawn] |= weights[:drawn] == weights[drawn]
         if not likelier.any() or (weights * likelier).sum() < limit:
-            return winner
-        lottery.keep(likelier)
-        winner = lottery.draw()
+            return drawn
+        method.keep(likelier)
+        drawn = method.draw()
 
 
-class _Lottery:
-    """The cheap way to draw an id by its weight: first a block of ids, and then one in it."""
+class _InverseCdf:
+    """The cheap draw, by cumulative weights: first a block of ids, and then one id in it."""
 
     def __init__(self, weights: np.ndarray) -> None:
         self._weights = weights
@@ -117,16 +120,16 @@ class _Lottery:
         return start + _random.choices(range(len(block)), block)[0]
 
 
-class _Race:
+class _ExponentialSampling:
     """The draw of `torch.multinomial`, for a request with a seed. It needs noise for every id.
 
-    An id's speed is `weight / -log(1 - u)`, where `u` is its lowest 53 random bits as a fraction.
-    The fastest wins, so a change of rounding alters the winner only if the race is a near-tie.
+    It takes the id with the largest ratio `weight / -log(1 - u)`, where `u` is the id's lowest 53
+    random bits as a fraction. So a change of rounding alters the draw only in a near-tie.
     """
 
     def __init__(self, weights: np.ndarray, bits: np.ndarray) -> None:
         self._weights, self._bits = weights, np.bitwise_and(bits, 2**53 - 1, out=bits)
-        # No speed is above `weight / u`, so only the few ids that might win need a logarithm.
+        # No ratio is above `weight / u`, so only the ids with high bounds need a logarithm.
         self._bounds = self._bits.astype(np.float32)
         self._bounds *= 2.0**-53
         np.divide(weights, self._bounds, out=self._bounds)
@@ -135,13 +138,16 @@ class _Race:
         self._bounds *= chosen
 
     def draw(self) -> int:
-        favourite = self._bounds.argmax()
-        to_beat = min(self._speeds(np.array([favourite]))[0], self._bounds[favourite])
-        rivals = np.flatnonzero(self._bounds >= np.float32(to_beat))
-        return int(rivals[self._speeds(rivals).argmax()])
+        highest = self._bounds.argmax()
+        threshold = min(self._ratios(np.array([highest]))[0], self._bounds[highest])
+        candidates = np.flatnonzero(self._bounds >= np.float32(threshold))
+        return int(candidates[self._ratios(candidates).argmax()])
 
-    def _speeds(self, ids: np.ndarray) -> np.ndarray:
+    def _ratios(self, ids: np.ndarray) -> np.ndarray:
         return np.asarray(self._weights[ids] / -np.log1p(self._bits[ids] * -(2.0**-53)))
+
+
+_Method = _InverseCdf | _ExponentialSampling
 
 
 def logprobs_of(

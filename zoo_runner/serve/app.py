@@ -19,7 +19,7 @@ from zoo_runner.engine.engine import Prompt, PromptTooLong
 from zoo_runner.engine.request import Request as EngineRequest
 from zoo_runner.engine.sampling import Sampling
 from zoo_runner.serve.errors import ApiError
-from zoo_runner.serve.formats import ChatFormat, Format, TextFormat
+from zoo_runner.serve.formats import ChatFormatter, CompletionFormatter, Formatter
 from zoo_runner.serve.reply import Reply
 from zoo_runner.serve.schemas import Body, ChatBody, CompletionBody
 from zoo_runner.serve.worker import Worker
@@ -86,19 +86,19 @@ class Routes:
         self._worker.require_room(body.n)
         return Reply(self._worker, await asyncio.to_thread(self._chat, body))
 
-    def _completion(self, body: CompletionBody) -> Format:
+    def _completion(self, body: CompletionBody) -> Formatter:
         engine, samplings = self._engine, body.samplings(self._defaults)
         prompts = [engine.encode(prompt) for prompt in body.prompts]
         form = AnswerForm(schema=body.response_format.required_schema)
         requests = [self._request(p, sampling, form) for p in prompts for sampling in samplings]
         echoes = [self._text_of(prompt) for prompt in body.prompts if body.echo]
-        return TextFormat(self._names[0], engine, body, requests, echoes)
+        return CompletionFormatter(self._names[0], engine, body, requests, echoes)
 
-    def _chat(self, body: ChatBody) -> Format:
+    def _chat(self, body: ChatBody) -> Formatter:
         samplings = body.samplings(self._defaults, self._engine.context_limit)
         prompt, form = self._engine.encode_chat(body)
         requests = [self._request(prompt, sampling, form) for sampling in samplings]
-        return ChatFormat(self._names[0], self._engine, body, requests)
+        return ChatFormatter(self._names[0], self._engine, body, requests)
 
     def _request(self, prompt: list[int], sampling: Sampling, form: AnswerForm) -> EngineRequest:
         if sampling.max_tokens and len(prompt) == self._engine.context_limit:

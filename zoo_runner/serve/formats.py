@@ -11,10 +11,10 @@ from zoo_runner.engine.engine import Engine
 from zoo_runner.engine.request import Request
 from zoo_runner.engine.sampling import Logprobs
 from zoo_runner.serve.schemas import Body
-from zoo_runner.serve.worker import Piece
+from zoo_runner.serve.worker import ChoiceOutput
 
 
-class Format(ABC):
+class Formatter(ABC):
     """For one call. `requests` has one for each choice: the body's `n` for each prompt in turn."""
 
     prefix: str
@@ -33,14 +33,14 @@ class Format(ABC):
             "system_fingerprint": f"zoo-{engine.network.platform.name}",
         }
 
-    def answer(self, pieces: list[Piece], *, with_usage: bool) -> Json:
+    def answer(self, outputs: list[ChoiceOutput], *, with_usage: bool) -> Json:
         choices = []
-        for piece in pieces:
-            own = self._choice(piece, first=piece.index not in self._opened)
-            ending = {"token_ids": piece.token_ids, "finish_reason": piece.finish_reason}
-            choices.append({"index": piece.index, **own, **ending})
-            self._opened.add(piece.index)
-            self._tokens_sent += len(piece.token_ids)
+        for output in outputs:
+            own = self._choice(output, first=output.index not in self._opened)
+            ending = {"token_ids": output.token_ids, "finish_reason": output.finish_reason}
+            choices.append({"index": output.index, **own, **ending})
+            self._opened.add(output.index)
+            self._tokens_sent += len(output.token_ids)
         return {**self._head, "choices": choices, "usage": self._usage() if with_usage else None}
 
     def _usage(self) -> Json:
@@ -61,7 +61,7 @@ class Format(ABC):
         return self._bytes(token).decode(errors="backslashreplace")
 
     @abstractmethod
-    def _choice(self, piece: Piece, *, first: bool) -> Json: ...
+    def _choice(self, output: ChoiceOutput, *, first: bool) -> Json: ...
 
 
 def _characters(data: bytes) -> int:
@@ -69,7 +69,7 @@ def _characters(data: bytes) -> int:
     return sum(byte & 0xC0 != 0x80 for byte in data)
 
 
-class TextFormat(Format):
+class CompletionFormatter(Formatter):
     prefix, kinds = "cmpl", ("text_completion", "text_completion")
 
     def __init__(
@@ -80,21 +80,21 @@ class TextFormat(Format):
         self._echoes = echoes
         self._offsets: Counter[int] = Counter()
 
-    def _choice(self, piece: Piece, *, first: bool) -> Json:
-        request = self.requests[piece.index]
+    def _choice(self, output: ChoiceOutput, *, first: bool) -> Json:
+        request = self.requests[output.index]
         echoing = first and self._echoes
-        echo = self._echoes[piece.index // self.body.n] if echoing else ""
-        choice: Json = {"text": echo + piece.answer.text, "logprobs": None}
+        echo = self._echoes[output.index // self.body.n] if echoing else ""
+        choice: Json = {"text": echo + output.answer.text, "logprobs": None}
         if request.sampling.logprobs is None:
             return choice
         tokens = request.tokens[: request.prompt_length] if echoing else []
         entries: list[Logprobs | None] = [None, *request.prompt_logprobs] if echoing else []
         offsets = self._offsets_in(echo, tokens)
-        self._offsets[piece.index] += len(echo)
-        for token in piece.token_ids:
-            offsets.append(self._offsets[piece.index])
-            self._offsets[piece.index] += _characters(self._bytes(token))
-        scored = list(zip([*tokens, *piece.token_ids], [*entries, *piece.logprobs], strict=True))
+        self._offsets[output.index] += len(echo)
+        for token in output.token_ids:
+            offsets.append(self._offsets[output.index])
+            self._offsets[output.index] += _characters(self._bytes(token))
+        scored = list(zip([*tokens, *output.token_ids], [*entries, *output.logprobs], strict=True))
         choice["logprobs"] = {
             "tokens": [self._name(token) for token, _ in scored],
             "token_logprobs": [entry and entry.logprob for _, entry in scored],
@@ -122,33 +122,33 @@ class TextFormat(Format):
         return top
 
 
-class ChatFormat(Format):
+class ChatFormatter(Formatter):
     prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def __init__(self, model: str, engine: Engine, body: Body, requests: list[Request]) -> None:
         super().__init__(model, engine, body, requests)
         self._calls_sent: Counter[int] = Counter()
 
-    def _choice(self, piece: Piece, *, first: bool) -> Json:
-        answer = piece.answer
+    def _choice(self, output: ChoiceOutput, *, first: bool) -> Json:
+        answer = output.answer
         message: Json = {"role": "assistant"} if first else {}
         message |= {"content": answer.text, "reasoning_content": answer.reasoning or None}
         if answer.tool_calls and self.body.stream:
-            numbered = enumerate(answer.tool_calls, self._calls_sent[piece.index])
+            numbered = enumerate(answer.tool_calls, self._calls_sent[output.index])
             message["tool_calls"] = [{"index": number, **call} for number, call in numbered]
-            self._calls_sent[piece.index] += len(answer.tool_calls)
+            self._calls_sent[output.index] += len(answer.tool_calls)
         elif answer.tool_calls:
             message |= {"content": answer.text or None, "tool_calls": answer.tool_calls}
-        logprobs = self._logprobs(piece) if piece.logprobs else None
+        logprobs = self._logprobs(output) if output.logprobs else None
         return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
 
-    def _logprobs(self, piece: Piece) -> Json:
+    def _logprobs(self, output: ChoiceOutput) -> Json:
         def described(token: int, logprob: float) -> Json:
             return {"token": self._name(token), "logprob": logprob, "bytes": [*self._bytes(token)]}
 
         return {
             "content": [
                 {**described(t, e.logprob), "top_logprobs": [described(*p) for p in e.top.items()]}
-                for t, e in zip(piece.token_ids, piece.logprobs, strict=True)
+                for t, e in zip(output.token_ids, output.logprobs, strict=True)
             ]
         }

@@ -10,8 +10,8 @@ from starlette.types import Receive, Scope, Send
 
 from zoo_runner.chat.messages import Json
 from zoo_runner.serve.errors import ApiError
-from zoo_runner.serve.formats import Format
-from zoo_runner.serve.worker import Job, Piece, Worker
+from zoo_runner.serve.formats import Formatter
+from zoo_runner.serve.worker import ChoiceOutput, Job, Worker
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -20,16 +20,16 @@ _STREAM_HEADERS = [
 
 
 class Reply(Response):
-    def __init__(self, worker: Worker, form: Format) -> None:
+    def __init__(self, worker: Worker, formatter: Formatter) -> None:
         super().__init__()
-        self._worker, self._job, self._form = worker, Job(form.requests), form
+        self._worker, self._job, self._formatter = worker, Job(formatter.requests), formatter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._worker.submit(self._job)
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(_cancel_on_disconnect, receive, tasks.cancel_scope)
-                if self._form.body.stream:
+                if self._formatter.body.stream:
                     await self._stream(send)
                 else:
                     await (await self._whole())(scope, receive, send)
@@ -38,14 +38,14 @@ class Reply(Response):
             self._worker.release(self._job)
 
     async def _whole(self) -> Response:
-        joined = [Piece(index) for index in range(len(self._job.requests))]
+        joined = [ChoiceOutput(index) for index in range(len(self._job.requests))]
         try:
-            async for piece in self._job.pieces():
-                joined[piece.index].extend(piece)
+            async for output in self._job.outputs():
+                joined[output.index].extend(output)
         except ApiError as error:
             return error.response()
         # Naming the tokens of long prompts takes a while, and other clients must not wait for it.
-        answer = partial(self._form.answer, joined, with_usage=True)
+        answer = partial(self._formatter.answer, joined, with_usage=True)
         return await anyio.to_thread.run_sync(lambda: JSONResponse(answer()))
 
     async def _stream(self, send: Send) -> None:
@@ -56,12 +56,12 @@ class Reply(Response):
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
     async def _events(self) -> AsyncIterator[Json]:
-        options = self._form.body.stream_options
+        options = self._formatter.body.stream_options
         try:
-            async for piece in self._job.pieces():
-                yield self._form.answer([piece], with_usage=options.continuous_usage_stats)
+            async for output in self._job.outputs():
+                yield self._formatter.answer([output], with_usage=options.continuous_usage_stats)
             if options.include_usage:
-                yield self._form.answer([], with_usage=True)
+                yield self._formatter.answer([], with_usage=True)
         except ApiError as error:
             yield error.body
 

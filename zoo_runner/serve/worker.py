@@ -1,4 +1,4 @@
-"""The one thread that steps the engine. The event loop hands it requests, and gets their news."""
+"""The one thread that steps the engine. The event loop hands it requests, and gets their outputs."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ _IDLE_SECONDS = 0.5  # between looks at the other ranks
 
 
 @dataclass
-class Piece:
+class ChoiceOutput:
     """What one of a call's choices gained in a step."""
 
     index: int
@@ -30,7 +30,7 @@ class Piece:
     logprobs: list[Logprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
-    def extend(self, later: "Piece") -> None:
+    def extend(self, later: "ChoiceOutput") -> None:
         self.answer.extend(later.answer)
         self.token_ids += later.token_ids
         self.logprobs += later.logprobs
@@ -46,29 +46,29 @@ class Job:
         """In the queue. A request gives its place up when it ends, however slow its client is."""
         self.arrived = time.monotonic()
         self._loop = asyncio.get_running_loop()
-        self._news: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
+        self._outputs: asyncio.Queue[ChoiceOutput | ApiError] = asyncio.Queue()
 
-    def deliver(self, news: Piece | ApiError) -> None:
+    def deliver(self, output: ChoiceOutput | ApiError) -> None:
         if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._receive, news)
+            self._loop.call_soon_threadsafe(self._receive, output)
 
-    def _receive(self, news: Piece | ApiError) -> None:
-        if isinstance(news, ApiError) or news.finish_reason:
+    def _receive(self, output: ChoiceOutput | ApiError) -> None:
+        if isinstance(output, ApiError) or output.finish_reason:
             self.places -= 1
-        self._news.put_nowait(news)
+        self._outputs.put_nowait(output)
 
-    async def pieces(self) -> AsyncIterator[Piece]:
+    async def outputs(self) -> AsyncIterator[ChoiceOutput]:
         unfinished = len(self.requests)
         while unfinished:
-            news = await self._news.get()
-            if isinstance(news, ApiError):
-                raise news
-            unfinished -= news.finish_reason is not None
-            yield news
+            output = await self._outputs.get()
+            if isinstance(output, ApiError):
+                raise output
+            unfinished -= output.finish_reason is not None
+            yield output
 
 
 @dataclass
-class _Listener:
+class _Choice:
     job: Job
     index: int
     tokens_sent: int = 0
@@ -83,7 +83,7 @@ class Worker(threading.Thread):
         """Why no step can ever run again."""
         self._most_requests, self._on_fatal = most_requests, on_fatal
         self._jobs: set[Job] = set()  # the event loop's
-        self._listeners: dict[Request, _Listener] = {}  # this thread's
+        self._choices: dict[Request, _Choice] = {}  # this thread's
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
     def require_room(self, count: int) -> None:
@@ -108,22 +108,22 @@ class Worker(threading.Thread):
         self.join()
 
     def run(self) -> None:
-        while self._obey():
+        while self._run_commands():
             try:
                 self.engine.network.check_alive()
                 for request in self.engine.step() if self.engine.scheduler.busy else ():
                     self._report(request)
             except Exception as error:
                 self.fatal = self.fatal or error
-                for request in list(self._listeners):
+                for request in list(self._choices):
                     request.error = error
                     self._report(request)
                 self._on_fatal()
 
-    def _obey(self) -> bool:
+    def _run_commands(self) -> bool:
         """Run the commands that have come, and wait for one if idle. False means stop."""
         try:
-            while command := self._commands.get(not self._listeners, _IDLE_SECONDS):
+            while command := self._commands.get(not self._choices, _IDLE_SECONDS):
                 command()
         except Empty:
             return True
@@ -131,23 +131,23 @@ class Worker(threading.Thread):
 
     def _add(self, job: Job) -> None:
         for index, request in enumerate(job.requests):
-            self._listeners[request] = _Listener(job, index)
+            self._choices[request] = _Choice(job, index)
             self.engine.scheduler.add(request)
             if request.done:  # it only echoes its prompt
                 self._report(request)
 
     def _cancel(self, job: Job) -> None:
-        for request in filter(self._listeners.__contains__, job.requests):
+        for request in filter(self._choices.__contains__, job.requests):
             self._end(request)
 
     def _end(self, request: Request) -> None:
         self.engine.scheduler.remove(request)
         self.metrics.ended(request)
-        del self._listeners[request]
+        del self._choices[request]
 
     def _report(self, request: Request) -> None:
-        listener = self._listeners[request]
-        job, sent = listener.job, listener.tokens_sent
+        choice = self._choices[request]
+        job, sent = choice.job, choice.tokens_sent
         if request.done:
             self._end(request)
         if request.error:
@@ -157,7 +157,7 @@ class Worker(threading.Thread):
         elif (tokens := request.tokens[request.prompt_length + sent :]) or request.done:
             if tokens and not sent:
                 self.metrics.first_token.observe(time.monotonic() - job.arrived)
-            listener.tokens_sent += len(tokens)
+            choice.tokens_sent += len(tokens)
             answer = request.stream.take() if request.stream else Answer()
             logprobs = request.logprobs[sent:]
-            job.deliver(Piece(listener.index, answer, tokens, logprobs, request.finish_reason))
+            job.deliver(ChoiceOutput(choice.index, answer, tokens, logprobs, request.finish_reason))
