@@ -2,6 +2,7 @@
 
 import ast
 import re
+import tomllib
 from importlib import import_module
 from pathlib import Path
 
@@ -40,6 +41,15 @@ def test_plugins_import_only_public_names():
                 public = {*getattr(import_module(node.module), "__all__", ()), "layers"}
                 private += [f"{path}: {a.name}" for a in node.names if a.name not in public]
     assert private == []
+
+
+def test_a_plugin_depends_on_each_plugin_that_it_imports():
+    for package in ROOT.glob("plugins/*/zoo_*"):
+        source = "".join(path.read_text() for path in package.rglob("*.py"))
+        imported = set(re.findall(r"(?m)^ *(?:from|import) (zoo_\w+)", source)) - {package.name}
+        project = tomllib.loads((package.parent / "pyproject.toml").read_text())["project"]
+        required = {re.match(r"[\w-]+", line)[0] for line in project["dependencies"]}
+        assert {name.replace("_", "-") for name in imported} <= required
 
 
 def test_every_plugin_has_the_same_files_and_tests_that_stand_alone():

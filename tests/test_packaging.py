@@ -83,6 +83,10 @@ def test_wheels_the_plugin_guide_and_a_git_url_install_and_validate(
     assert plugins() == {"zoo-qwen3": "ok"}
     assert "PASS" in run(zoo, "run", tiny, *SHORT, cwd=tmp_path)
 
+    pip("install", "--no-compile", "--find-links", tmp_path / "dist", "zoo-deepseek-v4")
+    assert plugins() == dict.fromkeys(["zoo-deepseek-v3-2", "zoo-deepseek-v4", "zoo-qwen3"], "ok")
+    pip("uninstall", "--yes", "zoo-deepseek-v3-2", "zoo-deepseek-v4")
+
     printed = run_page("plugins.md", tmp_path, programs)
     assert "PASS" in printed
     assert "skipped" not in printed

@@ -1,4 +1,4 @@
-"""The one thread that steps the engine. The event loop hands it requests, and gets their outputs."""
+"""The one thread that steps the engine, and the jobs that the event loop hands it."""
 
 import asyncio
 import logging

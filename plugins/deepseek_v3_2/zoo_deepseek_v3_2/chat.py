@@ -1,16 +1,10 @@
 """DeepSeek V3.2's chats. Its checkpoints have no template, so this follows encoding_dsv32.py."""
 
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from zoo_core.plugin import ChatFormat
+from zoo_deepseek_v3_2 import dsml
+from zoo_deepseek_v3_2.dsml import ASSISTANT, BOS, DSML, EOS, USER, Json
 
-Json = Mapping[str, Any]
-
-BOS, EOS = "<\uff5cbegin\u2581of\u2581sentence\uff5c>", "<\uff5cend\u2581of\u2581sentence\uff5c>"
-USER, ASSISTANT = "<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>"
-DSML = "\uff5cDSML\uff5c"  # the token that starts each tag of a tool call
 CALLS, END_CALLS = f"<{DSML}function_calls>", f"</{DSML}function_calls>"
 RESULT_TAGS = ("<function_results>", "</function_results>", "<result>", "</result>")
 # The model was trained on these very words.
@@ -63,14 +57,7 @@ def render(
 ) -> str:
     """Only the turns from the last user's on keep their reasoning."""
     thinking = enable_thinking if thinking is None else thinking
-    if messages[-1]["role"] not in ("user", "tool"):
-        raise ValueError("a DeepSeek chat must end with a user's turn or a tool's result")
-    if tools:
-        if messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": ""}, *messages]
-        schemas = "\n".join(_json(tool["function"]) for tool in tools)
-        system = f"{messages[0]['content']}\n\n{TOOLS.format(schemas=schemas)}"
-        messages = [{"role": "system", "content": system}, *messages[1:]]
+    messages = dsml.with_tools(messages, tools, TOOLS)
     last_user = max((n for n, m in enumerate(messages) if m["role"] == "user"), default=-1)
     prompt, answer_is_open, results_due = BOS, False, 0
     for number, message in enumerate(messages):
@@ -86,7 +73,7 @@ def render(
         elif role == "assistant":
             if reasons:
                 prompt += message.get("reasoning_content", "") + "</think>"
-            prompt += content + _calls(message) + EOS
+            prompt += content + dsml.write_calls(message, (CALLS, END_CALLS)) + EOS
         else:
             if not results_due:
                 raise ValueError("a tool's result must follow the assistant's call")
@@ -102,39 +89,4 @@ def render(
     return prompt
 
 
-def _calls(message: Json) -> str:
-    invocations = [
-        f'<{DSML}invoke name="{call["function"]["name"]}">\n'
-        + "\n".join(_parameter(*pair) for pair in call["function"]["arguments"].items())
-        + f"\n</{DSML}invoke>"
-        for call in message.get("tool_calls", ())
-    ]
-    return "\n".join([f"\n\n{CALLS}", *invocations, END_CALLS]) if invocations else ""
-
-
-def _parameter(name: str, value: object) -> str:
-    is_text, text = ("true", value) if isinstance(value, str) else ("false", _json(value))
-    return f'<{DSML}parameter name="{name}" string="{is_text}">{text}</{DSML}parameter>'
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-FORMAT = ChatFormat(
-    reasoning_tags=("<think>", "</think>"),
-    call_tags=(CALLS, END_CALLS),
-    call_field={
-        "open_pattern": f'<{DSML}invoke name="(?P<name>[^"]+)">',
-        "close": f"</{DSML}invoke>",
-        "content": "xml-inline",
-        "content_args": {
-            "tag_pattern": f'<{DSML}parameter name="(?P<key>[^"]+)" string="(?P<text>true|false)">'
-            f"(?P<value>.*?)</{DSML}parameter>",
-            "value_parser_by": {"group": "text", "parsers": {"false": {"name": "json"}}},
-        },
-        "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
-    },
-    other_tags=[BOS, EOS, USER, ASSISTANT, DSML, *RESULT_TAGS],
-    render=render,
-)
+FORMAT = dsml.chat_format((CALLS, END_CALLS), RESULT_TAGS, render)

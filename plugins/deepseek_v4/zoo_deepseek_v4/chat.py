@@ -1,17 +1,11 @@
 """DeepSeek V4's chats. Its checkpoints have no template, so this follows encoding_dsv4.py."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
-from zoo_core.plugin import ChatFormat
+from zoo_deepseek_v3_2 import dsml
+from zoo_deepseek_v3_2.dsml import ASSISTANT, BOS, DSML, EOS, USER, Json
 
-Json = Mapping[str, Any]
-
-BOS, EOS = "<\uff5cbegin\u2581of\u2581sentence\uff5c>", "<\uff5cend\u2581of\u2581sentence\uff5c>"
-USER, ASSISTANT = "<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>"
-DSML = "\uff5cDSML\uff5c"  # the token that starts each tag of a tool call
 CALLS, END_CALLS = f"<{DSML}tool_calls>", f"</{DSML}tool_calls>"
 # The model was trained on these very words.
 MOST_EFFORT = """Reasoning Effort: Absolute maximum with no shortcuts permitted.
@@ -66,14 +60,7 @@ def render(
 ) -> str:
     """Earlier answers keep their reasoning only if there are tools, or without `drop_thinking`."""
     thinking = enable_thinking if thinking is None else thinking
-    if messages[-1]["role"] not in ("user", "tool"):
-        raise ValueError("a DeepSeek chat must end with a user's turn or a tool's result")
-    if tools:
-        if messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": ""}, *messages]
-        schemas = "\n".join(_json(tool["function"]) for tool in tools)
-        system = f"{messages[0]['content']}\n\n{TOOLS.format(schemas=schemas)}"
-        messages = [{"role": "system", "content": system}, *messages[1:]]
+    messages = dsml.with_tools(messages, tools, TOOLS)
     keeps_reasoning = thinking and (bool(tools) or not drop_thinking)
     prompt = BOS + MOST_EFFORT if thinking and reasoning_effort in ("max", "xhigh") else BOS
     calls: Sequence[Json] = ()
@@ -92,7 +79,7 @@ def render(
             for message in run:
                 if keeps_reasoning:
                     prompt += message.get("reasoning_content", "") + "</think>"
-                prompt += message["content"] + _calls(message) + EOS
+                prompt += message["content"] + dsml.write_calls(message, (CALLS, END_CALLS)) + EOS
                 calls = message.get("tool_calls", calls)
     return prompt
 
@@ -110,39 +97,4 @@ def _user_parts(messages: list[Json], calls: Sequence[Json]) -> list[str]:
     return [next(tagged) if m["role"] == "tool" else m["content"] for m in messages]
 
 
-def _calls(message: Json) -> str:
-    invocations = [
-        f'<{DSML}invoke name="{call["function"]["name"]}">\n'
-        + "\n".join(_parameter(*pair) for pair in call["function"]["arguments"].items())
-        + f"\n</{DSML}invoke>"
-        for call in message.get("tool_calls", ())
-    ]
-    return "\n".join([f"\n\n{CALLS}", *invocations, END_CALLS]) if invocations else ""
-
-
-def _parameter(name: str, value: object) -> str:
-    is_text, text = ("true", value) if isinstance(value, str) else ("false", _json(value))
-    return f'<{DSML}parameter name="{name}" string="{is_text}">{text}</{DSML}parameter>'
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-FORMAT = ChatFormat(
-    reasoning_tags=("<think>", "</think>"),
-    call_tags=(CALLS, END_CALLS),
-    call_field={
-        "open_pattern": f'<{DSML}invoke name="(?P<name>[^"]+)">',
-        "close": f"</{DSML}invoke>",
-        "content": "xml-inline",
-        "content_args": {
-            "tag_pattern": f'<{DSML}parameter name="(?P<key>[^"]+)" string="(?P<text>true|false)">'
-            f"(?P<value>.*?)</{DSML}parameter>",
-            "value_parser_by": {"group": "text", "parsers": {"false": {"name": "json"}}},
-        },
-        "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
-    },
-    other_tags=[BOS, EOS, USER, ASSISTANT, DSML, "<tool_result>", "</tool_result>"],
-    render=render,
-)
+FORMAT = dsml.chat_format((CALLS, END_CALLS), ("<tool_result>", "</tool_result>"), render)
