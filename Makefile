@@ -5,7 +5,7 @@ ifeq ($(PLATFORM),npu)
 CANN ?= $(if $(findstring -9.0,$(realpath $(ASCEND_HOME_PATH))),9.0,9.1)
 VENV ?= .venv-cann$(CANN)
 TORCH_9.0 := torch==2.9.0+cpu torch-npu==2.9.0.post2
-TORCH_9.1 := torch==2.12.0+cpu torch-npu==2.12.0
+TORCH_9.1 := torch==2.12.0+cpu torch-npu==2.12.0 'pybind11>=2.13.6'
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 TORCH := $(or $(TORCH_$(CANN)),$(error CANN must be 9.0 or 9.1)) numpy pyyaml setuptools --extra-index-url $(TORCH_INDEX)
 EXTRA := dev-base
@@ -19,15 +19,23 @@ PLUGINS := $(wildcard plugins/* examples/*)
 INSTALLED := $(VENV)/installed
 PYTEST := $(BIN)/pytest --platform $(PLATFORM) --numprocesses $(if $(filter npu,$(PLATFORM)),0,2) --dist worksteal
 
-.PHONY: run install test test-all doctor lint card
+.PHONY: run install test test-all doctor lint card card-tools
 
 run: $(INSTALLED)
 	$(BIN)/zoo run qwen3-14b --validate
 
 install: $(INSTALLED)
 
+# CANN 9.1's PyPTO builds a part of itself at its first import. pip supplies only its pybind11.
+card-tools:
+ifeq ($(CANN),9.1)
+	@command -v cmake >/dev/null || echo "PyPTO needs the system's cmake: apt or yum install cmake" >&2
+	@test -f "$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" \
+		|| echo 'PyPTO needs Python.h: apt install python3-dev, or yum install python3-devel' >&2
+endif
+
 card:
-	$(MAKE) --no-print-directory PLATFORM=npu DOCTOR_FLAGS=--card doctor
+	$(MAKE) --no-print-directory PLATFORM=npu DOCTOR_FLAGS=--card card-tools doctor
 
 # Compiling only the modules that get imported saves over a minute.
 unexport PYTHONDONTWRITEBYTECODE

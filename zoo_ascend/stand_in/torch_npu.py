@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -117,6 +117,14 @@ def mem_get_info(device: object = None) -> tuple[int, int]:
     return min(available_memory(), MEMORY_BYTES), MEMORY_BYTES
 
 
+def npu_fusion_attention(*_: object, **__: object) -> NoReturn:
+    """transformers imports it with every model, and calls it only for flash_attention_2."""
+    raise ZooError(
+        "zoo's stand-in card cannot run torch_npu.npu_fusion_attention. "
+        'In transformers, choose attn_implementation="sdpa" or "eager".'
+    )
+
+
 def _no_effect(*_: object, **__: object) -> None:
     """For settings that change a card's speed or its use of memory, and none of its results."""
 
@@ -133,6 +141,7 @@ _DEVICE_CALLS = {
     "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
     "config": SimpleNamespace(allow_internal_format=True),
     "is_available": lambda: True,
+    "is_bf16_supported": lambda *_: True,
     "is_initialized": lambda: True,
     "_is_in_bad_fork": lambda: False,
     "device_count": lambda: DEVICES,
@@ -151,7 +160,8 @@ _DEVICE_CALLS = {
 def register_modules(launches: object) -> ModuleType:
     """Make `torch_npu` importable, and return its `npu`."""
     npu = _register("torch_npu.npu", {**_DEVICE_CALLS, "zoo_stand_in": launches})
-    _register("torch_npu", {**ops.OPS, "Format": ops.Format, "npu": npu})
+    others = {"Format": ops.Format, "npu": npu, "npu_fusion_attention": npu_fusion_attention}
+    _register("torch_npu", {**ops.OPS, **others})
     return npu
 
 

@@ -14,6 +14,8 @@ from zoo_core.errors import ZooError, first_line
 from zoo_core.host import versions
 
 _INSTALL = "pip install pypto==0.2.0"
+_BUILD_NEEDS = "pybind11 2.13.6 or later, Python.h, g++ and the system's cmake"
+_MOST_CHARACTERS = 600
 
 
 def import_pypto() -> ModuleType:
@@ -33,12 +35,24 @@ def _import_quietly() -> None:
         with _files_diverted():
             importlib.import_module("pypto")
     except Exception as error:  # CANN's copy builds a part of itself as it loads
-        folder = versions.package_folder("pypto")
-        which = f" ({versions.pypto_version()}, at {folder})" if folder else ""
-        problem = f"cannot import pypto{which}: {first_line(error)}"
-        raise ZooError(f"{problem}. Run: {_INSTALL}") from error
+        raise ZooError(_why_not(error)) from error
     finally:
         logging.root.removeHandler(placeholder)
+
+
+def _why_not(error: Exception) -> str:
+    """pip can mend only its own copy. CANN's says in a hint what its build lacks."""
+    folder = versions.package_folder("pypto")
+    if not folder:
+        return f"cannot import pypto: {first_line(error)}. Run: {_INSTALL}"
+    problem = f"cannot import pypto ({versions.pypto_version()}, at {folder})"
+    if not (folder / "_build_online.py").exists():
+        return f"{problem}: {first_line(error)}. Run: {_INSTALL}"
+    said = getattr(error, "stderr", None) or str(error)  # cmake's own words, if it failed
+    return (
+        f"{problem}: {' '.join(said.split())[:_MOST_CHARACTERS].rstrip('.')}. "
+        f"This PyPTO builds a part of itself at its first import, and needs {_BUILD_NEEDS}."
+    )
 
 
 def _undo_debug_logging() -> None:

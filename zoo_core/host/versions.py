@@ -12,25 +12,32 @@ from importlib.metadata import PackageNotFoundError, distributions, version
 from importlib.util import find_spec
 from pathlib import Path
 
+from packaging.version import Version
+
 UNKNOWN = "unknown version"
 
 
 @dataclass(frozen=True)
 class Pairing:
     pypto: str
-    torch_npu: tuple[str, ...]
-    """From torch-npu's COMPATIBILITY.md. `make card` installs the first."""
+    torch_npu: str
+    """The release that `make card` installs."""
+    ranges: tuple[tuple[str, str], ...]
+    """The releases of torch-npu from each first version up to, but not including, each second."""
+
+    def allows(self, torch_npu: str) -> bool:
+        found = Version(torch_npu)
+        within = any(Version(first) <= found < Version(end) for first, end in self.ranges)
+        return within and not found.is_prerelease
 
 
+# From torch-npu's COMPATIBILITY.md, and its later wheels' descriptions. A post-release is for the
+# same CANN as the one before it, unless they say otherwise.
 PAIRINGS = {
-    "9.0": Pairing("0.2.0", ("2.9.0.post2", "2.10.0")),
-    "9.1": Pairing(
-        "0.2.1",
-        (
-            *("2.12.0", "2.12.0.post2", "2.11.0", "2.11.0.post2"),
-            *("2.10.0.post4", "2.10.0.post6", "2.9.0.post6", "2.9.0.post8"),
-        ),
+    "9.0": Pairing(
+        "0.2.0", "2.9.0.post2", (("2.9.0.post2", "2.9.0.post6"), ("2.10.0", "2.10.0.post4"))
     ),
+    "9.1": Pairing("0.2.1", "2.12.0", (("2.9.0.post6", "2.9.1"), ("2.10.0.post4", "2.15"))),
 }
 
 
@@ -105,10 +112,10 @@ def _cann_problems(cann: str | None, torch_npu: str | None) -> Iterator[str]:
             f"CANN {cann} goes with PyPTO {pairing.pypto}, not {pypto or 'none'} "
             f"({package_folder('pypto')}). CANN 9.1's set_env.sh puts its own on PYTHONPATH."
         )
-    if torch_npu not in pairing.torch_npu:
+    if not (torch_npu and pairing.allows(torch_npu)):
         found = f"{torch_npu} is not listed for it" if torch_npu else "it is not installed"
         yield (
-            f"CANN {cann} goes with torch-npu {pairing.torch_npu[0]}, and {found}. "
+            f"CANN {cann} goes with torch-npu {pairing.torch_npu}, and {found}. "
             f"Run: make card CANN={series}"
         )
 

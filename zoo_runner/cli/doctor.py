@@ -55,7 +55,7 @@ def doctor(
         raise typer.Exit(check_card(versions, pairing, device or 0, report or _REPORT, json))
     with terminal.showing_progress():
         problems = {name: _problem_on(name, device) for name in _FIXES}
-    fixes = {name: problem and _FIXES[name] for name, problem in problems.items()}
+    fixes = {name: problem and _fix(name, problem) for name, problem in problems.items()}
     if json:
         platforms = {
             n: {"works": not p, "problem": p, "fix": fixes[n]} for n, p in problems.items()
@@ -73,6 +73,12 @@ def doctor(
             else:
                 terminal.say(f"{name}: works. A small kernel gave the right values.", "green")
     raise typer.Exit(2 if all(problems.values()) else 0)
+
+
+def _fix(name: str, problem: str) -> str:
+    if problem.startswith("cannot import pypto"):  # no platform's own fix would help
+        return "install what that message names"
+    return _FIXES[name]
 
 
 def _compiler() -> str | None:

@@ -11,11 +11,12 @@ import torch
 from support import probes
 from support.stand_in import zoo_exec
 
-from zoo_ascend.graph.adapter import release
+from zoo_ascend.graph.adapter import kernels, release
 from zoo_ascend.hardware_probes import hardware_probes
 from zoo_ascend.platforms import Emu
 from zoo_core import ZooError
 from zoo_core.host import versions
+from zoo_core.host.importing import import_pypto
 from zoo_core.host.privacy import anonymous
 from zoo_runner.validation.self_test import examining
 from zoo_runner.validation.self_test.launches import first_launches
@@ -56,6 +57,13 @@ def install(folder, name, version, /, **files):
             "torch-npu 2.9.0.post2, and 2.12.0 is not",
         ),
         ("9.1.0", "0.2.1", "2.12.0+cpu", None, None, "not installed. Run: make card CANN=9.1"),
+        ("9.1.0", "0.2.1", "2.12.0+cpu", None, "2.12.0.post3", None),
+        ("9.1.0", "0.2.1", "2.9.0+cpu", None, "2.9.0.post9", None),
+        ("9.1.0", "0.2.1", "2.13.0+cpu", None, "2.13.0", None),
+        ("9.1.0", "0.2.1", "2.14.0+cpu", None, "2.14.0", None),
+        ("9.0.0", "0.2.0", "2.9.0+cpu", None, "2.9.0.post4", None),
+        ("9.1.0", "0.2.1", "2.10.0+cpu", None, "2.10.0.post2", "2.10.0.post2 is not listed"),
+        ("9.0.0", "0.2.0", "2.9.0+cpu", None, "2.9.0.post6", "2.9.0.post6 is not listed"),
         ("8.5.0", "0.2.0", "2.9.0+cpu", None, "2.9.0", "this is CANN 8.5.0"),
         (None, "0.2.0", "2.9.0+cpu", None, "2.9.0.post2", "ASCEND_HOME_PATH is not set"),
     ],
@@ -81,8 +89,10 @@ def test_the_pairing(tmp_path, monkeypatch, cann, pypto, torch_version, cuda, to
 def test_make_card_installs_the_pairing_and_then_checks_the_card(cann, tmp_path):
     command = ["make", "--dry-run", "card", f"CANN={cann}", f"VENV={tmp_path}"]
     steps = subprocess.check_output(command, cwd=ROOT, env={"PATH": "/usr/bin:/bin"}, text=True)
-    torch_npu = versions.PAIRINGS[cann].torch_npu[0]
+    torch_npu = versions.PAIRINGS[cann].torch_npu
     assert f" torch=={torch_npu.partition('.post')[0]}+cpu torch-npu=={torch_npu} " in steps
+    assert all((need in steps) == (cann == "9.1") for need in ("pybind11>=2.13.6", "Python.h"))
+    assert "'.[dev-base]'" in steps  # which leaves out llguidance
     assert steps.endswith("zoo doctor --card\n")
 
 
@@ -105,6 +115,43 @@ def test_a_command_names_the_pypto_that_shadows_pips(tmp_path, monkeypatch):
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
     assert f"zoo cannot use this PyPTO (0.3.0, at {tmp_path}/pypto)" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        r"RuntimeError('Can not find cmake.\nHint: apt install cmake')",
+        r"subprocess.CalledProcessError(1, 'cmake', stderr='CMake Error:\n  apt install cmake')",
+    ],
+)
+def test_a_pypto_that_cannot_build_itself_says_what_it_lacks(tmp_path, monkeypatch, error):
+    files = {"__init__": f"import subprocess; raise {error}", "_build_online": ""}
+    install(tmp_path, "pypto", "0.2.1", **files)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "pypto")
+    with pytest.raises(ZooError, match=r"apt install cmake\. .* needs pybind11") as raised:
+        import_pypto()
+    assert "pip install pypto" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("later", "own", "mode"),
+    [(False, {}, None), (True, {}, 2), (True, {"launch_early_mode": 1}, 1)],
+)
+def test_no_early_launch_on_a_release_that_has_the_option(monkeypatch, later, own, mode):
+    class Kernel:
+        _runtime_options = own
+
+        def __call__(self):
+            self.launched_with = self._runtime_options
+
+    if later:
+        monkeypatch.setattr(
+            "pypto.config.ConfigScope.get_options", lambda *_: {"launch_early_mode": 0}
+        )
+    monkeypatch.setattr(kernels, "_card_options", kernels._card_options.__wrapped__)
+    kernels.launch_on_card(kernel := Kernel(), [], {})
+    assert kernel.launched_with.get("launch_early_mode") == mode
 
 
 def test_a_report_names_no_user_or_host(monkeypatch):

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import pypto
@@ -13,6 +14,8 @@ from pypto.frontend.parser.entry import JitCallableWrapper
 
 from zoo_core.errors import ZooError
 from zoo_core.plugin.kernel import Kernel
+
+_NEVER_EARLY = 2
 
 
 def _needing_no_card(set_run_mode: Callable[[Kernel], None]) -> Callable[[Kernel], None]:
@@ -97,8 +100,18 @@ def launch_on_card(
     kernel: Kernel, tensors: Sequence[torch.Tensor], options: Mapping[str, object]
 ) -> None:
     """Whatever run mode the kernel was made with: in the other one, nothing is computed."""
-    with _run_mode(kernel, pypto.RunMode.NPU):
+    with _run_mode(kernel, pypto.RunMode.NPU, **_card_options()):
         kernel(*tensors, **options)
+
+
+@cache
+def _card_options() -> dict[str, int]:
+    """Under capture, 0.2.1 starts its control CPU early, which can leave HCCL none.
+
+    0.2.0 refuses the option that stops it.
+    """
+    known = pypto.config.get_current_scope().get_options("runtime")
+    return {"launch_early_mode": _NEVER_EARLY} if "launch_early_mode" in known else {}
 
 
 def compile_as_a_launch_does(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> None:
@@ -109,9 +122,9 @@ def compile_as_a_launch_does(kernel: Kernel, tensors: Sequence[torch.Tensor]) ->
 
 
 @contextmanager
-def _run_mode(kernel: Kernel, mode: int) -> Iterator[None]:
+def _run_mode(kernel: Kernel, mode: int, **defaults: int) -> Iterator[None]:
     own = kernel._runtime_options
-    kernel._runtime_options = {**own, "run_mode": int(mode)}
+    kernel._runtime_options = {**defaults, **own, "run_mode": int(mode)}
     try:
         yield
     finally:
