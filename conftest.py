@@ -71,12 +71,6 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(autouse=True)
-def _shared_traces(monkeypatch):
-    """Each validation would trace its kernels afresh. `plant` renews those that it changes."""
-    monkeypatch.setattr("zoo_runner.validation.run.forget_kernels", lambda: None)
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     """Keep the user's cache folder clean, but share its calculator, which is slow to build."""

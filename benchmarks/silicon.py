@@ -20,7 +20,6 @@ from zoo_ascend.graph.call import Call
 from zoo_ascend.timing.stitches import LAUNCH_CYCLES
 from zoo_core.ops import chip
 from zoo_core.ops.tiles import round_up
-from zoo_core.plugin.kernel import Kernel
 from zoo_core.plugin.step import pages_for
 from zoo_runner.profiling.kernels import KernelProfile, profile_kernel
 
@@ -115,7 +114,7 @@ def indexer_prolog() -> Call:
 
 
 def glm_attention(stitched: int, batch: int = 8, context: int = 16384) -> Call:
-    kernel: Kernel = copy.copy(makers_module("glm_v4_5", "glm_attention").ifa_func_kernel)
+    kernel = copy.copy(makers_module("glm_v4_5", "glm_attention").ifa_func_kernel)
     kernel._runtime_options = {**kernel._runtime_options, "stitch_function_max_num": stitched}
     pages = round_up(pages_for(context), 4)  # it reads the block table four pages at a time
     queries, cache = blank(BF16, batch, 12, 128), blank(BF16, batch * pages, 128, 1, 128)

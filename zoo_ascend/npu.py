@@ -16,7 +16,7 @@ from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.diagnosis import logs_of, reason_from
 from zoo_ascend.platform import Platform
 from zoo_core.errors import KernelError, ZooError, first_line
-from zoo_core.plugin.kernel import Kernel
+from zoo_core.plugin.kernel import Jit
 
 STAND_IN = "npu-stand-in"
 """The platform's name when its card is zoo's stand-in, so that no report can claim a real one."""
@@ -62,7 +62,7 @@ class Npu(Platform):
     name = "npu"
 
     # PyPTO's state and the card's context belong to the process.
-    _compiled: ClassVar[WeakKeyDictionary[Kernel, set[str]]] = WeakKeyDictionary()
+    _compiled: ClassVar[WeakKeyDictionary[Jit, set[str]]] = WeakKeyDictionary()
     _failure: ClassVar[str | None] = None
 
     def __init__(self, index: int) -> None:
@@ -84,7 +84,9 @@ class Npu(Platform):
         self.check_alive()
         self._require_on_the_card(call)
         self._npu.set_device(self._index)  # each thread has its own current device
-        compiled = self._compiled.get(call.kernel) or self._compiled.setdefault(call.kernel, set())
+        compiled = self._compiled.get(call.kernel.jit) or self._compiled.setdefault(
+            call.kernel.jit, set()
+        )
         is_new = call.specialisation not in compiled
         # The card's context cannot cross a fork, so this compile alone stays in the process.
         with compiling() if is_new else nullcontext():

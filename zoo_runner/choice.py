@@ -9,8 +9,8 @@ from zoo_core.errors import ZooError
 from zoo_core.plugin.quantization import is_int8
 from zoo_runner.engine.parallel import follow_if_launched
 from zoo_runner.execution.build import Build
+from zoo_runner.execution.kernels import with_overrides
 from zoo_runner.execution.network import Network
-from zoo_runner.execution.override import with_overrides
 from zoo_runner.execution.source import PathOrName, Source, resolve
 
 

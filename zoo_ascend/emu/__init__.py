@@ -11,9 +11,9 @@ from zoo_ascend.emu.program import Program
 from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.recording import trace
 from zoo_ascend.platform import Platform
-from zoo_core.plugin.kernel import Kernel
+from zoo_core.plugin.kernel import Jit
 
-_programs: WeakKeyDictionary[Kernel, dict[Hashable, Program]] = WeakKeyDictionary()
+_programs: WeakKeyDictionary[Jit, dict[Hashable, Program]] = WeakKeyDictionary()
 
 
 class Emu(Platform):
@@ -32,7 +32,7 @@ class Emu(Platform):
             self.run(call, checks)
 
     def program(self, call: Call, checks: bool, lenient: bool = False) -> Program:
-        programs = _programs.get(call.kernel) or _programs.setdefault(call.kernel, {})
+        programs = _programs.get(call.kernel.jit) or _programs.setdefault(call.kernel.jit, {})
         key = call.specialisation, checks, lenient
         if key not in programs:
             programs[key] = Program(trace(call), checks, lenient)

@@ -14,7 +14,7 @@ import torch
 from zoo_ascend.graph.adapter import kernels
 from zoo_ascend.graph.dtypes import torch_dtype
 from zoo_core.errors import ZooError
-from zoo_core.plugin.kernel import Kernel, is_kernel
+from zoo_core.plugin.kernel import Jit, Kernel
 
 
 @dataclass(frozen=True)
@@ -56,25 +56,24 @@ class Signature:
     source: str
 
 
-_signatures: WeakKeyDictionary[Kernel, Signature] = WeakKeyDictionary()
+_signatures: WeakKeyDictionary[Jit, Signature] = WeakKeyDictionary()
 
 
-def signature_of(kernel: Kernel) -> Signature:
-    if not is_kernel(kernel):
-        raise ZooError(f"{kernel!r} is not a kernel: decorate it with @pypto.frontend.jit")
-    if kernel not in _signatures:
+def signature_of(kernel: Kernel | Jit) -> Signature:
+    kernel = Kernel.of(kernel)
+    if kernel.jit not in _signatures:
         function = kernels.function_of(kernel)
         source = f"{inspect.getfile(function)}:{function.__code__.co_firstlineno}"
         if not (annotated := kernels.annotations_of(kernel)):
             raise ZooError(
-                f"kernel {kernel.__name__} ({source}) has no pypto.Tensor parameter. "
+                f"kernel {kernel.jit.__name__} ({source}) has no pypto.Tensor parameter. "
                 "A kernel's module cannot use `from __future__ import annotations`."
             )
         tensors = tuple(_parameter(tensor) for tensor in annotated)
-        _signatures[kernel] = Signature(
-            kernel.__name__, tensors, kernels.option_names(kernel), source
+        _signatures[kernel.jit] = Signature(
+            kernel.jit.__name__, tensors, kernels.option_names(kernel), source
         )
-    return _signatures[kernel]
+    return _signatures[kernel.jit]
 
 
 def _parameter(annotated: pypto.Tensor) -> Parameter:
@@ -104,7 +103,8 @@ class Call:
     """Equal for calls of one kernel that PyPTO would record as the same graph."""
 
     @classmethod
-    def bind(cls, kernel: Kernel, *args: object, **kwargs: object) -> "Call":
+    def bind(cls, kernel: Kernel | Jit, *args: object, **kwargs: object) -> "Call":
+        kernel = Kernel.of(kernel)
         signature = signature_of(kernel)
         tensors, options = kernels.split_arguments(kernel, args, kwargs)
         static = []

@@ -22,7 +22,7 @@ from zoo_ascend.graph.child import run_in_child, run_in_children, usable_cores
 from zoo_ascend.graph.ir import Graph
 from zoo_ascend.graph.parse import parse_program
 from zoo_core.errors import ZooError
-from zoo_core.plugin.kernel import Kernel
+from zoo_core.plugin.kernel import Jit
 
 Export = tuple[bytes, str]  # program.json, and the text dump
 
@@ -34,7 +34,7 @@ _STAGES = {
 }
 
 # The options are kept too: one that is known by its address must not hand it on to another.
-_traces: WeakKeyDictionary[Kernel, dict[str, tuple[Graph, Mapping[str, object]]]]
+_traces: WeakKeyDictionary[Jit, dict[str, tuple[Graph, Mapping[str, object]]]]
 _traces = WeakKeyDictionary()
 
 
@@ -54,7 +54,7 @@ def record(
     pypto.set_verify_options(enable_pass_verify=False)
     prepare(tensors)
     try:
-        kernel.compile(tensors)
+        kernel.jit.compile(tensors)
     finally:
         sources.require_loaded_annotations(kernel, tensors)
     return process.output_folder()
@@ -72,7 +72,7 @@ def trace(call: Call) -> Graph:
     """The call's tensor graph. Each specialisation of a kernel is traced once."""
     if not _is_traced(call):
         _keep(call, run_in_child(lambda _: export(call), f"tracing kernel {call.signature.name}"))
-    return _traces[call.kernel][call.specialisation][0]
+    return _traces[call.kernel.jit][call.specialisation][0]
 
 
 def trace_ahead(calls: Iterable[Call]) -> None:
@@ -107,11 +107,11 @@ def _export_until_an_error(calls: list[Call], _: Path) -> list[Export]:
 
 
 def _is_traced(call: Call) -> bool:
-    return call.specialisation in _traces.get(call.kernel, ())
+    return call.specialisation in _traces.get(call.kernel.jit, ())
 
 
 def _keep(call: Call, exported: Export) -> None:
     program = json.loads(exported[0])
     recovery.restore(program, exported[1])
     graph = parse_program(program, call.signature)
-    _traces.setdefault(call.kernel, {})[call.specialisation] = graph, call.options
+    _traces.setdefault(call.kernel.jit, {})[call.specialisation] = graph, call.options

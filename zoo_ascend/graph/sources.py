@@ -31,7 +31,7 @@ def require_loaded_annotations(kernel: Kernel, tensors: list[Any]) -> None:
     both = kernels.parsed_annotations(kernel), kernels.annotations_of(kernel)
     for tensor, loaded, given in zip(*both, tensors, strict=False):
         if tensor is not given and _layout(tensor) != _layout(loaded):
-            raise _changed(file, kernel.__name__)
+            raise _changed(file, kernel.jit.__name__)
 
 
 def _layout(tensor: Any) -> object:

@@ -26,7 +26,7 @@ from zoo_ascend.headers import precompiled_header, write_compiler
 from zoo_ascend.stand_in.memory import CardTensor, on_host
 from zoo_ascend.stand_in.stream import STREAM
 from zoo_core.errors import ZooError
-from zoo_core.plugin.kernel import Kernel
+from zoo_core.plugin.kernel import Jit, Kernel
 
 
 class Launches:
@@ -37,7 +37,7 @@ class Launches:
         shows only when the host waits. A script is better served by an error at its launch."""
         self.count = 0
         self.compiles = 0
-        self._compiled: WeakKeyDictionary[Kernel, set[str]] = WeakKeyDictionary()
+        self._compiled: WeakKeyDictionary[Jit, set[str]] = WeakKeyDictionary()
         self.functions: set[str] = set()
         """The names of those that `pypto.function` made, and that have run."""
         self.before: Callable[[Call], None] = lambda call: None
@@ -46,8 +46,8 @@ class Launches:
         self._function = pypto.function
 
     def intercept(self) -> None:
-        def execute_kernel(kernel: Kernel, tensors: Sequence[torch.Tensor], _: object) -> None:
-            self._launch_kernel(kernel, tensors)
+        def execute_kernel(jit: Jit, tensors: Sequence[torch.Tensor], _: object) -> None:
+            self._launch_kernel(Kernel(jit), tensors)
 
         wait = partial(STREAM.synchronise, "synchronize()")
         kernels.divert_launches(_outside_dynamo(execute_kernel), self._launch_function, wait)
@@ -65,14 +65,16 @@ class Launches:
         if len(devices := {str(tensor.device) for tensor in tensors}) > 1:  # 0.2.1 does not look
             listed = " and ".join(sorted(devices))
             raise RuntimeError(f"a kernel's tensors must be on the same device, not on {listed}")
-        for_card = kernels.is_for_a_card(kernel)
+        for_card = kernels.is_for_a_card(kernel.jit)
         if for_card and not all(isinstance(tensor, CardTensor) for tensor in tensors):
-            raise ZooError(f"kernel {kernel.__name__} runs on npu, but its tensors are on the host")
+            raise ZooError(
+                f"kernel {kernel.jit.__name__} runs on npu, but its tensors are on the host"
+            )
         call = _as_a_card_binds(kernel, [on_host(t).view(t.shape or [1]) for t in tensors])
         as_a_card = for_card and self.as_a_card
-        if as_a_card and call.specialisation not in self._compiled.setdefault(kernel, set()):
+        if as_a_card and call.specialisation not in self._compiled.setdefault(kernel.jit, set()):
             _compile(kernel, tensors)
-            self._compiled[kernel].add(call.specialisation)
+            self._compiled[kernel.jit].add(call.specialisation)
             self.compiles += 1
         program = Emu().program(call, self.checks, lenient=True)
         STREAM.submit(partial(self.before, call))
@@ -117,8 +119,8 @@ def _as_a_card_binds(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> Call:
         replace(parameter, sizes=(), open_rank=True).check(signature.name, tensor)
         sizes = (-1 if i in parameter.dynamic_axes else n for i, n in enumerate(tensor.shape))
         static.append((tensor.dtype, *sizes))
-    specialisation = repr((static, kernels.options_key(kernel)))
-    return Call(kernel, signature, tensors, kernel.kwargs, specialisation)
+    specialisation = repr((static, kernels.options_key(kernel.jit)))
+    return Call(kernel, signature, tensors, kernel.jit.kwargs, specialisation)
 
 
 def _outside_dynamo(function: Callable[..., None]) -> Callable[..., None]:

@@ -2,24 +2,24 @@
 
 import inspect
 import linecache
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import wraps
+from functools import lru_cache, wraps
 from itertools import count
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, ParamSpec, TypeAlias
 
 import pypto
 
+from zoo_core.ops.cache_key import cache_key
 from zoo_core.ops.tiles import Tile, tuned
 from zoo_core.plugin.kernel import Kernel
 
 Arguments: TypeAlias = SimpleNamespace
 """What a naive version is given: each parameter of `emit` as an attribute, None if left out."""
-Sizes = ParamSpec("Sizes")
+OpParameters = ParamSpec("OpParameters")
 
 _MOST_KERNELS = 2048
-_kernels: dict[object, Kernel] = {}
 _entry_numbers = count()
 
 
@@ -79,46 +79,42 @@ class Op:
         return {**absent, **dict(zip(self.parameters, tensors, strict=False)), **options}
 
 
-def op(define: Callable[Sizes, Op]) -> Callable[Sizes, Kernel]:
+def op(define: Callable[OpParameters, Op]) -> Callable[OpParameters, Kernel]:
     """Decorate a function from sizes to an `Op`, so that it returns a kernel that runs the op.
 
-    Equal sizes give the same kernel object, so layers that are alike are traced only once.
+    Equal sizes give the same kernel, so layers that are alike are traced only once. The kernel is
+    a new one if a function or a constant that the op uses has been replaced since.
     """
     signature = inspect.signature(define)
 
     @wraps(define)
-    def kernel_for(*args: Sizes.args, **kwargs: Sizes.kwargs) -> Kernel:
+    def kernel_for(*args: OpParameters.args, **kwargs: OpParameters.kwargs) -> Kernel:
         sizes = signature.bind(*args, **kwargs)
         sizes.apply_defaults()
 
-        def make() -> Kernel:
+        def described() -> Op:
             made = define(*args, **kwargs)
-            defined = replace(
-                made, name=define.__name__, sizes=sizes.arguments, kernel_for=kernel_for
-            )
-            emit, types = defined.emit, defined.parameters
-            given = [n if n in types else "None" for n in inspect.signature(emit).parameters]
-            function = entry_point(defined.name, types, given, emit, emit.__code__)
-            kernel = pypto.frontend.jit(**defined.jit_options)(function)
-            kernel.op = defined
-            return kernel
+            return replace(made, name=define.__name__, sizes=sizes.arguments, kernel_for=kernel_for)
 
-        return remembered((define, repr(sizes.arguments)), make)  # a dict in a config has no hash
+        return _kernel(_Definition(cache_key(define, sizes.arguments), described))
 
     return kernel_for
 
 
-def remembered(key: object, make: Callable[[], Kernel]) -> Kernel:
-    if key not in _kernels:
-        if len(_kernels) >= _MOST_KERNELS:
-            del _kernels[next(iter(_kernels))]
-        _kernels[key] = make()
-    return _kernels[key]
+@dataclass(frozen=True)
+class _Definition:
+    key: Hashable
+    make: Callable[[], Op] = field(compare=False)
 
 
-def forget_kernels() -> None:
-    """Have `op` make new kernels from now on, which see any edits to the code that they call."""
-    _kernels.clear()
+@lru_cache(_MOST_KERNELS)
+def _kernel(definition: _Definition) -> Kernel:
+    defined = definition.make()
+    emit, types = defined.emit, defined.parameters
+    given = [name if name in types else "None" for name in inspect.signature(emit).parameters]
+    function = entry_point(defined.name, types, given, emit, emit.__code__)
+    jit = pypto.frontend.jit(**defined.jit_options)(function)
+    return Kernel(jit, defined, defined.run_naive if defined.naive else None)
 
 
 def _local(annotation: Any, rows: Any) -> Tile:

@@ -41,7 +41,8 @@ def tune(
     """Search for quicker tilings, validate the best, and write them for the plugin to ship."""
     from zoo_ascend.platforms import Npu
     from zoo_runner.choice import Choice, choose
-    from zoo_runner.execution.tiles import Retiled, Tiles, tiles_file
+    from zoo_runner.execution.kernels import with_tiles
+    from zoo_runner.execution.tiles import Tiles, tiles_file
     from zoo_runner.profiling import tuning
     from zoo_runner.profiling.launches import dry_network
 
@@ -62,10 +63,10 @@ def tune(
     shipped = Tiles.read(file if file.exists() else tiles_file(source.plugin))
     card = target if isinstance(target, Npu) else None
     with terminal.showing_progress():
-        plain = replace(source, plugin=Retiled(**vars(source.plugin)))
+        plain = replace(source, plugin=with_tiles(source.plugin, Tiles()))
         results = tuning.tune(dry_network(plain, build, routed=True), kernel, card)
         tiles = Tiles({**shipped.by_case, **{one.case: one.tiling for one in results}})
-        tuned = replace(source, plugin=Retiled(**vars(source.plugin), tiles=tiles))
+        tuned = replace(source, plugin=with_tiles(source.plugin, tiles))
         _validate(Choice(tuned, build, target), results)
     changed = tiles.to_json() != shipped.to_json() or output is not None
     if changed:

@@ -7,7 +7,8 @@ PyPTO's barrier: within a stitch its edges miss dynamic axes, and two views of o
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import pypto
@@ -16,21 +17,34 @@ from torch import Tensor
 from zoo_ascend.graph.call import Call, Parameter
 from zoo_ascend.graph.ir import Graph
 from zoo_ascend.graph.recording import trace, trace_ahead
-from zoo_core.ops.definition import entry_point, remembered
+from zoo_core.ops.definition import entry_point
 from zoo_core.ops.tiles import VECTOR_ROWS, Tile, pypto_dtype, tile_rows_for, tuned
 from zoo_core.plugin.kernel import Kernel
 
 Launch = tuple[str, Call]
 
 
+_MOST_KERNELS = 1024
+
+
 @dataclass(frozen=True)
-class Part:
+class FusedOp:
     """One op of a fused kernel, and the places of its tensors among that kernel's arguments."""
 
     name: str
-    call: Call  # with no tensors
+    kernel: Kernel
+    specialisation: str
     arguments: tuple[int, ...]
-    tile_rows: int  # for as many rows as its first tensor has
+    stitch: int
+    vector_batch: int  # how many tiles a task takes, or 0 to leave that to the op
+    call: Call = field(compare=False)  # with no tensors
+
+
+@dataclass(frozen=True, eq=False)
+class FusedKernel(Kernel):
+    """A kernel that runs several ops."""
+
+    ops: tuple[FusedOp, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -69,50 +83,33 @@ def fuse_stage(name: str, launches: Sequence[Launch]) -> list[Launch]:
 def fuse(name: str, launches: Sequence[Launch]) -> Call:
     """One call that does what these do in turn. Each must be of a kernel that `op` made."""
     places: dict[object, int] = {}
-    buffers: dict[object, int] = {}
     tensors: list[Tensor] = []
-    parameters, owners, parts = [], [], []
-    trace_ahead(call for _, call in launches)
-    for label, call in launches:
+    parameters, ops = [], []
+    trace_ahead(calls := [call for _, call in launches])
+    for (label, call), stitch in zip(launches, _stitch_numbers(calls), strict=True):
         arguments = []
         for parameter, tensor in zip(call.signature.tensors, call.tensors, strict=True):
-            buffer = buffers.setdefault(tensor.untyped_storage(), len(buffers))
+            buffer = tensor.untyped_storage()
             view = buffer, tensor.storage_offset(), tensor.shape, parameter.dynamic_axes
             # An op that takes one tensor twice does so to keep PyPTO from seeing a cycle.
             if view not in places or places[view] in arguments:
                 places[view] = len(tensors)
                 tensors.append(tensor)
                 parameters.append(parameter)
-                owners.append(buffer)
             arguments.append(places[view])
-        tile_rows = tile_rows_for(len(call.tensors[0]))
-        parts.append(Part(label, replace(call, tensors=()), tuple(arguments), tile_rows))
-    key = (
-        name,
-        *owners,
-        *[(p.name, p.call.kernel, p.call.specialisation, p.arguments) for p in parts],
-        *[p.tile_rows for p in parts],
-    )
-
-    def make() -> Kernel:
-        calls = [call for _, call in launches]
-        passes = map(_pass_options, parts, calls)
-        steps = zip(_stitch_numbers(calls), parts, passes, strict=True)
-        return _kernel(name, list(steps), parameters)
-
-    return Call.bind(remembered(key, make), *tensors)
-
-
-def is_fused(kernel: Kernel) -> bool:
-    return hasattr(kernel, "parts")
+        how = tuple(arguments), stitch, _vector_batch(call), replace(call, tensors=())
+        ops.append(FusedOp(label, call.kernel, call.specialisation, *how))
+    return Call.bind(_kernel(name, tuple(ops), tuple(parameters)), *tensors)
 
 
 def parts_of(name: str, call: Call) -> list[Launch]:
     """The launches that a fused call stands for. Any other call stands for itself."""
+    if not isinstance(call.kernel, FusedKernel):
+        return [(name, call)]
     return [
-        (part.name, replace(part.call, tensors=[call.tensors[at] for at in part.arguments]))
-        for part in getattr(call.kernel, "parts", ())
-    ] or [(name, call)]
+        (op.name, replace(op.call, tensors=[call.tensors[at] for at in op.arguments]))
+        for op in call.kernel.ops
+    ]
 
 
 def _stitch_numbers(calls: Sequence[Call]) -> list[int]:
@@ -126,45 +123,42 @@ def _stitch_numbers(calls: Sequence[Call]) -> list[int]:
     return numbers
 
 
+@lru_cache(_MOST_KERNELS)
 def _is_rowwise(graph: Graph) -> bool:
     """Whether it is vector work alone, on tiles that do not depend on each other."""
     opcodes = {op.opcode for body in graph.bodies() for op in body.ops}
     return not (opcodes & {"A_MUL_B", "INDEX_OUTCAST"} or graph.steering_arguments())
 
 
-def _pass_options(part: Part, call: Call) -> dict[str, Any]:
+def _vector_batch(call: Call) -> int:
     """With many rows, a task takes several tiles, or scheduling would be the limit."""
-    options = dict(part.call.kernel.op.jit_options.get("pass_options", {}))
-    if part.tile_rows > VECTOR_ROWS and _is_rowwise(trace(call)):
-        batched = tuned(vector_batch=part.tile_rows // VECTOR_ROWS)["pass_options"]
-        options["vec_nbuffer_setting"] = batched["vec_nbuffer_setting"]
-    return options
+    tiles = tile_rows_for(len(call.tensors[0])) // VECTOR_ROWS
+    return tiles if tiles > 1 and _is_rowwise(trace(call)) else 0
 
 
-def _kernel(
-    name: str, steps: Sequence[tuple[int, Part, dict[str, Any]]], parameters: Sequence[Parameter]
-) -> Kernel:
-    """Each step is a stitch's number, a part, and its options for PyPTO's passes."""
-    parts = [part for _, part, _ in steps]
-
+@lru_cache(_MOST_KERNELS)
+def _kernel(name: str, ops: tuple[FusedOp, ...], parameters: tuple[Parameter, ...]) -> Kernel:
     def emit(*tensors: Tile) -> None:
         current = 0
-        for stitch, part, passes in sorted(steps, key=lambda step: step[0]):
-            with pypto.options(pass_options=passes):
-                for _ in pypto.loop(1, submit_before_loop=stitch > current):
-                    part.call.kernel.op.emit_on(
-                        *(tensors[at] for at in part.arguments), **part.call.options
-                    )
-            current = stitch
+        for fused in sorted(ops, key=lambda fused: fused.stitch):
+            op = fused.kernel.op
+            assert op
+            options = dict(op.jit_options.get("pass_options", {}))
+            if fused.vector_batch:
+                batched = tuned(vector_batch=fused.vector_batch)["pass_options"]
+                options["vec_nbuffer_setting"] = batched["vec_nbuffer_setting"]
+            with pypto.options(pass_options=options):
+                for _ in pypto.loop(1, submit_before_loop=fused.stitch > current):
+                    op.emit_on(*(tensors[at] for at in fused.arguments), **fused.call.options)
+            current = fused.stitch
 
     types = {f"{p.name}_{at}": _annotation(p) for at, p in enumerate(parameters)}
     identifier = "fused_" + re.sub(r"\W", "_", name, flags=re.ASCII)
-    function = entry_point(
-        identifier, types, list(types), emit, parts[0].call.kernel.op.emit.__code__
-    )
-    kernel = pypto.frontend.jit(runtime_options=tuned()["runtime_options"])(function)
-    kernel.parts = parts
-    return kernel
+    first = ops[0].kernel.op
+    assert first
+    function = entry_point(identifier, types, list(types), emit, first.emit.__code__)
+    jit = pypto.frontend.jit(runtime_options=tuned()["runtime_options"])(function)
+    return FusedKernel(jit, ops=ops)
 
 
 def _annotation(parameter: Parameter) -> Any:

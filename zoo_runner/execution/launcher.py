@@ -58,8 +58,8 @@ class BoundKernels:
     def __init__(
         self, kernels: Mapping[str, Kernel], platform: Platform, tiles: Tiles | None = None
     ) -> None:
-        self.kernels = kernels
-        self._tiles = tiles or Tiles()
+        self.kernels = {name: Kernel.of(kernel) for name, kernel in kernels.items()}
+        self.tiles = tiles or Tiles()
         self.platform = platform
         self._observer = Observer()
         self._known: dict[object, tuple[Call, list[_Output]]] = {}
@@ -103,7 +103,7 @@ class BoundKernels:
         outputs = [self.blank(*output) for output in wanted]
         arguments = [*tensors, *outputs]
         call = Call(like.kernel, like.signature, arguments, like.options, like.specialisation)
-        if self._deferral and hasattr(call.kernel, "op"):
+        if self._deferral and call.kernel.op:
             self._deferral.add(name, call)
             self._note(call, outputs)
         else:
@@ -140,7 +140,7 @@ class BoundKernels:
             options.setdefault("tile_rows", tile_rows_for(rows))
         outputs = (torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in wanted)
         call = Call.bind(
-            self._tiles.applied_to(self.kernels[name], rows), *tensors, *outputs, **options
+            self.tiles.applied_to(self.kernels[name], rows), *tensors, *outputs, **options
         )
         return replace(call, tensors=()), wanted
 

@@ -18,8 +18,8 @@ from zoo_core.plugin.runner import Runner, Stage
 from zoo_core.plugin.step import Chunk, Step, Tensors
 from zoo_runner.checkpoint.reader import SafetensorsCheckpoint, ShapesOnly
 from zoo_runner.execution.build import DTYPES, Build
+from zoo_runner.execution.kernels import kernels_of
 from zoo_runner.execution.launcher import BoundKernels
-from zoo_runner.execution.tiles import tiles_of
 
 Held = Mapping[int, tuple[Tensors, Tensors]]
 """Layers in order, each with its weights and caches."""
@@ -56,8 +56,8 @@ class Network:
             ranks=ranks,
         )
         self.layout: Layout = plugin.call("checkpoint_layout", spec=self.spec)
-        kernels = plugin.call("build_kernels", spec=self.spec)
-        self.launch = BoundKernels(kernels, platform, tiles_of(plugin))
+        kernels, tiles = kernels_of(plugin, self.spec)
+        self.launch = BoundKernels(kernels, platform, tiles)
         self.runner: Runner = plugin.call("runner_for", spec=self.spec, launch=self.launch)
         self.config = self.runner.config
         self.layers = range(self.config.num_hidden_layers)

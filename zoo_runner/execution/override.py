@@ -3,15 +3,14 @@
 import inspect
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from zoo_ascend.graph.call import Parameter, signature_of
-from zoo_core.discovery.registry import Plugin
 from zoo_core.errors import ZooError, first_line
 from zoo_core.plugin.kernel import Kernel, is_kernel
 
@@ -59,13 +58,13 @@ class Override:
             if not is_kernel(variant):
                 raise self._error(f"the function returned {type(variant).__name__}, not a kernel")
             self._require_same_tensors(name, original, variant)
-            if hasattr(original, "op") and not getattr(getattr(variant, "op", None), "naive", None):
-                variant.op = original.op  # for its naive version
-            self._made[original] = variant
+            # It is judged by the original's naive version. All that runs is its own.
+            own = Kernel.of(variant)
+            self._made[original] = replace(own, naive=original.naive or own.naive)
         return self._made[original]
 
-    def _build(self, original: Kernel) -> Kernel:
-        sizes = original.op.sizes if hasattr(original, "op") else {}
+    def _build(self, original: Kernel) -> Any:
+        sizes = original.op.sizes if original.op else {}
         parameters = inspect.signature(self._variant).parameters
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         wanted = {name: size for name, size in sizes.items() if takes_all or name in parameters}
@@ -103,38 +102,3 @@ def _described(tensors: Sequence[Parameter]) -> str:
         return f"{tensor.name} [{sizes}] {str(tensor.dtype or '').removeprefix('torch.')}".strip()
 
     return f"({', '.join(map(one, tensors))})"
-
-
-@dataclass(frozen=True)
-class _Overridden(Plugin):
-    overrides: tuple[Override, ...] = ()
-
-    def call(self, hook: str, **arguments: object) -> Any:
-        answer = super().call(hook, **arguments)
-        if hook != "build_kernels":
-            return answer
-        return {name: self._chosen(name, kernel) for name, kernel in answer.items()}
-
-    def _chosen(self, name: str, kernel: Kernel) -> Kernel:
-        matching = [override for override in self.overrides if override.matches(name, kernel)]
-        if len(matching) > 1:
-            texts = " and ".join(override.text for override in matching)
-            raise ZooError(f"--override {texts} both replace kernel {name}")
-        return matching[0].variant_of(name, kernel) if matching else kernel
-
-
-def with_overrides(plugin: Plugin, texts: Sequence[str], kernels: Mapping[str, Kernel]) -> Plugin:
-    """`kernels` are those of the whole model, since a cut-down one may lack a kernel."""
-    overrides = tuple(map(Override, texts))
-    for override in overrides:
-        if not any(override.matches(name, kernel) for name, kernel in kernels.items()):
-            raise ZooError(
-                f"--override {override.text}: the model has no kernel or op named "
-                f"{override.target!r}. Its kernels are {', '.join(kernels)}"
-            )
-    return _Overridden(**vars(plugin), overrides=overrides)
-
-
-def overrides_of(plugin: Plugin) -> list[str]:
-    """As they were typed."""
-    return [one.text for one in plugin.overrides] if isinstance(plugin, _Overridden) else []

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import entry_points
 from importlib.util import find_spec
@@ -32,6 +32,8 @@ class Case(pydantic.BaseModel, frozen=True):
     def of(cls, kernel: Kernel, rows: int) -> "Case":
         """Sizes at their defaults are left out, so that an op can gain an option."""
         op = kernel.op
+        assert op
+        assert op.kernel_for
         declared = inspect.signature(op.kernel_for).parameters
         sizes = (
             f"{name}={size}"
@@ -74,26 +76,18 @@ class Tiles:
 
     def applied_to(self, kernel: Kernel, rows: int) -> Kernel:
         """An entry that names a value which the op no longer offers is left out."""
-        if not self.by_case or not is_tunable(kernel):
+        if not (self.by_case and kernel.op and kernel.op.tilings):
             return kernel
         tiling = self.by_case.get(Case.of(kernel, rows), {})
         offered = all(value in kernel.op.tilings.get(name, ()) for name, value in tiling.items())
         return retiled(kernel, tiling) if offered else kernel
 
 
-def is_tunable(kernel: Kernel) -> bool:
-    return hasattr(kernel, "op") and bool(kernel.op.tilings)
-
-
 def retiled(kernel: Kernel, tiling: Tiling) -> Kernel:
-    return kernel.op.kernel_for(**{**kernel.op.sizes, **tiling}) if tiling else kernel
-
-
-@dataclass(frozen=True)
-class Retiled(Plugin):
-    """A plugin with other tilings than those that it ships."""
-
-    tiles: Tiles = field(default_factory=Tiles)
+    """The kernel's own op in another tiling, with the same naive version."""
+    if not (tiling and kernel.op and kernel.op.kernel_for):
+        return kernel
+    return replace(kernel.op.kernel_for(**{**kernel.op.sizes, **tiling}), naive=kernel.naive)
 
 
 def tiles_file(plugin: Plugin) -> Path:
@@ -107,7 +101,3 @@ def _folder(package: str, entry_point: str) -> Path:
         if point.dist and point.dist.name == package and (found := find_spec(point.module)):
             return Path(found.origin or "").parent
     return Path(os.devnull)  # it is not installed, so it ships nothing
-
-
-def tiles_of(plugin: Plugin) -> Tiles:
-    return plugin.tiles if isinstance(plugin, Retiled) else Tiles.read(tiles_file(plugin))

@@ -24,6 +24,7 @@ _registered: dict[object, Any] = {}
 
 
 def register(kernel: Kernel, writes: Collection[str] | None, fixed: Mapping[str, object]) -> Any:
+    kernel = Kernel.of(kernel)
     signature = signature_of(kernel)
     names = [parameter.name for parameter in signature.tensors]
     writes = [writes] if isinstance(writes, str) else writes
@@ -79,7 +80,7 @@ def _define(kernel: Kernel, written: frozenset[str], fixed: Mapping[str, object]
 
 
 def _bind(kernel: Kernel, tensors: list[Tensor], options: dict[str, object]) -> Call:
-    if hasattr(kernel, "op") and "tile_rows" in signature_of(kernel).options:
+    if kernel.op and "tile_rows" in signature_of(kernel).options:
         options.setdefault("tile_rows", tile_rows_for(len(tensors[0])))
     return Call.bind(kernel, *tensors, **options)
 
@@ -110,8 +111,8 @@ def _schema_type(kernel: Kernel, option: str) -> str:
         if kind in _SCHEMA_TYPES:
             return _SCHEMA_TYPES[kind]
     raise ZooError(
-        f"a torch op can take {option} of kernel {kernel.__name__} only if it is annotated as int, "
-        f"float, bool or str. Otherwise fix its value: torch_op(kernel, {option}=...)."
+        f"a torch op can take {option} of kernel {kernel.jit.__name__} only if it is annotated as "
+        f"int, float, bool or str. Otherwise fix its value: torch_op(kernel, {option}=...)."
     )
 
 

@@ -15,7 +15,7 @@ from zoo_core.host import progress
 from zoo_core.ops.chip import CYCLES_PER_MICROSECOND
 from zoo_runner.execution.fusion import Launch
 from zoo_runner.execution.network import Network
-from zoo_runner.execution.tiles import Case, Tiling, is_tunable, retiled
+from zoo_runner.execution.tiles import Case, Tiling, retiled
 from zoo_runner.profiling.kernels import profile_calls
 from zoo_runner.profiling.launches import DryStep
 from zoo_runner.profiling.profiling import SWEEPS, Workload, sweep_of
@@ -60,7 +60,7 @@ def _cases(network: Network) -> dict[Case, list[Launch]]:
             step = DryStep(network, stage, point.batch, point.context)
             layers = [step.layer(first) for first, *_ in network.layers_by_kind().values()]
             for name, call in (launch for layer in layers for launch in layer):
-                if is_tunable(call.kernel):
+                if call.kernel.op and call.kernel.op.tilings:
                     cases[Case.of(call.kernel, len(call.tensors[0]))].append((name, call))
     return cases
 
@@ -71,6 +71,7 @@ def _search(case: Case, launches: Sequence[Launch], card: Npu | None) -> Tuned:
     best: Tiling = {}
     before = least = _microseconds(launches, card)
     tried = refused = 0
+    assert first.kernel.op
     for setting, values in first.kernel.op.tilings.items():
         for value in (value for value in values if value != first.kernel.op.sizes[setting]):
             tiling, tried = {**best, setting: value}, tried + 1

@@ -30,7 +30,8 @@ class _Compared(Platform):
     def run(self, call: Call, checks: bool = False) -> None:
         copies = {id(tensor): tensor.cpu().clone() for tensor in call.tensors}  # one can come twice
         expected = [copies[id(tensor)] for tensor in call.tensors]
-        call.kernel.op.run_naive(*expected, **call.options)
+        assert call.kernel.naive, f"kernel {call.signature.name} has no naive version"
+        call.kernel.naive(*expected, **call.options)
         self._platform.run(call, checks)
         # Sums in another order can flip a rounding to BF16: one unit in the last place.
         tolerance = 2**-7 if any(t.dtype == torch.bfloat16 for t in expected) else 1e-4

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from zoo_core.ops import definition
-
 
 def plant(
     monkeypatch: pytest.MonkeyPatch, folder: Path, target: str, right: str, wrong: str
@@ -31,10 +29,3 @@ def plant(
     for user in [m for key, m in sys.modules.items() if key.startswith("zoo_")]:
         if vars(user).get(name) is original:
             monkeypatch.setattr(user, name, getattr(edited, name))
-    # A kernel that was made earlier would keep its trace of the right code.
-    kernels = dict(definition._kernels)
-    if not own.startswith("@op") and (".ops." in module_name or ".kernels" in module_name):
-        package = "" if module_name.startswith("zoo_core.") else module_name.partition(".")[0]
-        ops = {key: kernel for key, kernel in kernels.items() if hasattr(kernel, "op")}
-        kernels = {k: v for k, v in ops.items() if not v.op.emit.__module__.startswith(package)}
-    monkeypatch.setattr(definition, "_kernels", kernels)

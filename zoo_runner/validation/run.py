@@ -10,11 +10,10 @@ from typing import Any
 from zoo_ascend.graph.adapter import release
 from zoo_ascend.npu import STAND_IN
 from zoo_ascend.platforms import Platform
-from zoo_core.ops.definition import forget_kernels
 from zoo_core.plugin.config import flattened
 from zoo_runner.checkpoint.hub import Repository
 from zoo_runner.execution.build import Build
-from zoo_runner.execution.override import overrides_of
+from zoo_runner.execution.kernels import overrides_of
 from zoo_runner.execution.source import Source
 from zoo_runner.profiling.outputs import prepare_folder
 from zoo_runner.validation.cases import twin
@@ -30,7 +29,6 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
         goldens.check_destination(settings.save_data)
     if settings.dump:
         prepare_folder(settings.dump)
-    forget_kernels()  # the verdict is on the code as it is now, even if it was patched in memory
     validation = Validation(source, platform, settings)
     validation.run()
     published = flattened(source.named.config if source.named else source.config)

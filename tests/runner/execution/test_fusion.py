@@ -13,7 +13,7 @@ from zoo_runner.execution import fusion
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.launcher import BoundKernels, LaunchLog
 from zoo_runner.execution.source import resolve
-from zoo_runner.execution.tiles import Case, Tiles, tiles_of
+from zoo_runner.execution.tiles import Case, Tiles, tiles_file
 from zoo_runner.profiling.launches import DryStep, dry_network
 from zoo_runner.testing.checkpoints import synthetic_checkpoint
 
@@ -96,7 +96,6 @@ def test_a_fused_stage_that_runs_its_ops_out_of_order_fails_the_validation(
     zoo, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("zoo_runner.validation.judging.comparison.Comparison.run", lambda _: [])
-    monkeypatch.setattr(fusion, "remembered", lambda key, make: make())
     monkeypatch.setattr(fusion, "_stitch_numbers", lambda ops: range(len(ops), 0, -1))
     folder = synthetic_checkpoint(tmp_path, {**TINY_QWEN3, "max_position_embeddings": 256})
     status, out, _ = zoo("run", folder, "--validate", "--twin", "logic", "--json")
@@ -131,7 +130,7 @@ def test_every_tiling_that_a_plugin_ships_is_launched(models):
         for shape in [("decode", 1, 9), ("decode", 64, 9), ("prefill", 1, 128)]:
             for _, call in DryStep(network, *shape).layer(3):
                 used[Case.of(call.kernel, len(call.tensors[0]))] = call.kernel.op.sizes
-    shipped = tiles_of(source.plugin).by_case
+    shipped = network.launch.tiles.by_case
     assert shipped
     assert all(tiling.items() <= used[case].items() for case, tiling in shipped.items())
 
@@ -145,6 +144,6 @@ def test_tune_writes_a_quicker_tiling_that_validates(zoo, tmp_path):
     better = [found for found in json.loads(out)["kernels"] if found["tiling"]]
     assert better
     assert all(found["after"] < found["before"] for found in better)
-    shipped = tiles_of(resolve(folder).plugin).by_case
+    shipped = Tiles.read(tiles_file(resolve(folder).plugin)).by_case
     assert Tiles.read(file).by_case == shipped | {Case(**f["case"]): f["tiling"] for f in better}
     assert "mlp_swiglu" in zoo("tune", folder, "--kernel", "norm", "--output", file)[2]

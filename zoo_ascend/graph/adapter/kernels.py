@@ -13,19 +13,19 @@ from pypto.frontend.parser.diagnostics import Source
 from pypto.frontend.parser.entry import JitCallableWrapper
 
 from zoo_core.errors import ZooError
-from zoo_core.plugin.kernel import Kernel
+from zoo_core.plugin.kernel import Jit, Kernel
 
 _NEVER_EARLY = 2
 
 
-def _needing_no_card(set_run_mode: Callable[[Kernel], None]) -> Callable[[Kernel], None]:
+def _needing_no_card(set_run_mode: Callable[[Jit], None]) -> Callable[[Jit], None]:
     """With CANN but no card, 0.2.1 refuses to define a kernel, which `emu` could still run."""
 
-    def as_in_0_2_0(kernel: Kernel) -> None:
+    def as_in_0_2_0(jit: Jit) -> None:
         try:
-            set_run_mode(kernel)
+            set_run_mode(jit)
         except Exception:
-            if not is_for_a_card(kernel):
+            if not is_for_a_card(jit):
                 raise
 
     return as_in_0_2_0
@@ -35,20 +35,20 @@ JitCallableWrapper._set_run_mode = _needing_no_card(JitCallableWrapper._set_run_
 
 
 def function_of(kernel: Kernel) -> Any:
-    return kernel._original_func
+    return kernel.jit._original_func
 
 
 def annotations_of(kernel: Kernel) -> list[pypto.Tensor]:
-    return list(kernel._cached_signature[0])
+    return list(kernel.jit._cached_signature[0])
 
 
 def option_names(kernel: Kernel) -> tuple[str, ...]:
-    return tuple(kernel._cached_signature[1])
+    return tuple(kernel.jit._cached_signature[1])
 
 
 def parsed_annotations(kernel: Kernel) -> list[pypto.Tensor]:
     """As the last compile read them from the kernel's file."""
-    parsed = kernel._parser and kernel._parser._signature_cache
+    parsed = kernel.jit._parser and kernel.jit._parser._signature_cache
     return list(parsed[0]) if parsed else []
 
 
@@ -62,25 +62,30 @@ def split_arguments(
 ) -> tuple[list[torch.Tensor], dict[str, object]]:
     """The tensors, and every option's value."""
     try:
-        tensors, options, _ = kernel._parse_call_args(args, kwargs)
+        tensors, options, _ = kernel.jit._parse_call_args(args, kwargs)
     except Exception as error:  # a RuntimeError in 0.2.0, and a class of PyPTO's own later
-        raise ZooError(f"kernel {kernel.__name__}: {error}") from error
+        raise ZooError(f"kernel {kernel.jit.__name__}: {error}") from error
     return tensors, options
 
 
 def as_pypto_tensors(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> list[pypto.Tensor]:
-    return list(kernel._convert_tensors_with_metadata(tensors, annotations_of(kernel)))
+    return list(kernel.jit._convert_tensors_with_metadata(tensors, annotations_of(kernel)))
 
 
 def stop_at(kernel: Kernel, stage: int, options: Mapping[str, object]) -> None:
     """In a child: have the kernel's next compile need no card, and end after `stage`."""
-    kernel.kwargs = dict(options)
+    kernel.jit.kwargs = dict(options)
     off = type(pypto.get_host_options()["compile_monitor_enable"])()  # False, but 0 since 0.2.1
     host_options = {"compile_stage": stage, "compile_monitor_enable": off}
-    kernel._host_options = {**(kernel._host_options or {}), **host_options}
-    kernel._runtime_options = {**kernel._runtime_options, "run_mode": int(pypto.RunMode.SIM)}
-    kernel._verify_options = None
-    kernel._setup_verify_data = lambda *_, **__: None  # the stock one feeds the interpreter zeros
+    kernel.jit._host_options = {**(kernel.jit._host_options or {}), **host_options}
+    kernel.jit._runtime_options = {
+        **kernel.jit._runtime_options,
+        "run_mode": int(pypto.RunMode.SIM),
+    }
+    kernel.jit._verify_options = None
+    kernel.jit._setup_verify_data = lambda *_, **__: (
+        None
+    )  # the stock one feeds the interpreter zeros
 
 
 def after_reading_a_source(check: Callable[[Callable[..., object]], None]) -> None:
@@ -118,30 +123,30 @@ def compile_as_a_launch_does(kernel: Kernel, tensors: Sequence[torch.Tensor]) ->
     """What PyPTO's launch does in this process, but for the cores' binaries, which need CANN."""
     with _run_mode(kernel, pypto.RunMode.SIM), pypto.options("jit_scope"):
         pypto_impl.Reset()
-        kernel.compile(tensors, annotations_of(kernel))
+        kernel.jit.compile(tensors, annotations_of(kernel))
 
 
 @contextmanager
 def _run_mode(kernel: Kernel, mode: int, **defaults: int) -> Iterator[None]:
-    own = kernel._runtime_options
-    kernel._runtime_options = {**defaults, **own, "run_mode": int(mode)}
+    own = kernel.jit._runtime_options
+    kernel.jit._runtime_options = {**defaults, **own, "run_mode": int(mode)}
     try:
         yield
     finally:
-        kernel._runtime_options = own
+        kernel.jit._runtime_options = own
 
 
-def is_for_a_card(kernel: Kernel) -> bool:
-    return bool(kernel._runtime_options.get("run_mode") == pypto.RunMode.NPU)
+def is_for_a_card(jit: Jit) -> bool:
+    return bool(jit._runtime_options.get("run_mode") == pypto.RunMode.NPU)
 
 
-def options_key(kernel: Kernel) -> object:
+def options_key(jit: Jit) -> object:
     """The options of the launch that is under way, as jit's own cache tells them apart."""
-    return kernel._make_hashable(kernel.kwargs)
+    return jit._make_hashable(jit.kwargs)
 
 
 def divert_launches(
-    of_a_kernel: Callable[[Kernel, Sequence[torch.Tensor], object], None],
+    of_a_kernel: Callable[[Jit, Sequence[torch.Tensor], object], None],
     of_a_function: Callable[..., None],
     synchronize: Callable[[], None],
 ) -> None:

@@ -19,7 +19,6 @@ from zoo_runner.execution.passes.batch import Pass
 from zoo_runner.execution.passes.calls import obstacle, tensors_in, variants_in
 from zoo_runner.execution.passes.share import Share
 from zoo_runner.execution.passes.tables import Tables
-from zoo_runner.execution.tiles import tiles_of
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 
@@ -105,7 +104,7 @@ class _NotedKernels(BoundKernels):
 
 class Rehearsal:
     def __init__(self, network: Network, share: Share) -> None:
-        self._launch = _NotedKernels(network.launch.kernels, _Nowhere(), tiles_of(network.plugin))
+        self._launch = _NotedKernels(network.launch.kernels, _Nowhere(), network.launch.tiles)
         self._kind_of = {layer: share.runner.layer_kind(layer) for layer in network.all_layers}
         self._share = Share(
             network.plugin.call("runner_for", spec=network.spec, launch=self._launch),

@@ -5,7 +5,7 @@ from zoo_ascend.emu.program import Program
 from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.ir import Graph
 from zoo_ascend.graph.recording import trace
-from zoo_runner.execution.fusion import is_fused
+from zoo_runner.execution.fusion import FusedKernel
 from zoo_runner.validation.coverage.tracker import Tracker
 from zoo_runner.validation.judging.accumulation import require_wide_accumulation
 
@@ -18,7 +18,7 @@ class WatchedEmu(Emu):
         self._programs: dict[tuple[Graph, bool], Program] = {}
 
     def run(self, call: Call, checks: bool = False) -> None:
-        if is_fused(call.kernel):  # its ops' own graphs have the goals
+        if isinstance(call.kernel, FusedKernel):  # its ops' own graphs have the goals
             super().run(call, checks)
             return
         graph = trace(call)

@@ -16,8 +16,8 @@ from zoo_core.errors import ZooError, first_line
 from zoo_core.plugin.kernel import Kernel
 from zoo_runner.checkpoint.files import read_json
 from zoo_runner.execution.build import Build
+from zoo_runner.execution.kernels import overrides_of, with_overrides
 from zoo_runner.execution.network import Network
-from zoo_runner.execution.override import overrides_of, with_overrides
 from zoo_runner.validation.diagnosis.inspection import Finding, wrong_part
 from zoo_runner.validation.report import WrongOp
 

@@ -38,8 +38,7 @@ class Inspector:
     without_naive: set[str] = field(default_factory=set)
 
     def launching(self, name: str, call: Call) -> None:
-        op = getattr(call.kernel, "op", None)
-        if op is None or op.naive is None:
+        if not call.kernel.naive:
             self.without_naive.add(name)
         if self.wrong:
             return
@@ -55,9 +54,9 @@ class Inspector:
         except KernelError:
             self.wrong = Finding(found, _frozen(call), {}, {})
             return
-        if name in self.without_naive:
+        if not call.kernel.naive:
             return
-        call.kernel.op.run_naive(*naive, **call.options)
+        call.kernel.naive(*naive, **call.options)
         expected, actual = (
             {n: side[i].cpu() for n, i in outputs.items()} for side in (naive, ours)
         )

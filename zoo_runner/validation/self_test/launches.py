@@ -62,7 +62,7 @@ class _First(Observer):
 
 
 def _name_of(call: Call) -> str:
-    op = getattr(call.kernel, "op", None)
+    op = call.kernel.op
     package = op.emit.__module__.partition(".")[0] + "." if op else ""
     int8 = any(tensor.dtype == torch.int8 for tensor in call.tensors)
     return f"{package}{call.signature.name}{' with INT8' if int8 else ''}"
