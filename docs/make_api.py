@@ -14,9 +14,9 @@ These are the public names, with their docstrings. Other names may change. The
 [plugin guide](plugins.md) shows them at work, and the [glossary](glossary.md) explains the terms.
 `python docs/make_api.py` writes this page.
 
-The first release's blocks, such as `zoo_core.ops.Decoder` and `Projection`, still work, and are
-left out here. New code uses `zoo_core.layers`."""
-_RELEASED = "zoo_core.layers.released"
+The first release's blocks, such as `zoo_core.ops.Decoder` and `Projection`, still work, and so
+do the earlier names of whatever has been renamed. They are left out here."""
+_RELEASED = "zoo_core.layers.compat"
 
 
 def public_modules() -> list[str]:
@@ -46,12 +46,17 @@ def _definitions(body: list[ast.stmt]) -> Iterator[tuple[str, ast.stmt, str]]:
 def find(module: str, name: str) -> tuple[str, ast.stmt, str]:
     """The module that defines a name, its statement and its docstring."""
     tree = _tree(module)
-    for defined, node, text in _definitions(tree.body):
+    for defined, node, text in reversed([*_definitions(tree.body)]):  # after any overloads
         if defined == name:
             return module, node, text
     imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
     source = next(i.module for i in imports if name in [alias.name for alias in i.names])
     return find(str(source), name)
+
+
+def is_released_only(home: str, node: ast.stmt) -> bool:
+    """Whether it is a block of the first release, or an earlier name for today's definition."""
+    return home == _RELEASED or (isinstance(node, ast.Assign) and isinstance(node.value, ast.Name))
 
 
 def _signature(name: str, function: ast.FunctionDef) -> str:
@@ -94,7 +99,7 @@ def page() -> str:
         parts += [f"## {module}", ast.get_docstring(_tree(module)) or ""]
         for name in import_module(module).__all__:
             home, node, text = find(module, name)
-            if home != _RELEASED:
+            if not is_released_only(home, node):
                 parts += _entry(name, node, text)
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -26,4 +26,7 @@ def test_the_api_reference_is_current():
 @pytest.mark.parametrize("module", API["public_modules"]())
 def test_every_public_name_has_a_docstring(module):
     found = {name: API["find"](module, name) for name in import_module(module).__all__}
-    assert [n for n, (home, _, text) in found.items() if not text and "released" not in home] == []
+    current = {
+        n: text for n, (*place, text) in found.items() if not API["is_released_only"](*place)
+    }
+    assert [name for name, text in current.items() if not text] == []

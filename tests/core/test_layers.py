@@ -160,8 +160,8 @@ def test_a_fused_transposed_projection_is_sharded_by_heads():
     )
     spec = Spec({}, torch.float32, ranks=Ranks(3, 4))
     qkv = layers.QKVLinear(3, layers.Heads(4, 2, 2), spec, fused=True, bias=True, transposed=True)
-    bound = qkv.bind(None, qkv.weights(checkpoint), {})
-    assert bound.weight[0][:, 0].tolist() == bound.bias[0].tolist() == [6, 7, 10, 11, 14, 15]
+    own = qkv.bind(None, qkv.weights(checkpoint), {}).matmul.weight
+    assert own.values[:, 0].tolist() == own.bias[0].tolist() == [6, 7, 10, 11, 14, 15]
 
 
 def test_each_type_of_layer_can_have_its_own_rope():

@@ -6,8 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from zoo_core.layers.declarations import cache, weight
 from zoo_core.layers.linear import ColumnParallelLinear, RowParallelLinear
-from zoo_core.layers.module import Module, weight
+from zoo_core.layers.module import Module
 from zoo_core.layers.norm import offset_scale
 from zoo_core.ops.attention import (
     PREFILL_TOKENS,
@@ -18,7 +19,7 @@ from zoo_core.ops.attention import (
 )
 from zoo_core.ops.qkv import qk_rope, write_cache
 from zoo_core.ops.rope import rope_angles
-from zoo_core.plugin import PAGE_SIZE, Cache, GroupedQueryConfig, Rope, Spec, Step, Stored
+from zoo_core.plugin import PAGE_SIZE, GroupedQueryConfig, Rope, Spec, Step, Stored
 from zoo_core.plugin.step import pages_for
 
 _WAVE = 512  # the most tokens that enter a window's ring before attention has run on them
@@ -61,7 +62,7 @@ class QKVLinear(ColumnParallelLinear):
         sections = [(query, None), (kv, heads.kv), (kv, heads.kv)]
         super().__init__(width, query + 2 * kv, spec, sections=sections, **options)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return super().forward(x, residual).view(len(x), -1, self.dim)
 
 
@@ -93,9 +94,10 @@ class QKRope(Module):
         rope_dim = rope.dim if rope else 0
         self.qk_rope = qk_rope(own.query, own.kv, own.dim, rope_dim, norm_eps, spec.dtype)
 
-    def forward(self, qkv: Tensor) -> Any:
+    def forward(self, qkv: Tensor) -> tuple[Tensor, Tensor]:
         angles = rope_angles(self.rope, self.step) if self.rope else None
-        return self.qk_rope(qkv, self.head_norms, angles)
+        queries, keys = self.qk_rope(qkv, self.head_norms, angles)
+        return queries, keys
 
 
 class PagedAttention(Module):
@@ -132,13 +134,11 @@ class PagedAttention(Module):
         # Older checkpoints store RoPE's frequencies. As in transformers, the config decides them.
         self.rotary_emb = _StoredFrequencies(heads.dim)
         self.ring_pages = pages_for(window + _WAVE) if window else 0
-        cache = Cache(
-            own.kv * own.dim, dtype, rows_per_sequence=self.ring_pages * PAGE_SIZE or None
-        )
-        self.keys = self.values = cache
+        width, ring_rows = own.kv * own.dim, self.ring_pages * PAGE_SIZE or None
+        self.keys = self.values = cache(width, dtype, rows_per_sequence=ring_rows)
         how = Softmax(own.dim**-0.5 if scale is None else scale, window, softcap, sinks)
         sizes = own.query, own.kv, own.dim, how, dtype
-        self.write_cache = write_cache((own.query + 2 * own.kv) * own.dim, cache.width, dtype)
+        self.write_cache = write_cache((own.query + 2 * own.kv) * own.dim, width, dtype)
         self.prefill_attention = prefill_attention(*sizes)
         self.decode_attention = decode_attention(*sizes)
 
@@ -152,8 +152,9 @@ class PagedAttention(Module):
         return out.flatten(1)
 
     def _attend(self, step: Step, queries: Tensor, keys: Tensor, qkv: Tensor, out: Tensor) -> None:
-        self.write_cache(keys.flatten(1), qkv.flatten(1), step.slots, self.keys, self.values)
-        paged, mask = (self.keys, self.values, step.block_table), causal_mask(step.device)
+        caches = self.keys, self.values
+        self.write_cache(keys.flatten(1), qkv.flatten(1), step.slot_mapping, *caches)
+        paged, mask = (*caches, step.block_table), causal_mask(step.device)
         if (tiles := step.prefill_tiles(PREFILL_TOKENS)).numel():
             inputs = queries.flatten(1), *paged, tiles, mask
             self.prefill_attention(*inputs, self.sinks, out.flatten(1))
@@ -195,6 +196,6 @@ class Attention(Module):
         self.rope = QKRope(heads, spec, rope, norm_eps=norm_eps, norm_offset=norm_offset)
         self.attention = PagedAttention(heads, spec, **options)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         qkv = self.qkv_proj(x)
         return self.o_proj(self.attention(*self.rope(qkv), qkv), residual)

@@ -17,6 +17,7 @@ from zoo_core.plugin import (
     Kernel,
     Launcher,
     Part,
+    QuantConfig,
     Runner,
     Spec,
     Stage,
@@ -25,7 +26,6 @@ from zoo_core.plugin import (
     Tensors,
     skipped,
 )
-from zoo_core.plugin.quantization import StoredTypes
 
 _LAYER_NAMES = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
 
@@ -43,11 +43,11 @@ class Layer(Module):
         """The steps that are validated alone, in order, under the reference's names for them."""
         return {"attention": self.attend, "mlp": self.feed_forward}
 
-    def attend(self, hidden: Tensor) -> Any:
+    def attend(self, hidden: Tensor) -> Tensor:
         """The stage "attention"."""
         raise NotImplementedError
 
-    def feed_forward(self, hidden: Tensor) -> Any:
+    def feed_forward(self, hidden: Tensor) -> Tensor:
         """The stage "mlp"."""
         raise NotImplementedError
 
@@ -68,15 +68,16 @@ class PreNormLayer(Layer):
         names: Sequence[str] = _LAYER_NAMES,
     ) -> None:
         self.kind = kind
-        self.attention_norm, self.attention, self.mlp_norm, self.mlp = (
+        modules: list[Callable[..., Tensor]] = [
             module.stored_as(name)
             for module, name in zip((norm, attention, norm, mlp), names, strict=True)
-        )
+        ]
+        self.attention_norm, self.attention, self.mlp_norm, self.mlp = modules
 
-    def attend(self, hidden: Tensor) -> Any:
+    def attend(self, hidden: Tensor) -> Tensor:
         return self.attention(self.attention_norm(hidden), hidden)
 
-    def feed_forward(self, hidden: Tensor) -> Any:
+    def feed_forward(self, hidden: Tensor) -> Tensor:
         return self.mlp(self.mlp_norm(hidden), hidden)
 
 
@@ -119,53 +120,53 @@ class Decoder:
         return self._main_parts() | _with_prefixes(drafted)
 
     def parts(self) -> dict[Part, tuple[Module, str]]:
-        return self._typed(self._declared())
+        return self._quantized(self._declared())
 
     def _aliases(self, name: str) -> Sequence[str]:
         found = self.alias(name) if self.alias else ()
         return (found,) if isinstance(found, str) else found
 
     @cached_property
-    def _types(self) -> StoredTypes | None:
-        return StoredTypes.of(self.spec.config, self._aliases)
+    def _quant_config(self) -> QuantConfig | None:
+        return QuantConfig.of(self.spec.config, self._aliases)
 
-    def _typed(self, parts: dict[Part, tuple[Module, str]]) -> dict[Part, tuple[Module, str]]:
+    def _quantized(self, parts: dict[Part, tuple[Module, str]]) -> dict[Part, tuple[Module, str]]:
         """As an INT8 checkpoint stores them. Layers that it stores alike stay one object."""
-        if not (types := self._types):
+        if not (config := self._quant_config):
             return parts
         # The ends run in float. And the draft runs the head's kernels, with weights of its own.
-        ends = replace(types, schemes={}, biases=() if self.spec.drafting else types.biases)
+        ends = replace(config, schemes={}, biases=() if self.spec.drafting else config.biases)
         alike: dict[object, Module] = {}
-        typed = {}
+        quantized = {}
         for part, (module, prefix) in parts.items():
             names = module.layout(prefix)
-            own = replace(types if isinstance(part, int) else ends, declared=names)
-            key = module, *[(own.rounding(n), own.has_bias(n)) for n in names]
+            own = replace(config if isinstance(part, int) else ends, declared=names)
+            key = module, *[(own.activation_scheme(n), own.has_bias(n)) for n in names]
             if key not in alike:
-                alike[key] = module.typed(own, prefix)
-            typed[part] = alike[key], prefix
-        return typed
+                alike[key] = module.with_quant_config(own, prefix)
+            quantized[part] = alike[key], prefix
+        return quantized
 
     def layout(self) -> dict[str, Stored]:
         layout: dict[str, Stored] = {}
-        for module, prefix in self._typed(self._main_parts()).values():
+        for module, prefix in self._quantized(self._main_parts()).values():
             merge_layout(layout, module.layout(prefix))
         if self.alias:
             layout = {
                 n: replace(s, aliases=(*self._aliases(n), *s.aliases)) for n, s in layout.items()
             }
-        for module, prefix in self._typed(_with_prefixes(self.mtp or {})).values():
+        for module, prefix in self._quantized(_with_prefixes(self.mtp or {})).values():
             for name, stored in module.layout(prefix).items():
                 # They are accounted for even when they do not run.
                 optional = stored.optional or not self.spec.drafting
                 layout.setdefault(name, replace(stored, optional=optional))
-        if types := self._types:
+        if config := self._quant_config:
             matrices = (name for name, stored in layout.items() if len(stored.shape) == 2)
-            layout |= {n: replace(layout[n], scheme=s) for n in matrices if (s := types.scheme(n))}
+            layout |= {n: replace(layout[n], scheme=s) for n in matrices if (s := config.scheme(n))}
         return layout | skipped(*self.skip)
 
     def weights(self, checkpoint: Checkpoint, part: Part) -> Tensors:
-        module, prefix = self._typed({part: self._declared()[part]})[part]
+        module, prefix = self._quantized({part: self._declared()[part]})[part]
         return module.weights(checkpoint, prefix)
 
     def kernels(self) -> dict[str, Kernel]:

@@ -2,26 +2,55 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from zoo_core.errors import ZooError
-from zoo_core.layers.module import Module, joined, weight
-from zoo_core.layers.quantizer import Quantizer, operand
-from zoo_core.layers.typed_linear import Rows, SideBySide, TypedMatmul, bias_name
+from zoo_core.layers.declarations import joined
+from zoo_core.layers.module import InlineModule, Module
+from zoo_core.layers.projection import Projection
+from zoo_core.layers.quant_methods import QuantMethod, default_method, stored_method
 from zoo_core.ops.activations import Activation
 from zoo_core.ops.linear import linear
-from zoo_core.plugin import Spec, Storage, Stored, matrix
-from zoo_core.plugin.quantization import StoredTypes
-
-_BIAS_STD = 0.3
+from zoo_core.ops.stored_int8 import concat
+from zoo_core.plugin import QuantConfig, Spec, Storage, matrix
 
 
 def _stacked(*matrices: Tensor) -> Tensor:
     return matrices[0] if len(matrices) == 1 else torch.cat(matrices)
+
+
+def _rows_of(numbers: Tensor, whole: Tensor) -> Tensor:
+    return whole.index_select(0, numbers.to(whole.device))
+
+
+class _Matmul(InlineModule):
+    def __init__(
+        self, projection: Projection, inputs: int, outputs: int, spec: Spec, **options: Any
+    ) -> None:
+        method, bias, self.outputs = projection.method, projection.has_bias, outputs
+        self.weight = projection.weight(spec)
+        self.quantizer = method.quantizer(inputs, spec, projection.sharded_inputs)
+        self.kernel = linear(inputs, outputs, spec.dtype, int8=method.int8, bias=bias, **options)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        w = self.weight
+        return self.kernel(*self.quantizer(x, w), w.values, w.scales, w.bias, residual)
+
+
+class _Concat(InlineModule):
+    """The outputs of two matmuls of one input, side by side."""
+
+    def __init__(self, left: "_Matmul | _Concat", right: _Matmul, dtype: torch.dtype) -> None:
+        self.left, self.right = left, right
+        self.outputs: int = left.outputs + right.outputs
+        self.join = concat(left.outputs, right.outputs, dtype)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.join(self.left(x), self.right(x))
 
 
 class Linear(Module):
@@ -37,6 +66,7 @@ class Linear(Module):
     | `stored` | Several matrices are fused: their names in the parent module, and their rows. |
     | `prepare` | Maps the stored matrices, or biases as columns, to one. It stacks by default. |
     | `storage` | How synthetic weights store it under an FP8 config: "fp8", if `w8a8`. |
+    | `quant_method` | A `QuantMethod` of your own, in place of the one that the spec asks for. |
     """
 
     names_kernels = True
@@ -56,87 +86,70 @@ class Linear(Module):
         stored: Mapping[str, int] | None = None,
         prepare: Callable[..., Tensor] = _stacked,
         storage: Storage | None = None,
+        quant_method: QuantMethod | None = None,
     ) -> None:
-        self.spec = spec if w8a8 else replace(spec, int8=False)
-        self.adds_residual, self._activation = residual, activation
-        self._prepare, self._transposed = prepare, transposed
+        self.spec, self.adds_residual, self._activation = spec, residual, activation
+        self._prepare, self._sizes = prepare, self._own_sizes(inputs, outputs)
         if stored:
             self._stored_name = ""
-        self._matrices, self._biases, self._has_bias = {}, {}, bias
+        matrices = {}
         for name, rows in (stored or {"": outputs}).items():
             tensor = matrix(rows, inputs, storage or ("fp8" if w8a8 else "float"))
             shape = (inputs, rows) if transposed else (rows, inputs)
-            self._matrices[joined(name, "weight")] = replace(tensor, shape=shape)
-            self._biases[joined(name, "bias")] = Stored(shape=(rows,), std=_BIAS_STD)
-        self._sizes = self._own_sizes(inputs, outputs)
-        self.matmuls: Module | None = None
-        self._declare(self.spec)
-
-    def _declare(self, spec: Spec) -> None:
-        def load_weight(*parts: Tensor) -> tuple[Tensor, ...]:
-            whole = self._prepare(*(part.T if self._transposed else part for part in parts))
-            # Whole rows are quantised, so that the codes do not depend on the number of ranks.
-            values, *scales = operand(self._own_rows(whole), spec)
-            return spec.ranks.shard(values, 1) if self._sharded_inputs else values, *scales
-
-        def load_bias(*parts: Tensor) -> Tensor:
-            row = self._own_rows(self._prepare(*(part[:, None] for part in parts))).T
-            return spec.ranks.on_first(row) if self._sharded_inputs else row
-
-        self.weight = weight(self._matrices, spec.projection_dtype, load_weight)
-        self.bias = weight(self._biases, prepare=load_bias) if self._has_bias else None
-        self.quantizer: Any = Quantizer(self._sizes[0], spec, self._sharded_inputs)
-        options: dict[str, Any] = {"residual": self.adds_residual, "activation": self._activation}
-        self.kernel = linear(
-            *self._sizes, spec.dtype, int8=spec.int8, bias=self._has_bias, **options
+            matrices[joined(name, "weight")] = replace(tensor, shape=shape)
+        method = quant_method or (default_method(spec) if w8a8 else QuantMethod())
+        biased = [*matrices] if bias else []
+        self._projection = Projection(
+            method, matrices, biased, self._arrange, transposed, self._sharded_inputs
         )
+        self.matmul: _Matmul | _Concat = self._matmul(self._projection, self._sizes[1])
 
-    def typed(self, types: StoredTypes, prefix: str) -> Self:
-        own, names = super().typed(types, prefix), [joined(prefix, n) for n in self._matrices]
-        gains_a_bias = not self._has_bias and any(map(types.has_bias, names))
-        if not (gains_a_bias or any(map(types.scheme, names))):
-            own._declare(replace(self.spec, int8=False))
-            return own
-        runs = self._runs(types, prefix)
-        if self._transposed or (self.adds_residual and len(runs) > 1):
-            raise ZooError(f"{names[0]} is stored as integers, and this layer cannot take that")
-        options: dict[str, Any] = {"residual": self.adds_residual, "activation": self._activation}
-        matmuls: list[Any] = [
-            TypedMatmul(rows, self._sizes[0], self.spec, sharded=self._sharded_inputs, **options)
-            for rows in runs
-        ]
-        dtype = self.spec.dtype if self._activation else torch.float32
-        own.matmuls = reduce(lambda left, right: SideBySide(left, right, dtype), matmuls)
-        own.weight = own.bias = own.quantizer = own.kernel = None
+    def _arrange(self, *parts: Tensor) -> Tensor:
+        return self._own_rows(self._prepare(*parts))
+
+    def _matmul(self, projection: Projection, outputs: int) -> _Matmul:
+        options = {"residual": self.adds_residual, "activation": self._activation}
+        return _Matmul(projection, self._sizes[0], outputs, self.spec, **options)
+
+    def with_quant_config(self, config: QuantConfig, prefix: str) -> Self:
+        own = super().with_quant_config(config, prefix)
+        first, *others = (self._matmul(*run) for run in self._runs(config, prefix))
+        own.matmul, dtype = first, self.spec.dtype if self._activation else torch.float32
+        for other in others:
+            own.matmul = _Concat(own.matmul, other, dtype)
         return own
 
-    def _runs(self, types: StoredTypes, prefix: str) -> list[Rows]:
-        """This rank's outputs, in as few runs as can each be one matmul."""
-
-        def rows(names: list[str], order: Tensor) -> Rows:
-            rounding = types.rounding(joined(prefix, names[0]))
-            biased = [n for n in names if self._has_bias or types.has_bias(joined(prefix, n))]
-            # ModelSlim folds a static projection's bias into another tensor, and may not keep it.
-            folded = rounding == "static"
-            biases = {n: replace(self._biases[n], optional=folded) for n in map(bias_name, biased)}
-            matrices = {name: self._matrices[name] for name in names}
-            return Rows(matrices=matrices, biases=biases, order=order, rounding=rounding)
-
-        names, heights = list(self._matrices), [bias.shape[0] for bias in self._biases.values()]
+    def _runs(self, config: QuantConfig, prefix: str) -> list[tuple[Projection, int]]:
+        """This rank's outputs, in as few runs as can each be one matmul, with their numbers."""
+        whole, names = self._projection, [*self._projection.matrices]
+        methods = [stored_method(config, joined(prefix, name)) for name in names]
+        biased = [n for n in names if whole.biased or config.has_bias(joined(prefix, n))]
+        together = [(replace(whole, method=methods[0], biased=biased), self._sizes[1])]
+        if not any(method.int8 for method in methods):
+            return together
         # Give `prepare` the rows' numbers, to see which row it puts where.
-        numbered = torch.split(torch.arange(sum(heights))[:, None], heights)
-        order = self._own_rows(self._prepare(*numbered))
+        heights = [stored.shape[whole.transposed] for stored in whole.matrices.values()]
+        order = self._arrange(*torch.split(torch.arange(sum(heights))[:, None], heights))
+        quantized = f"{joined(prefix, names[0])} is stored as integers"
         if order.dtype != torch.int64 or order.shape[1] != 1:
-            raise ZooError(
-                f"{joined(prefix, names[0])} is quantised, so prepare may only move rows"
-            )
-        roundings = {types.rounding(joined(prefix, name)) for name in names}
-        if roundings in ({None}, {"dynamic"}):  # but each static one has its own input scale
-            return [rows(names, order[:, 0])]
-        owners = torch.repeat_interleave(torch.tensor(heights))[order[:, 0]]
-        numbers, counts = torch.unique_consecutive(owners, return_counts=True)
-        runs = zip(numbers.tolist(), torch.split(order[:, 0], counts.tolist()), strict=True)
-        return [rows([names[n]], run - sum(heights[:n])) for n, run in runs]
+            raise ZooError(f"{quantized}, so prepare may only move rows")
+        runs = together
+        if any(method.activation_scheme != "dynamic" for method in methods):
+            owners = torch.repeat_interleave(torch.tensor(heights))[order[:, 0]]
+            numbers, counts = torch.unique_consecutive(owners, return_counts=True)
+            rows, runs = torch.split(order[:, 0], counts.tolist()), []
+            for n, own in zip(numbers.tolist(), rows, strict=True):
+                alone = replace(
+                    whole,
+                    method=methods[n],
+                    matrices={names[n]: whole.matrices[names[n]]},
+                    biased=[name for name in biased if name == names[n]],
+                    arrange=partial(_rows_of, own - sum(heights[:n])),
+                )
+                runs.append((alone, len(own)))
+        if whole.transposed or (self.adds_residual and len(runs) > 1):
+            raise ZooError(f"{quantized}, and this layer cannot take that")
+        return runs
 
     def _own_sizes(self, inputs: int, outputs: int) -> tuple[int, int]:
         return inputs, outputs
@@ -144,15 +157,13 @@ class Linear(Module):
     def _own_rows(self, whole: Tensor) -> Tensor:
         return whole
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.adds_residual != (residual is not None):
             raise ZooError(
                 f"a {type(self).__name__} with residual={self.adds_residual} "
                 f"was called with{'out' if self.adds_residual else ''} a residual"
             )
-        if self.matmuls:
-            return self.matmuls(x, residual)
-        return self.kernel(*self.quantizer(x), *self.weight, self.bias, residual)
+        return self.matmul(x, residual)
 
 
 class ColumnParallelLinear(Linear):
@@ -210,7 +221,7 @@ class RowParallelLinear(Linear):
     def _own_sizes(self, inputs: int, outputs: int) -> tuple[int, int]:
         return self.spec.ranks.part(inputs, "a projection's inputs"), outputs
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         ranks = self.spec.ranks
         part = super().forward(x, None if residual is None else ranks.on_first(residual))
-        return ranks.sum(part) if self.reduce else part
+        return ranks.all_reduce(part) if self.reduce else part

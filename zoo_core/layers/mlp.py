@@ -2,32 +2,52 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import replace
 from typing import Any, Self
 
 from torch import Tensor
 
-from zoo_core.layers.linear import ColumnParallelLinear, RowParallelLinear
-from zoo_core.layers.module import CustomWeight, Module, joined, weight
-from zoo_core.layers.quantizer import Quantizer, operand
+from zoo_core.layers.declarations import joined
+from zoo_core.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
+from zoo_core.layers.module import InlineModule, Module
+from zoo_core.layers.projection import Projection
+from zoo_core.layers.quant_methods import QuantMethod, default_method, stored_method
 from zoo_core.ops.activations import Activation
 from zoo_core.ops.linear import swiglu
-from zoo_core.ops.stored_int8 import gated_product
-from zoo_core.plugin import Checkpoint, Spec, Storage, Stored, matrix
-from zoo_core.plugin.quantization import StoredTypes
+from zoo_core.ops.stored_int8 import silu_and_mul
+from zoo_core.plugin import Kernel, QuantConfig, Spec, Storage, matrix
 
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
-class SwiGLU(Module):
+class _FusedSwiGLU(InlineModule):
+    def __init__(
+        self, gate: Projection, up: Projection, width: int, spec: Spec, kernel: Kernel
+    ) -> None:
+        self.gate, self.up = gate.weight(spec), up.weight(spec)
+        self.quantizer, self.kernel = gate.method.quantizer(width, spec), kernel
+
+    def forward(self, x: Tensor) -> Tensor:
+        operands = [t for w in (self.gate, self.up) for t in (w.values, w.scales, w.bias)]
+        return self.kernel(*self.quantizer(x), *operands)
+
+
+class _UnfusedSwiGLU(InlineModule):
+    def __init__(self, gate: Linear, up: Linear, kernel: Kernel) -> None:
+        self.gate, self.up, self.kernel = gate, up, kernel
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernel(self.gate(x), self.up(x))
+
+
+class SwiGLU(InlineModule):
     """activation(gate(x)) * up(x), in the spec's dtype. Each rank makes a shard of the outputs.
 
     `names` are those of the two projections in the parent module. `limit` clamps the gate from
     above, and the up projection on both sides. With `bias`, each projection has one.
+    `storage` and `quant_method` are as for `Linear`.
     """
 
     names_kernels = True
-    _stored_name = ""
 
     def __init__(
         self,
@@ -40,65 +60,47 @@ class SwiGLU(Module):
         names: Sequence[str] = MLP_NAMES[:2],
         storage: Storage = "fp8",
         bias: bool = False,
+        quant_method: QuantMethod | None = None,
     ) -> None:
         self._sizes = width, spec.ranks.part(inner, "the MLP's intermediate size")
         self._spec, self._names, self._shape, self._storage = spec, names, (inner, width), storage
-        self._gating, self._has_bias = (limit, activation), bias
-        if bias:
-            self._declare_apart()
-        else:
-            self._declare(spec)
+        self._limit, self._activation, self._has_bias = limit, activation, bias
+        method = quant_method or default_method(spec)
+        fuses = not bias and method.activation_scheme != "static"
+        self.both = self._fused(method, bias) if fuses else self._unfused(method)
 
-    def _declare(self, spec: Spec, coded: bool = False, bias: bool = False) -> None:
-        """One kernel for both projections. If `coded`, the checkpoint has their codes.
-
-        Only then may they have a `bias`, which comes with the codes.
-        """
-        shard, (limit, activation) = spec.ranks.shard, self._gating
-
-        def load_codes(checkpoint: Checkpoint, names: list[str]) -> tuple[Tensor, ...]:
-            stored = checkpoint.codes(names[:1])
-            biases = [shard(stored.bias)[None]] if bias else []
-            return shard(stored.codes), shard(stored.scales)[None], *biases
-
-        def tensors(name: str) -> dict[str, Stored]:
-            biases = {f"{name}.bias": Stored(shape=self._shape[:1], std=0.3)} if bias else {}
-            return {f"{name}.weight": matrix(*self._shape, self._storage), **biases}
-
-        self.gate: Any
-        self.up: Any
-        self.gate, self.up = (
-            CustomWeight(stored, spec.dtype, load_codes)
-            if coded
-            else weight(stored, spec.projection_dtype, lambda whole: operand(shard(whole), spec))
-            for stored in map(tensors, self._names)
+    def _fused(self, method: QuantMethod, bias: bool) -> _FusedSwiGLU:
+        spec, names = self._spec, [f"{name}.weight" for name in self._names]
+        stored = matrix(*self._shape, self._storage)
+        gate, up = (
+            Projection(method, {name: stored}, [name] if bias else [], spec.ranks.shard)
+            for name in names
         )
-        self.quantizer: Any = Quantizer(self._sizes[0], spec)
-        self.kernel = swiglu(
-            *self._sizes, spec.dtype, limit, int8=spec.int8, bias=bias, activation=activation
+        options: dict[str, Any] = {"int8": method.int8, "activation": self._activation}
+        kernel = swiglu(*self._sizes, spec.dtype, self._limit, bias=bias, **options)
+        return _FusedSwiGLU(gate, up, self._sizes[0], spec, kernel)
+
+    def _unfused(self, method: QuantMethod) -> _UnfusedSwiGLU:
+        (inner, width), storage, spec = self._shape, self._storage, self._spec
+        one = ColumnParallelLinear(
+            width, inner, spec, bias=self._has_bias, storage=storage, quant_method=method
         )
+        gate, up = map(one.stored_as, self._names)
+        kernel = silu_and_mul(self._sizes[1], spec.dtype, self._limit, self._activation)
+        return _UnfusedSwiGLU(gate, up, kernel)
 
-    def _declare_apart(self) -> None:
-        (inner, width), spec = self._shape, self._spec
-        one = ColumnParallelLinear(width, inner, spec, bias=self._has_bias, storage=self._storage)
-        self.gate, self.up = map(one.stored_as, self._names)
-        self.quantizer = None
-        self.kernel = gated_product(self._sizes[1], spec.dtype, *self._gating)
-
-    def typed(self, types: StoredTypes, prefix: str) -> Self:
+    def with_quant_config(self, config: QuantConfig, prefix: str) -> Self:
         own, names = copy(self), [joined(prefix, name, "weight") for name in self._names]
-        gate, up = map(types.rounding, names)
-        biased, also = (self._has_bias or types.has_bias(name) for name in names)
-        if (gate, biased) != (up, also) or gate == "static" or (biased and not gate):
-            own._declare_apart()
-            return Module.typed(own, types, prefix)
-        own._declare(replace(self._spec, int8=bool(gate)), coded=bool(gate), bias=biased)
+        gate, up = ((stored_method(config, n), self._has_bias or config.has_bias(n)) for n in names)
+        method, bias = gate
+        if gate == up and (method.activation_scheme == "dynamic" or not (method.int8 or bias)):
+            own.both = self._fused(method, bias)
+        else:
+            own.both = self._unfused(method).with_quant_config(config, prefix)
         return own
 
-    def forward(self, x: Tensor) -> Any:
-        if self.quantizer is None:
-            return self.kernel(self.gate(x), self.up(x))
-        return self.kernel(*self.quantizer(x), *self.gate, *self.up)
+    def forward(self, x: Tensor) -> Tensor:
+        return self.both(x)
 
 
 class GatedMLP(Module):
@@ -121,14 +123,13 @@ class GatedMLP(Module):
         names: Sequence[str] = MLP_NAMES,
         storage: Storage = "fp8",
         bias: bool = False,
+        quant_method: QuantMethod | None = None,
         **options: Any,
     ) -> None:
-        self.swiglu = SwiGLU(
-            width, inner, spec, names=names[:2], storage=storage, bias=bias, **options
-        )
-        self.down = RowParallelLinear(
-            inner, width, spec, residual=residual, reduce=reduce, storage=storage, bias=bias
-        ).stored_as(names[2])
+        alike: dict[str, Any] = {"storage": storage, "bias": bias, "quant_method": quant_method}
+        self.swiglu = SwiGLU(width, inner, spec, names=names[:2], **alike, **options)
+        down = RowParallelLinear(inner, width, spec, residual=residual, reduce=reduce, **alike)
+        self.down = down.stored_as(names[2])
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.down(self.swiglu(x), residual)

@@ -1,88 +1,22 @@
 """`Module`: a part of a model that declares each weight, cache and kernel once."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Generic, ParamSpec, Protocol, Self, TypeVar
 
-import torch
 from torch import Tensor
 
+from zoo_core.compat import ModuleCompat
 from zoo_core.errors import ZooError
-from zoo_core.plugin import Cache, Checkpoint, Kernel, Launcher, Step, Stored, Tensors
+from zoo_core.layers.declarations import IfStored, Weight, joined
+from zoo_core.plugin import Cache, Checkpoint, Kernel, Launcher, QuantConfig, Step, Stored, Tensors
 from zoo_core.plugin.kernel import is_kernel
-from zoo_core.plugin.quantization import StoredTypes
 
-Prepare = Callable[..., Tensor | tuple[Tensor, ...]]
-
-
-def joined(*names: str, by: str = ".") -> str:
-    return by.join(filter(None, names))
-
-
-@dataclass(frozen=True)
-class Weight:
-    """What `weight` declares. A subclass may load in a way of its own."""
-
-    stored: Stored | Mapping[str, Stored]
-    dtype: torch.dtype
-    prepare: Prepare
-    fallback: str | None = None
-
-    def layout(self, prefix: str, attribute: str) -> dict[str, Stored]:
-        stored = {attribute: self.stored} if isinstance(self.stored, Stored) else self.stored
-        return {joined(prefix, name): tensor for name, tensor in stored.items()}
-
-    def load(self, checkpoint: Checkpoint, names: list[str], key: str) -> Tensors:
-        if self.fallback:
-            names = [name if name in checkpoint else self.fallback for name in names]
-        value = self.prepare(*(checkpoint.read(name, self.dtype) for name in names))
-        if isinstance(value, Tensor):
-            return {key: value}
-        return {f"{key}.{number}": tensor for number, tensor in enumerate(value)}
-
-    def among(self, weights: Tensors, key: str) -> Any:
-        """What `forward` sees, out of all that the layer loaded."""
-        if key in weights:
-            return weights[key]
-        parts = [weights[f"{key}.0"]]
-        while (name := f"{key}.{len(parts)}") in weights:
-            parts.append(weights[name])
-        return tuple(parts)
-
-
-@dataclass(frozen=True)
-class CustomWeight(Weight):
-    """Its `prepare` takes the checkpoint and the names, and returns tensors or a function."""
-
-    def load(self, checkpoint: Checkpoint, names: list[str], key: str) -> Tensors:
-        value = self.prepare(checkpoint, names)
-        if callable(value):
-            return {key: value}
-        return {f"{key}.{number}": tensor for number, tensor in enumerate(value)}
-
-
-def _for_a_kernel(tensor: Tensor) -> Tensor:
-    return tensor[None] if tensor.dim() == 1 else tensor
-
-
-def weight(
-    stored: Stored | Mapping[str, Stored],
-    dtype: torch.dtype = torch.float32,
-    prepare: Prepare = _for_a_kernel,
-    *,
-    fallback: str | None = None,
-) -> Any:
-    """Declare a weight. In `forward`, the attribute is the loaded tensor.
-
-    `stored` is the checkpoint's tensor of the attribute's name, or any number of tensors by their
-    names within the module. They are read in `dtype` and passed to `prepare`, which returns what
-    the kernels take: a tensor, or a tuple of them. By default a vector becomes a row [1, width].
-    `fallback` is the full name of a tensor to read if the checkpoint lacks an optional one.
-    """
-    return Weight(stored, dtype, prepare, fallback)
+Declared = TypeVar("Declared")
+Inputs = ParamSpec("Inputs")
+Output = TypeVar("Output", covariant=True)
 
 
 class KernelNames(dict[str, Kernel]):
@@ -98,16 +32,21 @@ def _launch(launch: Launcher, name: str, /, *tensors: Tensor | None, **options: 
     return launch(name, *[tensor for tensor in tensors if tensor is not None], **options)
 
 
-class Module:
+class _HasForward(Protocol[Inputs, Output]):
+    def forward(self, *args: Inputs.args, **kwargs: Inputs.kwargs) -> Output: ...
+
+
+class Module(ModuleCompat):
     """A part of a model. `__init__` declares what it has, as attributes, and `forward` uses them.
 
     | An attribute that is | Declares | And in `forward` it is |
     |---|---|---|
     | `weight(...)` | Tensors in the checkpoint, and how to load them | The loaded tensor |
-    | A `Cache` | A matrix that is kept between steps | That matrix |
+    | `cache(...)` | A matrix that is kept between steps | That matrix |
     | A kernel | A kernel, named after the attribute | A function that launches it |
     | A `Module` | All of that module's, stored under the attribute's name | A function |
     | A `Stored` | An optional tensor that the model has no use for | |
+    | `if_stored(...)` | One of the above, for checkpoints with a certain bias | That, or None |
 
     A module holds no tensors itself, so equal layers can be one object, and a model can run a
     layer at a time. A launch skips arguments that are None, and returns the outputs that were
@@ -132,7 +71,9 @@ class Module:
         """Launch kernels. It may view and slice tensors, but all arithmetic is in the kernels."""
         raise NotImplementedError
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(
+        self: _HasForward[Inputs, Output], *args: Inputs.args, **kwargs: Inputs.kwargs
+    ) -> Output:
         if "launch" not in vars(self):
             raise ZooError(
                 f"{type(self).__name__} has no weights to run with: "
@@ -146,13 +87,21 @@ class Module:
         renamed._stored_name = name
         return renamed
 
-    def typed(self, types: StoredTypes, prefix: str) -> Self:
+    def with_quant_config(self, config: QuantConfig, prefix: str) -> Self:
         """A copy for an INT8 checkpoint, whose modules follow what is stored under `prefix`."""
         own = copy(self)
         for name, value in vars(self).items():
+            if isinstance(value, IfStored):
+                stored = config.stores(joined(prefix, value.name))
+                value = value.declared if stored else value.otherwise
             if isinstance(value, Module):
-                setattr(own, name, value.typed(types, value.prefix_within(prefix, name)))
+                value = value.with_quant_config(config, value.prefix_within(prefix, name))
+            setattr(own, name, value)
         return own
+
+    def _declarations(self) -> Iterator[tuple[str, Any]]:
+        for name, value in vars(self).items():
+            yield name, value.otherwise if isinstance(value, IfStored) else value
 
     def prefix_within(self, prefix: str, attribute: str = "") -> str:
         return joined(prefix, attribute if self._stored_name is None else self._stored_name)
@@ -164,7 +113,7 @@ class Module:
         self, prefix: str = "", key: str = "", label: str = ""
     ) -> Iterator[tuple[Any, str, str, str, str]]:
         """Every attribute at any depth: it, its name, its stored prefix, key and kernel name."""
-        for name, value in vars(self).items():
+        for name, value in self._declarations():
             if isinstance(value, Module):
                 inner = value.prefix_within(prefix, name)
                 yield from value._walk(inner, joined(key, name), value._label(label, name))
@@ -174,7 +123,7 @@ class Module:
     def layout(self, prefix: str = "") -> dict[str, Stored]:
         """Its tensors in a checkpoint, in the order of their declarations."""
         layout: dict[str, Stored] = {}
-        for name, value in vars(self).items():
+        for name, value in self._declarations():
             if isinstance(value, Module):
                 merge_layout(layout, value.layout(value.prefix_within(prefix, name)))
             elif isinstance(value, Weight):
@@ -189,7 +138,7 @@ class Module:
         weights: Tensors = {}
         for value, name, within, key, _ in self._walk(prefix):
             if isinstance(value, Weight):
-                weights |= value.load(checkpoint, [*value.layout(within, name)], key)
+                weights |= value.load(checkpoint, within, name, key)
         return weights
 
     def caches(self) -> dict[str, Cache]:
@@ -214,8 +163,9 @@ class Module:
         known = KernelNames(self.kernels()) if names is None else names
 
         def bound(module: Module, path: str, label: str) -> Any:
-            attributes = {**vars(module), "launch": launch, "step": step}
-            for name, value in vars(module).items():
+            declared = dict(module._declarations())
+            attributes = {**declared, "launch": launch, "step": step}
+            for name, value in declared.items():
                 if isinstance(value, Module):
                     attributes[name] = bound(value, joined(path, name), value._label(label, name))
                 elif isinstance(value, Weight):
@@ -231,6 +181,22 @@ class Module:
 
         result: Self = bound(self, "", "")
         return result
+
+
+class InlineModule(Module):
+    """A part of a layer whose tensors are stored under the names of its parent module."""
+
+    _stored_name = ""
+
+
+class ModuleList(InlineModule, Generic[Declared]):
+    """Any number of declarations. It iterates over what they are in `forward`."""
+
+    def __init__(self, declarations: Iterable[Declared]) -> None:
+        vars(self).update((str(n), declared) for n, declared in enumerate(declarations))
+
+    def __iter__(self) -> Iterator[Declared]:
+        return (value for name, value in vars(self).items() if name.isdigit())
 
 
 def _kernel_name(label: str, attribute: str) -> str:

@@ -1,15 +1,14 @@
 """Norms, which take the FP32 residual stream and return a projection's input."""
 
 from dataclasses import replace
-from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from zoo_core.layers.module import Module, joined, weight
+from zoo_core.layers.declarations import if_stored, weight
+from zoo_core.layers.module import Module
 from zoo_core.ops.norm import layer_norm, rms_norm
 from zoo_core.plugin import Spec, Stored, scale
-from zoo_core.plugin.quantization import StoredTypes
 
 
 def offset_scale(width: int, offset: float) -> Stored:
@@ -18,22 +17,15 @@ def offset_scale(width: int, offset: float) -> Stored:
 
 
 class RMSNorm(Module):
-    """RMSNorm(x) * (offset + weight), in the spec's dtype."""
+    """RMSNorm(x) * (offset + weight), in the spec's dtype. An INT8 checkpoint may add a bias."""
 
     def __init__(self, width: int, eps: float, spec: Spec, *, offset: float = 0.0) -> None:
         self.weight = weight(offset_scale(width, offset), prepare=lambda w: offset + w[None])
-        self.bias, self._sizes = None, (width, eps, spec.dtype)
-        self.norm = rms_norm(*self._sizes)
+        self.bias = if_stored("bias", weight(Stored(shape=(width,), std=0.3)))
+        sizes = width, eps, spec.dtype
+        self.norm = if_stored("bias", rms_norm(*sizes, bias=True), rms_norm(*sizes))
 
-    def typed(self, types: StoredTypes, prefix: str) -> Self:
-        """ModelSlim's smoothing gives norms a bias."""
-        own = super().typed(types, prefix)
-        if types.has_bias(joined(prefix, "weight")):
-            own.bias = weight(Stored(shape=self._sizes[:1], std=0.3))
-            own.norm = rms_norm(*self._sizes, bias=True)
-        return own
-
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         return self.norm(x, self.weight, self.bias)
 
 
@@ -44,7 +36,7 @@ class PostRMSNorm(Module):
         self.weight = weight(offset_scale(width, offset), prepare=lambda w: offset + w[None])
         self.post_norm = rms_norm(width, eps, torch.float32, residual=True)
 
-    def forward(self, x: Tensor, residual: Tensor) -> Any:
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         return self.post_norm(x, self.weight, residual)
 
 
@@ -56,5 +48,5 @@ class LayerNorm(Module):
         self.bias = weight(Stored(shape=(width,), std=0.3))
         self.norm = layer_norm(width, eps, spec.dtype)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         return self.norm(x, self.weight, self.bias)

@@ -1,7 +1,6 @@
 """Sparse attention's choice of keys."""
 
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +30,7 @@ class TopKeys(Module):
         self.index_scores = index_scores(heads, dim, dtype, tokens_per_key)
         self.top_keys = top_keys(count)
 
-    def forward(self, queries: Tensor, head_weights: Tensor, key_cache: Tensor) -> Any:
+    def forward(self, queries: Tensor, head_weights: Tensor, key_cache: Tensor) -> Tensor:
         step, ratio = self.step, self.tokens_per_key
         visible = step.visible_keys(ratio)
         width = round_up(max(step.context // ratio, 1), keys_per_round(self.count))

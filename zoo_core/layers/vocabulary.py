@@ -1,11 +1,11 @@
 """A model's two ends. Their stored names are full ones, and they run on the first rank alone."""
 
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
-from zoo_core.layers.module import Module, weight
+from zoo_core.layers.declarations import weight
+from zoo_core.layers.module import Module
 from zoo_core.layers.norm import RMSNorm
 from zoo_core.ops.linear import linear
 from zoo_core.ops.vocabulary import embedding
@@ -45,7 +45,7 @@ class Embedding(Module):
             self.positions = weight({f"{positions}.weight": matrix(limit, width)}, dtype)
         self.embedding = embedding(vocabulary, width, dtype, copies, scale=scale, positions=limit)
 
-    def forward(self) -> Any:
+    def forward(self) -> Tensor:
         learned = () if self.positions is None else (self.step.positions, self.positions)
         return self.embedding(self.step.token_ids, self.table, *learned)
 
@@ -76,5 +76,5 @@ class Head(Module):
         self.weight = weight({f"{name}.weight": stored}, spec.dtype, fallback=f"{tied_to}.weight")
         self.lm_head = linear(width, vocabulary, spec.dtype, softcap=softcap)
 
-    def forward(self, hidden: Tensor) -> Any:
+    def forward(self, hidden: Tensor) -> Tensor:
         return self.lm_head(self.norm(hidden), self.weight)

@@ -17,11 +17,11 @@ from zoo_core.ops.tiles import (
     Index,
     Tile,
     ceil_div,
+    jit_options,
     one_task,
     pypto_dtype,
     set_cube_tile,
     set_vector_tile,
-    tuned,
     whole_rows,
     with_rows,
 )
@@ -296,7 +296,7 @@ def decode_attention(
     def naive(a: Arguments) -> None:
         _naive(a, heads, kv_heads, head_dim, how)
 
-    options = tuned(cube_merge=tile_keys // PAGE_SIZE, cube_batch=together)
+    options = jit_options(cube_merge=tile_keys // PAGE_SIZE, cube_batch=together)
     tilings = {"heads_per_task": divisors[-3:], "keys_per_task": (most_keys // 2, most_keys)}
     return Op(emit, naive, options, tilings=tilings)
 
@@ -364,5 +364,5 @@ def prefill_attention(
 
     tilings = {"heads_per_body": [n for n in (1, 2, 4, 8) if heads % n == 0]}
     pairs = min(heads_per_body, 2)
-    options = tuned(cube_merge=KEYS_PER_TILE // PAGE_SIZE, cube_batch=pairs, vector_batch=4)
+    options = jit_options(cube_merge=KEYS_PER_TILE // PAGE_SIZE, cube_batch=pairs, vector_batch=4)
     return Op(emit, naive, options, tilings=tilings)

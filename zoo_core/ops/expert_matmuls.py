@@ -22,9 +22,9 @@ from zoo_core.ops.linear import (
     rescaled,
     weight_block,
 )
-from zoo_core.ops.tiles import Index, Tile, pypto_dtype, tuned
+from zoo_core.ops.tiles import Index, Tile, jit_options, pypto_dtype
 
-__all__ = ["expert_down", "expert_swiglu"]
+__all__ = ["expert_down", "expert_swiglu", "grouped_matmul"]
 
 
 def _blocks(
@@ -106,8 +106,11 @@ def expert_swiglu(
 
 
 @op
-def expert_down(width: int, inner: int, dtype: torch.dtype, int8: bool = False) -> Op:
-    """x [rows, inner], downs [experts * width, inner], starts, counts -> FP32 [rows, width]."""
+def grouped_matmul(width: int, inner: int, dtype: torch.dtype, int8: bool = False) -> Op:
+    """x [rows, inner], downs [experts * width, inner], starts, counts -> FP32 [rows, width].
+
+    Each row is multiplied by its own expert's matrix, which may be a gate or an up as well.
+    """
     operand = DT_INT8 if int8 else pypto_dtype(dtype)
 
     def emit(
@@ -128,4 +131,7 @@ def expert_down(width: int, inner: int, dtype: torch.dtype, int8: bool = False) 
             a.out[rows] = product
 
     columns = Columns.widest(inner, width)
-    return Op(emit, naive, tuned(cube_merge=columns.block // columns.task))
+    return Op(emit, naive, jit_options(cube_merge=columns.block // columns.task))
+
+
+expert_down = grouped_matmul  # its released name

@@ -8,13 +8,13 @@ from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.tiles import (
     Index,
     Tile,
+    jit_options,
     pypto_dtype,
     round_up,
     rows_of,
     set_cube_tile,
     set_vector_tile,
     to_fp32,
-    tuned,
     whole_rows,
     with_rows,
 )
@@ -92,7 +92,7 @@ def sort_by_expert(experts: int) -> Op:
         a.rows[:, 0] = a.pairs[:, 0].argsort(stable=True).argsort()
         a.extents[:] = torch.stack([counts.cumsum(0) - counts, counts])
 
-    return Op(emit, naive, tuned(vector_batch=1))  # a chain, with cores to spare
+    return Op(emit, naive, jit_options(vector_batch=1))  # a chain, with cores to spare
 
 
 @op
@@ -117,7 +117,7 @@ def dispatch(width: int, chosen: int, dtype: torch.dtype) -> Op:
     def naive(a: Arguments) -> None:
         a.out[a.rows] = a.x[:, None]
 
-    return Op(emit, naive, tuned(vector_batch=chosen))
+    return Op(emit, naive, jit_options(vector_batch=chosen))
 
 
 @op

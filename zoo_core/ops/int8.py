@@ -18,7 +18,7 @@ from zoo_core.ops.tiles import (
     to_fp32,
 )
 
-__all__ = ["quantize_rows", "quantized_weights", "row_codes", "row_scales"]
+__all__ = ["per_token_quant", "quantize_rows", "quantized_weights", "row_codes", "row_scales"]
 
 _LARGEST_CODE = 127.0
 _SMALLEST_SCALE = 1e-30  # a row of zeros then gets codes of zero
@@ -72,7 +72,7 @@ def quantize_rows(width: int, dtype: torch.dtype) -> Op:
 def row_scales(width: int, dtype: torch.dtype) -> Op:
     """x [tokens, width] -> each row's scale [tokens, 1].
 
-    Ranks that split a row agree on its scale between this and `row_codes`.
+    Ranks that split a row agree on its scale between this and `per_token_quant`.
     """
     element, rows = pypto_dtype(dtype), row_tile_height(width)
 
@@ -95,7 +95,7 @@ def _to_int8(x: Tile) -> Tile:
 
 
 @op
-def row_codes(width: int, dtype: torch.dtype) -> Op:
+def per_token_quant(width: int, dtype: torch.dtype) -> Op:
     """x [tokens, width], its scales [tokens, 1] -> its INT8 codes [tokens, width]."""
     element, rows = pypto_dtype(dtype), row_tile_height(width)
 
@@ -112,3 +112,6 @@ def row_codes(width: int, dtype: torch.dtype) -> Op:
         a.out[:] = (a.x.float() / a.scales).round()
 
     return Op(emit, naive)
+
+
+row_codes = per_token_quant  # its released name

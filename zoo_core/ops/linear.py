@@ -272,3 +272,11 @@ def grouped_linear(groups: int, inputs: int, outputs: int, dtype: torch.dtype) -
         a.out[:] = torch.einsum("tgi,goi->tgo", x, weights.float()).flatten(1)
 
     return Op(emit, naive)
+
+
+def __getattr__(name: str) -> object:
+    if name != "linear_residual":  # the first release had it here
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from zoo_core.layers import compat
+
+    return getattr(compat, name)

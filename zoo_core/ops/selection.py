@@ -17,13 +17,13 @@ from zoo_core.ops.tiles import (
     VECTOR_ROWS,
     Index,
     Tile,
+    jit_options,
     join,
     one_task,
     pypto_dtype,
     round_up,
     rows_of,
     set_cube_tile,
-    tuned,
     whole_rows,
     with_rows,
 )
@@ -84,7 +84,7 @@ def index_scores(heads: int, dim: int, dtype: torch.dtype, tokens_per_key: int) 
             keys = naive_gather(a.key_cache, pages, torch.arange(count), page_rows)
             a.out[token, :count] = weights[token] @ (queries[token] @ keys.T * dim**-0.5).relu()
 
-    return Op(emit, naive, tuned(cube_merge=size // page_rows, vector_batch=8))
+    return Op(emit, naive, jit_options(cube_merge=size // page_rows, vector_batch=8))
 
 
 def keys_per_round(count: int) -> int:
@@ -180,3 +180,11 @@ def top_keys(count: int) -> Op:
             a.out[row, : min(length, kept)] = a.scores[row, :length].topk(min(length, kept)).indices
 
     return Op(emit, naive)
+
+
+def __getattr__(name: str) -> object:
+    if name not in ("select_keys", "selection_kernels"):  # the first release had them here
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from zoo_core.layers import compat
+
+    return getattr(compat, name)

@@ -30,7 +30,7 @@ _LOWEST_CODE, _HIGHEST_CODE = -128.0, 127.0
 _TILE_ELEMENTS = 4096  # several inputs and their temporaries are alive at once
 
 
-def _static_codes(x: Tile, scale: Tile, offset: Tile) -> Tile:
+def _static_quant(x: Tile, scale: Tile, offset: Tile) -> Tile:
     set_vector_tile(x.shape, _TILE_ELEMENTS, multiple=32)
     shifted = to_fp32(x) / scale + offset
     return _to_int8(pypto.minimum(pypto.maximum(shifted, _LOWEST_CODE), _HIGHEST_CODE))
@@ -45,7 +45,7 @@ def _ones_for(x: Tile) -> Tile:
 
 
 @op
-def static_codes(width: int, dtype: torch.dtype) -> Op:
+def static_quant(width: int, dtype: torch.dtype) -> Op:
     """x [tokens, width], scale and offset [1, width] -> INT8 codes, and ones [tokens, 1].
 
     A code is round(x / scale + offset). The ones are the rows' scales for `linear`, whose weights'
@@ -61,7 +61,7 @@ def static_codes(width: int, dtype: torch.dtype) -> Op:
     ):
         for row in pypto.loop(0, x.shape[0], VECTOR_ROWS):
             rows = rows_of(x, row, VECTOR_ROWS)
-            codes[row:, 0:] = _static_codes(rows, scale, offset)
+            codes[row:, 0:] = _static_quant(rows, scale, offset)
             ones[row:, 0:] = _ones_for(rows)
 
     def naive(a: Arguments) -> None:
@@ -85,8 +85,8 @@ def _naive_runs(a: Arguments) -> Iterator[tuple[int, slice]]:
 
 
 @op
-def expert_static_codes(width: int, dtype: torch.dtype) -> Op:
-    """`static_codes` for rows sorted by expert, each with its expert's scale and offset."""
+def expert_static_quant(width: int, dtype: torch.dtype) -> Op:
+    """`static_quant` for rows sorted by expert, each with its expert's scale and offset."""
 
     def emit(
         x: pypto.Tensor([DYNAMIC, width], pypto_dtype(dtype)),
@@ -99,7 +99,7 @@ def expert_static_codes(width: int, dtype: torch.dtype) -> Op:
     ):
         for expert, row, rows in _expert_tiles(x, starts, counts):
             own = [whole_rows(table, expert, 1) for table in (scales, offsets)]
-            codes[row:, 0:] = _static_codes(rows, *own)
+            codes[row:, 0:] = _static_quant(rows, *own)
             ones[row:, 0:] = _ones_for(rows)
 
     def naive(a: Arguments) -> None:
@@ -133,7 +133,7 @@ def expert_bias(width: int) -> Op:
 
 
 @op
-def gated_product(
+def silu_and_mul(
     width: int, dtype: torch.dtype, limit: float | None, activation: Activation = "silu"
 ) -> Op:
     """gate and up [tokens, width] -> activation(gate) * up in `dtype`, as `swiglu` ends."""
@@ -156,7 +156,7 @@ def gated_product(
 
 
 @op
-def side_by_side(left_width: int, right_width: int, dtype: torch.dtype) -> Op:
+def concat(left_width: int, right_width: int, dtype: torch.dtype) -> Op:
     """left [tokens, left_width] and right [tokens, right_width] -> their columns, joined."""
     element = pypto_dtype(dtype)
 

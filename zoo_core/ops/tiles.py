@@ -15,6 +15,7 @@ __all__ = [
     "Tile",
     "ceil_div",
     "columns_of",
+    "jit_options",
     "join",
     "last_axis",
     "one_task",
@@ -61,7 +62,7 @@ def pypto_dtype(dtype: torch.dtype) -> Any:
     return _PYPTO_DTYPES[dtype]
 
 
-def tuned(
+def jit_options(
     *, cube_merge: int | None = None, cube_batch: int = 1, vector_batch: int | None = None
 ) -> dict[str, Any]:
     """Options for `pypto.frontend.jit`.
@@ -77,6 +78,9 @@ def tuned(
         passes["cube_l1_reuse_setting"] = {-1: cube_merge}
     # Unless it is set, every tenth iteration of a loop waits so as to reuse the first one's memory.
     return {"runtime_options": {"stitch_function_max_num": 128}, "pass_options": passes}
+
+
+tuned = jit_options  # its released name
 
 
 @contextmanager

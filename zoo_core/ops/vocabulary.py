@@ -83,3 +83,11 @@ def greedy_pick(vocabulary: int) -> Op:
         a.out[:, 0] = torch.where(logits.isnan().any(1), logits.shape[1], logits.argmax(1))
 
     return Op(emit, naive)
+
+
+def __getattr__(name: str) -> object:
+    if name != "end_kernels":  # the first release had it here
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from zoo_core.layers import compat
+
+    return getattr(compat, name)

@@ -6,7 +6,7 @@ from zoo_core.plugin.config import Count, DecoderConfig, GroupedQueryConfig, Siz
 from zoo_core.plugin.kernel import Kernel
 from zoo_core.plugin.launcher import Launcher
 from zoo_core.plugin.layout import Checkpoint, Layout, Part, Storage, Stored, matrix, scale, skipped
-from zoo_core.plugin.quantization import StoredTypes
+from zoo_core.plugin.quantization import QuantConfig, StoredTypes
 from zoo_core.plugin.ranks import Ranks
 from zoo_core.plugin.rope import Rope, RopeSettings
 from zoo_core.plugin.runner import Runner, Stage
@@ -26,6 +26,7 @@ __all__ = [
     "Launcher",
     "Layout",
     "Part",
+    "QuantConfig",
     "Ranks",
     "Reference",
     "Rope",

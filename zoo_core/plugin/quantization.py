@@ -8,11 +8,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from zoo_core.compat import QuantConfigCompat
 from zoo_core.errors import ZooError
 from zoo_core.plugin.layout import Scheme, spellings
 
 METHOD, VERSION = "zoo-int8", 1
-Rounding: TypeAlias = Literal["dynamic", "static"] | None
+ActivationScheme: TypeAlias = Literal["dynamic", "static"] | None
 """How a projection's inputs become INT8: by each token's peak, by a stored scale, or not at all."""
 
 
@@ -28,8 +29,8 @@ def is_int8(config: Mapping[str, Any]) -> bool:
 
 
 @dataclass(frozen=True)
-class StoredTypes:
-    """What `Module.typed` is given. It takes the layout's names, whatever the files call them."""
+class QuantConfig(QuantConfigCompat):
+    """What an INT8 checkpoint stores. It takes the layout's names, whatever the files use."""
 
     schemes: Mapping[str, Scheme]
     biases: Collection[str]
@@ -40,7 +41,7 @@ class StoredTypes:
     @classmethod
     def of(
         cls, config: Mapping[str, Any], aliases: Callable[[str], Sequence[str]]
-    ) -> "StoredTypes | None":
+    ) -> "QuantConfig | None":
         if not is_int8(config):
             return None
         settings = config["quantization_config"]
@@ -54,14 +55,20 @@ class StoredTypes:
             return scheme
         return next(filter(None, map(self.schemes.get, spellings(name, self.aliases(name)))), None)
 
-    def rounding(self, name: str) -> Rounding:
+    def activation_scheme(self, name: str) -> ActivationScheme:
         """How the inputs of the projection with the weight `name` are rounded."""
         scheme = self.scheme(name)
         return scheme and ("static" if scheme == "W8A8" else "dynamic")
 
     def has_bias(self, name: str) -> bool:
         """Whether the weight `name` has a bias beside it that the model does not declare."""
-        bias = name.removesuffix("weight") + "bias"
-        if not self.biases or not name.endswith("weight") or bias in self.declared:
+        return name.endswith("weight") and self.stores(name.removesuffix("weight") + "bias")
+
+    def stores(self, bias: str) -> bool:
+        """Whether the checkpoint has this bias, which the model does not always declare."""
+        if not self.biases or bias in self.declared:
             return False
         return any(spelt in self.biases for spelt in spellings(bias, self.aliases(bias)))
+
+
+StoredTypes = QuantConfig  # its released name

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from zoo_core.compat import RanksCompat
 from zoo_core.errors import ZooError
 
 Reduce = Callable[[Tensor, Literal["sum", "max"]], None]
@@ -50,7 +51,7 @@ class Groups:
 
 
 @dataclass(frozen=True)
-class Ranks:
+class Ranks(RanksCompat):
     """This device's `index` among the `count` that share each layer in tensor parallelism."""
 
     index: int = 0
@@ -70,7 +71,7 @@ class Ranks:
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every group's rows, in order. All ranks must call it, each with its own group's."""
-        return self.everyone.sum(self.groups.spread(self.on_first(tensor)))
+        return self.everyone.all_reduce(self.groups.spread(self.on_first(tensor)))
 
     def part(self, size: int, what: str) -> int:
         """How many of `size` things each rank has. `what` names them in the error."""
@@ -91,17 +92,10 @@ class Ranks:
         return own.clone(memory_format=torch.contiguous_format)  # a view would keep the whole
 
     def on_first(self, tensor: Tensor) -> Tensor:
-        """Zeros on all ranks but the first, so that a `sum` counts the tensor once."""
+        """Zeros on all ranks but the first, so that `all_reduce` counts the tensor once."""
         return torch.zeros_like(tensor) if self.index else tensor
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        """All-reduce to the sum, in place. Every rank must call it."""
-        all_reduce_(tensor, "sum", self._reduce)
+    def all_reduce(self, tensor: Tensor, how: Literal["sum", "max"] = "sum") -> Tensor:
+        """The ranks' sum or maximum, in place. Every rank must call it."""
+        all_reduce_(tensor, how, self._reduce)
         return tensor
-
-    def max(self, tensor: Tensor) -> Tensor:
-        """All-reduce to the maximum, in place. Every rank must call it."""
-        all_reduce_(tensor, "max", self._reduce)
-        return tensor
-
-    share, once = shard, on_first  # their names in the first release

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from zoo_core.compat import StepCompat
+
 PAGE_SIZE = 128
 """Tokens in a page of the cache."""
 
@@ -36,7 +38,7 @@ class Chunk:
         return self.start + len(self.token_ids)
 
 
-class Step:
+class Step(StepCompat):
     """One forward pass over several sequences' new tokens, packed row after row.
 
     `chunks` holds each sequence's tokens, `first_rows` the row at which each chunk starts, and
@@ -102,8 +104,8 @@ class Step:
         return self.table([p for chunk in self.chunks for p in range(chunk.start, chunk.end)])
 
     @cached_property
-    def slots(self) -> Tensor:
-        """[1, tokens]: the slot mapping, which is the cache row that each token is written to."""
+    def slot_mapping(self) -> Tensor:
+        """[1, tokens]: the cache row that each token is written to."""
         slots = [
             chunk.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
             for chunk in self.chunks

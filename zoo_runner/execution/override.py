@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from zoo_ascend.graph.call import Parameter, signature_of
+from zoo_core.compat import current_op_name
 from zoo_core.errors import ZooError, first_line
 from zoo_core.plugin.kernel import Kernel, is_kernel
 
@@ -50,7 +51,7 @@ class Override:
         return module
 
     def matches(self, name: str, kernel: Kernel) -> bool:
-        return self.target in (name, signature_of(kernel).name)
+        return self.target == name or current_op_name(self.target) == signature_of(kernel).name
 
     def variant_of(self, name: str, original: Kernel) -> Kernel:
         if original not in self._made:

@@ -19,7 +19,7 @@ class GPT2Attention(layers.Module):
         self.c_proj = layers.RowParallelLinear(width, width, spec, residual=True, **CONV1D)
         self.bias = Stored(shape=(1, 1, limit, limit), optional=True)  # a causal mask, unused
 
-    def forward(self, x: Tensor, residual: Tensor) -> Any:
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         qkv = self.c_attn(x)
         queries, keys = self.split(qkv)
         return self.c_proj(self.attention(queries, keys, qkv), residual)
@@ -34,7 +34,7 @@ class GPT2MLP(layers.Module):
         self.c_fc = layers.ColumnParallelLinear(width, inner, spec, activation=gelu, **CONV1D)
         self.c_proj = layers.RowParallelLinear(inner, width, spec, residual=True, **CONV1D)
 
-    def forward(self, x: Tensor, residual: Tensor) -> Any:
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         return self.c_proj(self.c_fc(x), residual)
 
 

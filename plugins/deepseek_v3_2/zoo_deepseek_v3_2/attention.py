@@ -5,11 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo_core.layers import ColumnParallelLinear, Linear, Module, RowParallelLinear, TopKeys, weight
+from zoo_core.layers import (
+    ColumnParallelLinear,
+    Linear,
+    Module,
+    RowParallelLinear,
+    TopKeys,
+    cache,
+    weight,
+)
 from zoo_core.ops.linear import grouped_linear
 from zoo_core.ops.rope import pairs_to_halves, rope_angles
 from zoo_core.ops.selection import attention_tile
-from zoo_core.plugin import Cache, Spec, Stored, matrix, scale
+from zoo_core.plugin import Spec, Stored, matrix, scale
 from zoo_deepseek_v3_2.config import DeepseekV32Config
 from zoo_deepseek_v3_2.kernels import indexer, mla
 
@@ -26,14 +34,14 @@ class LightningIndexer(Module):
         self.k_bias = weight({"k_norm.bias": Stored(shape=(dim,), std=0.3)})
         head_proj = Linear(c.hidden_size, heads, spec, w8a8=False)
         self.index_head_proj = head_proj.stored_as("weights_proj")
-        self.keys = Cache(dim, spec.dtype)
+        self.keys = cache(dim, spec.dtype)
         self.index_keys = indexer.index_keys(c, spec.dtype)
         self.index_queries = indexer.index_queries(c, spec.dtype)
         self.top_keys = TopKeys(heads, dim, c.index_topk, spec.dtype)
 
-    def forward(self, x: Tensor, q_latent: Tensor) -> Any:
+    def forward(self, x: Tensor, q_latent: Tensor) -> Tensor:
         """The positions that each token attends to."""
-        angles, slots = rope_angles(self.rope, self.step), self.step.slots
+        angles, slots = rope_angles(self.rope, self.step), self.step.slot_mapping
         keys = self.index_k_proj(x)
         self.index_keys(keys, self.k_norm, self.k_bias, angles[:, 0], slots, self.keys)
         queries = self.index_q_proj(q_latent).view(len(x), -1, keys.shape[1])
@@ -87,19 +95,19 @@ class SparseLatentAttention(Module):
             heads * c.v_head_dim, c.hidden_size, spec, bias=c.attention_bias, residual=True
         )
         self.indexer = LightningIndexer(c, spec)
-        self.latents: Any = Cache(c.kv_lora_rank + rope, dtype)
+        self.latents = cache(c.kv_lora_rank + rope, dtype)
         self.mla_latents = mla.mla_latents(c, dtype)
         self.mla_queries = mla.mla_queries(c, own_heads, dtype)
         self.sparse_attention = mla.sparse_attention(c, own_heads, dtype)
         self.value_up = grouped_linear(own_heads, c.kv_lora_rank, c.v_head_dim, dtype)
 
-    def forward(self, x: Tensor, residual: Tensor) -> Any:
-        step, cache, (key_up, value_up) = self.step, self.latents, self.kv_up
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        step, latents, (key_up, value_up) = self.step, self.latents, self.kv_up
         angles, norms = rope_angles(self.config.rope, step)[:, 0], (self.q_norm, self.kv_norm)
-        q_latent = self.mla_latents(self.mla_down(x), *norms, angles, step.slots, cache)
-        queries = self.mla_queries(self.q_up(q_latent), key_up, angles).view(-1, cache.shape[1])
+        q_latent = self.mla_latents(self.mla_down(x), *norms, angles, step.slot_mapping, latents)
+        queries = self.mla_queries(self.q_up(q_latent), key_up, angles).view(-1, latents.shape[1])
         selected = self.indexer(x, q_latent)
-        paged = cache, step.block_table, step.visible_keys()
+        paged = latents, step.block_table, step.visible_keys()
         tile = attention_tile(self.config.index_topk, step.context)
         mixed = self.sparse_attention(queries, *paged, selected, tile=tile)
         return self.o_proj(self.value_up(mixed.view(len(x), -1), value_up), residual)

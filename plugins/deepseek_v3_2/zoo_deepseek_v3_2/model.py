@@ -1,7 +1,5 @@
 """DeepSeek V3.2: sparse latent attention, then a dense MLP in the first layers, or experts."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -38,7 +36,7 @@ class MTPInput(Module):
         self.draft_token_proj = linear(width, width, dtype)
         self.draft_hidden_proj = linear(width, width, dtype, residual=True)
 
-    def forward(self, hidden: Tensor) -> Any:
+    def forward(self, hidden: Tensor) -> Tensor:
         token = self.enorm(self.embed_tokens())
         hidden = self.hnorm(self.draft_final_norm(hidden, self.final_norm))
         from_token = self.draft_token_proj(token, self.eh_proj[0])

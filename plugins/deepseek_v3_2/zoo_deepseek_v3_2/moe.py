@@ -1,7 +1,5 @@
 """The mixture of experts: group-limited sigmoid routing, routed experts and a shared one."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -35,7 +33,7 @@ class MixtureOfExperts(Module):
         self.shared = shared.stored_as("shared_experts")
         self.experts = RoutedExperts(width, inner, count, chosen, spec)
 
-    def forward(self, x: Tensor, residual: Tensor) -> Any:
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         logits = self.router(x)
         groups = self.choose_groups(logits, self.bias)
         self.launch.selected("groups", groups)

@@ -1,17 +1,17 @@
 """The three kinds of attention: a window alone, or with selected entries, or with all of them."""
 
-from typing import Any
+from typing import TypeAlias
 
 from torch import Tensor
 
-from zoo_core.layers import ColumnParallelLinear, Linear, Module, RowParallelLinear, weight
+from zoo_core.layers import ColumnParallelLinear, Linear, Module, RowParallelLinear, cache, weight
 from zoo_core.ops.kv_cache import store_rows
 from zoo_core.ops.linear import grouped_linear
 from zoo_core.ops.norm import rms_norm
 from zoo_core.ops.rope import inverse_rope_angles, rope_angles
 from zoo_core.ops.selection import gather_tile
 from zoo_core.ops.tiles import round_up
-from zoo_core.plugin import Cache, Kernel, Spec, Stored, matrix, scale
+from zoo_core.plugin import Kernel, Spec, Stored, matrix, scale
 from zoo_deepseek_v4.compressor import Compressor, LightningIndexer, half_split
 from zoo_deepseek_v4.config import FP8, HEAVY, SLIDING, SPARSE, DeepseekV4Config
 from zoo_deepseek_v4.kernels.attention import compressed_attention, window_attention
@@ -19,6 +19,8 @@ from zoo_deepseek_v4.kernels.rope import key_rope, query_rope
 from zoo_deepseek_v4.rings import WindowRing
 
 _HEAVY_TILE = 64  # entries: 8,192 tokens at the published ratio
+Beyond: TypeAlias = tuple[Kernel, int, int, list[Tensor]]
+"""The kernel, the tokens in an entry, the most entries to see, and the entries' inputs."""
 
 
 class WindowedAttention(Module):
@@ -50,18 +52,17 @@ class WindowedAttention(Module):
         self.kv_weight = weight({"kv_norm.weight": scale(dim)}, prepare=lambda w: halves(w)[None])
         sinks = Stored(shape=(c.num_attention_heads,))
         self.attn_sink = weight(sinks, prepare=lambda s: shard(s, parts=c.o_groups)[:, None])
-        self.window = Cache(dim, dtype, rows_per_sequence=self.ring.rows)
+        self.window = cache(dim, dtype, rows_per_sequence=self.ring.rows)
         self.q_norm = rms_norm(c.q_lora_rank, c.rms_norm_eps, dtype)
         self.queries = query_rope(self.heads, dim, c.qk_rope_head_dim, c.rms_norm_eps, dtype)
         self.keys = key_rope(dim, c.qk_rope_head_dim, c.rms_norm_eps, dtype)
         self.window_store = store_rows(dim, dtype)
         self.o_down = grouped_linear(groups, size // c.o_groups, group_outputs, dtype)
 
-    def beyond_the_window(self, x: Tensor, q_latent: Tensor) -> tuple[Kernel, int, int, list[Any]]:
-        """The kernel, the tokens in an entry, the most entries to see, and the entries' inputs."""
+    def beyond_the_window(self, x: Tensor, q_latent: Tensor) -> Beyond:
         raise NotImplementedError
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         step, ring = self.step, self.ring
         angles, back = rope_angles(self.rope, step), inverse_rope_angles(self.rope, step)[:, 0]
         q_latent = self.q_norm(self.q_down(x), self.q_weight)
@@ -85,7 +86,7 @@ class SlidingAttention(WindowedAttention):
         super().__init__(c, spec)
         self.window_attention = window_attention(c, self.heads, spec.dtype)
 
-    def beyond_the_window(self, x: Tensor, q_latent: Tensor) -> tuple[Kernel, int, int, list[Any]]:
+    def beyond_the_window(self, x: Tensor, q_latent: Tensor) -> Beyond:
         return self.window_attention, 1, 0, []
 
 
@@ -102,7 +103,7 @@ class CompressedSparseAttention(WindowedAttention):
         tile = gather_tile(c.index_topk)
         self.sparse_attention = compressed_attention(c, self.heads, self.ratio, tile, spec.dtype)
 
-    def beyond_the_window(self, x: Tensor, q_latent: Tensor) -> tuple[Kernel, int, int, list[Any]]:
+    def beyond_the_window(self, x: Tensor, q_latent: Tensor) -> Beyond:
         entries = [self.sparse(x), self.step.block_table, self.indexer(x, q_latent)]
         return self.sparse_attention, self.ratio, self.top_k, entries
 
@@ -118,7 +119,7 @@ class HeavilyCompressedAttention(WindowedAttention):
         self.heavy = Compressor(c, spec, HEAVY, c.head_dim).stored_as("compressor")
         self.heavy_attention = compressed_attention(c, self.heads, ratio, _HEAVY_TILE, spec.dtype)
 
-    def beyond_the_window(self, x: Tensor, q_latent: Tensor) -> tuple[Kernel, int, int, list[Any]]:
+    def beyond_the_window(self, x: Tensor, q_latent: Tensor) -> Beyond:
         every = self.step.derived(("every entry", self.ratio), self._every_entry)
         entries = [self.heavy(x), self.step.block_table, every]
         return self.heavy_attention, self.ratio, self.step.context, entries

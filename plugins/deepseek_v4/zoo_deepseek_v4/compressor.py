@@ -1,15 +1,14 @@
 """The compressors, and the indexer that selects among their entries."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from zoo_core.layers import Linear, Module, TopKeys, weight
+from zoo_core.layers import Linear, Module, TopKeys, cache, weight
 from zoo_core.ops.kv_cache import store_rows
 from zoo_core.ops.rope import pairs_to_halves, rope_angles, rope_table
-from zoo_core.plugin import Cache, Spec, Stored, scale
+from zoo_core.plugin import Spec, Stored, scale
 from zoo_deepseek_v4.config import FP8, SPARSE, Attention, DeepseekV4Config
 from zoo_deepseek_v4.kernels.compress import compress
 from zoo_deepseek_v4.kernels.rope import query_rope
@@ -43,12 +42,12 @@ class Compressor(Module):
         ape = Stored(shape=(ratio, width), harsh=(100.0, 40.0))  # would overflow a plain exp
         self.ape = weight(ape, prepare=lambda bias: halves(bias, axis=1))
         self.norm = weight({"norm.weight": scale(dim)}, prepare=lambda w: halves(w)[None])
-        self.open_groups = Cache(2 * width, torch.float32, rows_per_sequence=self.ring.rows)
-        self.entries = Cache(dim, spec.dtype, tokens_per_row=ratio)
+        self.open_groups = cache(2 * width, torch.float32, rows_per_sequence=self.ring.rows)
+        self.entries = cache(dim, spec.dtype, tokens_per_row=ratio)
         self.store = store_rows(2 * width, torch.float32)
         self.compress = compress(c, dim, ratio, self.ring.overlap, spec.dtype)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         """Add the entries that the step completes. Returns the paged cache."""
         step, projected = self.step, self.proj(x)
         for moves, groups, firsts in step.derived(self.ring, lambda: self.ring.plan(step)):
@@ -76,7 +75,7 @@ class LightningIndexer(Module):
         self.index_queries = query_rope(self.heads, dim, c.qk_rope_head_dim, None, spec.dtype)
         self.top_keys = TopKeys(self.heads, dim, c.index_topk, spec.dtype, c.compress_rates[SPARSE])
 
-    def forward(self, x: Tensor, q_latent: Tensor) -> Any:
+    def forward(self, x: Tensor, q_latent: Tensor) -> Tensor:
         """The entries that each token attends to, best first."""
         keys, queries = self.index(x), self.index_q_proj(q_latent).view(len(x), self.heads, -1)
         queries = self.index_queries(queries, rope_angles(self.rope, self.step))

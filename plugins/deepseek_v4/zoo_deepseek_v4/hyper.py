@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,7 +57,9 @@ class HyperConnection(_Reader):
             hyper.hyper_write(c),
         )
 
-    def forward(self, streams: Tensor, norm: Callable[..., Any], block: Callable[..., Any]) -> Any:
+    def forward(
+        self, streams: Tensor, norm: Callable[[Tensor], Tensor], block: Callable[[Tensor], Tensor]
+    ) -> Tensor:
         x, mixes = self.read(streams)
         branch = block(norm(x))
         self.launch.added(branch)

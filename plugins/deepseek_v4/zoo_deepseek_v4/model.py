@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 from torch import Tensor
 
@@ -32,10 +31,10 @@ class DeepseekV4Layer(Layer):
         self.ffn = MixtureOfExperts(c, spec, hashed)
         self.kind = f"{self.attn.name}/{'hash' if hashed else 'learned'}"
 
-    def attend(self, hidden: Tensor) -> Any:
+    def attend(self, hidden: Tensor) -> Tensor:
         return self.hc_attn(hidden, self.attn_norm, self.attn)
 
-    def feed_forward(self, hidden: Tensor) -> Any:
+    def feed_forward(self, hidden: Tensor) -> Tensor:
         return self.hc_ffn(hidden, self.ffn_norm, self.ffn)
 
 
@@ -51,7 +50,7 @@ class DeepseekV4Head(Module):
         self.norm = norm.stored_as(f"{prefix}.norm" if prefix else "norm")
         self.head = HyperHead(c).stored_as(prefix)
 
-    def forward(self, streams: Tensor) -> Any:
+    def forward(self, streams: Tensor) -> Tensor:
         return self.lm_head(self.norm(self.head(streams)), self.weight)
 
 
@@ -70,7 +69,7 @@ class MTPInput(Module):
             for name in ("e_proj", "h_proj")
         )
 
-    def forward(self, hidden: Tensor) -> Any:
+    def forward(self, hidden: Tensor) -> Tensor:
         token = self.enorm(self.embed().view(-1, self.width))
         streams = self.hnorm(hidden.view(-1, self.width))
         return self.draft_hidden_proj(streams, self.draft_token_proj(token)).view_as(hidden)

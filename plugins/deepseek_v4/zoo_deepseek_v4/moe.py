@@ -37,7 +37,7 @@ class MixtureOfExperts(Module):
         self.shared = shared.stored_as("shared_experts")
         self.experts = RoutedExperts(*sizes, count, chosen, spec, storage="fp4", **alike)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         logits = self.router(x)
         if self.hashed:
             picks = self.hashed_experts(self.step.token_ids, self.tid2eid)

@@ -1,14 +1,13 @@
 """The short causal convolution, and the few inputs that each sequence keeps for it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from zoo_core.layers import Module, weight
+from zoo_core.layers import Module, cache, weight
 from zoo_core.ops.kv_cache import store_rows
-from zoo_core.plugin import Cache, Spec, Stored
+from zoo_core.plugin import Spec, Stored
 from zoo_qwen3_5.kernels.convolution import short_convolution
 
 _TILE_ROWS = 16
@@ -29,7 +28,7 @@ class ShortConvolution(Module):
         self.weight = weight(
             Stored(shape=(sum(sections), 1, taps), std=taps**-0.5), prepare=own_taps
         )
-        self.history: Any = Cache(width, torch.float32, rows_per_sequence=4 * self.lag)
+        self.history = cache(width, torch.float32, rows_per_sequence=4 * self.lag)
         self.convolution = short_convolution(width, taps)
         self.keep_history = store_rows(width, torch.float32, copies=2)
 

@@ -1,14 +1,13 @@
 """The gated delta net: linear attention whose whole memory is one FP32 matrix a head."""
 
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from zoo_core.layers import ColumnParallelLinear, Module, RowParallelLinear, weight
+from zoo_core.layers import ColumnParallelLinear, Module, RowParallelLinear, cache, weight
 from zoo_core.ops.tiles import ceil_div
-from zoo_core.plugin import Cache, Spec, Stored, scale
+from zoo_core.plugin import Spec, Stored, scale
 from zoo_qwen3_5.config import Qwen35Config
 from zoo_qwen3_5.convolution import ShortConvolution
 from zoo_qwen3_5.kernels import chunked, gates
@@ -46,7 +45,7 @@ class GatedDeltaNet(Module):
         output = RowParallelLinear(heads.value_width, width, spec, residual=True)
         self.delta_out = output.stored_as("out_proj")
 
-    def forward(self, x: Tensor, residual: Tensor) -> Any:
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         qkv = self.conv1d(self.delta_qkv(x))
         decays, betas = self.delta_gates(self.delta_rates(x), self.decay_rate, self.dt_bias)
         read, dim = self.delta_rule(qkv, decays, betas), self.norm.shape[1]
@@ -59,7 +58,7 @@ class DeltaRule(Module):
 
     def __init__(self, heads: Heads) -> None:
         self.heads = heads
-        self.states: Any = Cache(heads.value_dim, torch.float32, rows_per_sequence=heads.state_rows)
+        self.states = cache(heads.value_dim, torch.float32, rows_per_sequence=heads.state_rows)
         self.delta_sums = chunked.delta_sums(heads.values)
         self.delta_solve = chunked.delta_solve(heads)
         self.delta_scan = chunked.delta_scan(heads)

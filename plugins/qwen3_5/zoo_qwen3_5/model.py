@@ -1,7 +1,5 @@
 """Qwen3.5: gated delta nets, gated full attention in every few layers, and an MLP or experts."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -44,7 +42,7 @@ class GatedAttention(layers.Attention):
         )
         self.output_gate = output_gate(size // spec.ranks.count, spec.dtype)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         qkv = self.qkv_proj(x)
         heads = self.attention(*self.rope(qkv), qkv)
         return self.o_proj(self.output_gate(heads, self.gate_proj(x)), residual)

@@ -1,7 +1,5 @@
 """The mixture of experts: softmax routing, routed experts, and a shared one behind a gate."""
 
-from typing import Any
-
 from torch import Tensor
 
 from zoo_core.layers import GatedMLP, Linear, Module, RoutedExperts, SoftmaxRouter
@@ -22,7 +20,7 @@ class MixtureOfExperts(Module):
         self.shared_expert_gate = Linear(width, 1, spec, w8a8=False)
         self.add_shared_expert = add_shared_expert(width)
 
-    def forward(self, x: Tensor, residual: Tensor) -> Any:
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         picks, weights = self.gate(x)
         shared, gates = self.shared(x), self.shared_expert_gate(x)
         base = self.add_shared_expert(shared, gates, self.ranks.on_first(residual))

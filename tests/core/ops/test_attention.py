@@ -78,7 +78,11 @@ def test_cache_writes_touch_only_their_slots(check):
     step = scattered_step([(120, 19), (3, 1)])
     caches = torch.full((2, 48 * PAGE_SIZE, 96), torch.nan)
     check(
-        write_cache(480, 96, FP32), torch.randn(20, 96), torch.randn(20, 480), step.slots, *caches
+        write_cache(480, 96, FP32),
+        torch.randn(20, 96),
+        torch.randn(20, 480),
+        step.slot_mapping,
+        *caches,
     )
     moves = torch.tensor([[4, 0], [4, 9], [0, 3]], dtype=torch.int32)
     check(store_rows(37, FP32), torch.randn(5, 37), moves, torch.zeros(10, 37))

@@ -50,7 +50,7 @@ def test_w8a8_shares_the_loops(check):
     x, bias, residual = torch.randn(19, 100), torch.randn(1, 72), torch.randn(19, 72)
     gate, up = map(int8.quantized_weights, torch.randn(2, 72, 100) / 10)
     scales = check(int8.row_scales(100, FP32), x)
-    rows = check(int8.row_codes(100, FP32), x, scales), scales
+    rows = check(int8.per_token_quant(100, FP32), x, scales), scales
     torch.testing.assert_close(check(int8.quantize_rows(100, FP32), x), rows, atol=0, rtol=0)
     kernel = linear(100, 72, FP32, int8=True, bias=True, residual=True)
     result = check(kernel, *rows, *up, bias, residual)

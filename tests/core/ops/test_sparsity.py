@@ -8,7 +8,7 @@ from zoo_ascend.platforms import select_platform
 from zoo_core.layers import RoutedExperts
 from zoo_core.ops import grouping, int8, selection
 from zoo_core.ops.activations import sigmoid, softplus
-from zoo_core.ops.expert_matmuls import expert_down, expert_swiglu
+from zoo_core.ops.expert_matmuls import expert_swiglu, grouped_matmul
 from zoo_core.ops.routing import routing_weights
 from zoo_core.plugin import Spec
 from zoo_runner.execution.launcher import BoundKernels
@@ -75,7 +75,7 @@ def test_expert_matmuls(check, quantized):
     stacks = *operand(900, 72, 1, -1), *operand(900, 72, 1, -1)
     kernel = expert_swiglu(72, 300, torch.float32, 0.7, quantized)
     check(kernel, *operand(20, 72, -1, 1), *stacks, *extents, tile_rows=16)
-    kernel = expert_down(72, 300, torch.float32, quantized)
+    kernel = grouped_matmul(72, 300, torch.float32, quantized)
     check(kernel, *operand(20, 300, -1, 1), *operand(216, 300, 1, -1), *extents, tile_rows=16)
 
 

@@ -32,7 +32,10 @@ def one_of_each_int8_kernel(calls):
 def test_codes_and_scales_by_hand(platform):
     rows = torch.zeros(2, 32)
     rows[0, :5] = torch.tensor([254.0, -254, 1, 3, 101])  # halves go to the even code
-    kernels = {"scales": int8.row_scales(32, rows.dtype), "codes": int8.row_codes(32, rows.dtype)}
+    kernels = {
+        "scales": int8.row_scales(32, rows.dtype),
+        "codes": int8.per_token_quant(32, rows.dtype),
+    }
     launch = launcher(kernels, platform)
     scales = launch("scales", rows)
     for codes, steps in (int8.quantized_weights(rows), (launch("codes", rows, scales), scales)):

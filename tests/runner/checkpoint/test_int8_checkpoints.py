@@ -199,7 +199,7 @@ def test_the_twin_keeps_the_stored_types(edited, monkeypatch, tmp_path):
     report = zoo_core.validate(edited, twin="w8a8")
     assert report.verdict == "pass", report.first_failure
     plant(
-        monkeypatch, tmp_path, "zoo_core.ops.stored_int8:_static_codes", "/ scale", "/ scale * 1.01"
+        monkeypatch, tmp_path, "zoo_core.ops.stored_int8:_static_quant", "/ scale", "/ scale * 1.01"
     )
     assert zoo_core.validate(edited, twin="w8a8", only="0:mlp").first_failure.layer == 0
 

@@ -16,13 +16,13 @@ from zoo_core.ops.selection import padded_count
 from zoo_core.ops.tiles import (
     VECTOR_ROWS,
     columns_of,
+    jit_options,
     join,
     one_task,
     pypto_dtype,
     rows_of,
     set_cube_tile,
     set_vector_tile,
-    tuned,
     whole_rows,
     widest_task,
     with_rows,
@@ -114,7 +114,7 @@ def mla_queries(config: DeepseekV32Config, heads: int, dtype: torch.dtype) -> Op
         a.out[:] = torch.cat([absorbed, naive_rotate(rope, a.angles[:, None])], 2).flatten(1)
 
     return Op(
-        emit, naive, tuned(cube_merge=2, cube_batch=together // 2 or 1, vector_batch=together)
+        emit, naive, jit_options(cube_merge=2, cube_batch=together // 2 or 1, vector_batch=together)
     )
 
 
@@ -160,4 +160,4 @@ def sparse_attention(config: DeepseekV32Config, heads: int, dtype: torch.dtype) 
             keys = naive_gather(a.cache, a.block_table[sequence], positions[:visible])
             a.out[own] = (a.queries[own].float() @ keys.T * scale).softmax(-1) @ keys[:, :kv_rank]
 
-    return Op(emit, naive, tuned(cube_merge=4, vector_batch=4))
+    return Op(emit, naive, jit_options(cube_merge=4, vector_batch=4))

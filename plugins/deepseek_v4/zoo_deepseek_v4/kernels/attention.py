@@ -16,9 +16,9 @@ from zoo_core.ops.rope import ROPE_TILE_ELEMENTS
 from zoo_core.ops.tiles import (
     Index,
     Tile,
+    jit_options,
     pypto_dtype,
     set_vector_tile,
-    tuned,
     whole_rows,
     with_rows,
 )
@@ -79,7 +79,7 @@ def window_attention(config: DeepseekV4Config, heads: int, dtype: torch.dtype) -
     def naive(a: Arguments) -> None:
         _naive(a, heads)
 
-    return Op(emit, naive, tuned(vector_batch=4))
+    return Op(emit, naive, jit_options(vector_batch=4))
 
 
 @op
@@ -125,4 +125,4 @@ def compressed_attention(
     def naive(a: Arguments) -> None:
         _naive(a, heads, PAGE_SIZE // ratio)
 
-    return Op(emit, naive, tuned(cube_merge=4, vector_batch=4))
+    return Op(emit, naive, jit_options(cube_merge=4, vector_batch=4))

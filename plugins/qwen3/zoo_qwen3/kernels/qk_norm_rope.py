@@ -6,10 +6,9 @@ from pypto import DT_FP32, DYNAMIC
 from torch.nn import functional
 
 from zoo_core.ops import Arguments, Op, op
+from zoo_core.ops.norm import rms_normalize
+from zoo_core.ops.rope import naive_rotate, rotate
 from zoo_core.ops.tiles import (
-    Tile,
-    join,
-    last_axis,
     one_task,
     pypto_dtype,
     set_vector_tile,
@@ -17,18 +16,6 @@ from zoo_core.ops.tiles import (
     whole_rows,
 )
 from zoo_qwen3.kernels.tiles import QK_TILE_ELEMENTS
-
-
-def _normed(x: Tile, weight: Tile, eps: float) -> Tile:
-    mean_square = pypto.sum(x * x, -1, keepdim=True) * (1.0 / x.shape[-1])
-    return x / pypto.sqrt(mean_square + eps) * weight
-
-
-def _rotated(x: Tile, angles: Tile) -> Tile:
-    """A row of angles is [cos, cos, -sin, sin], so the swapped halves need no change of sign."""
-    dim = x.shape[-1]
-    swapped = join(last_axis(x, dim // 2, dim), last_axis(x, 0, dim // 2))
-    return x * last_axis(angles, 0, dim) + swapped * last_axis(angles, dim, 2 * dim)
 
 
 @op
@@ -62,20 +49,20 @@ def qk_norm_rope(
                 set_vector_tile(shape, QK_TILE_ELEMENTS)
                 with one_task():  # or the halves pass through memory
                     x = pypto.view(qkv, shape, [token, first_head, 0], valid_shape=shape)
-                    x = _normed(x, pypto.view(norm, norm.shape, [0, 0, 0]), eps)
+                    weights = pypto.view(norm, norm.shape, [0, 0, 0])
+                    x = rms_normalize(x, eps) * weights
                     if bias:
                         x = x + pypto.view(shift, shift.shape, [0, 0, 0])
-                    x = _rotated(x, whole_rows(angles, token, count))
+                    x = rotate(x, whole_rows(angles, token, count))
                     out[token:, 0:, 0:] = pypto.cast(x, element)
 
     def naive(a: Arguments) -> None:
         q, k, _ = a.qkv.split([heads, kv_heads, kv_heads], 1)
-        cos, sin = a.angles.chunk(2, -1)
         for raw, norm, shift, out in (
             (q, a.q_norm, a.q_bias, a.queries),
             (k, a.k_norm, a.k_bias, a.keys),
         ):
             x = functional.rms_norm(raw, [dim], eps=eps) * norm + (shift if bias else 0)
-            out[:] = x * cos + x.roll(dim // 2, -1) * sin
+            out[:] = naive_rotate(x, a.angles)
 
     return Op(emit, naive)

@@ -6,7 +6,15 @@ import pypto
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
 from zoo_core.ops import Arguments, Op, op
-from zoo_core.ops.tiles import Index, Tile, one_task, round_up, set_vector_tile, tuned, whole_rows
+from zoo_core.ops.tiles import (
+    Index,
+    Tile,
+    jit_options,
+    one_task,
+    round_up,
+    set_vector_tile,
+    whole_rows,
+)
 from zoo_qwen3_5.kernels.heads import Heads, unit_rows
 
 _TILE_COLUMNS = 64  # a state's columns are independent, and its rows are summed in one tile
@@ -72,4 +80,4 @@ def delta_step(heads: Heads, *, heads_per_body: int = 4) -> Op:
             a.new_states.view(-1, *state.shape)[slot], a.out[row] = state, (q @ state).flatten()
 
     tilings = {"heads_per_body": [n for n in (2, 4, 8) if count % n == 0]}
-    return Op(emit, naive, tuned(vector_batch=together), tilings=tilings)
+    return Op(emit, naive, jit_options(vector_batch=together), tilings=tilings)

@@ -373,7 +373,7 @@ class DecoderRunner(Runner):
         launch = _Renaming(self.launch, names=renamed[blocks.index(block)])
         normed = self.launch("norm", hidden, weights[f"{stage}_norm"])
         own = _seen_by(stage, weights), _seen_by(stage, caches)
-        return ranks.sum(block(launch, normed, ranks.on_first(hidden), *own, step))
+        return ranks.all_reduce(block(launch, normed, ranks.on_first(hidden), *own, step))
 
     def caches(self, layer: int) -> dict[str, Cache]:
         own = self._decoder.layers[layer]
