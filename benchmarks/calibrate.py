@@ -8,6 +8,7 @@ from zoo_runner.execution.build import Build
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import resolve
 from zoo_runner.validation.cases import setup
+from zoo_runner.validation.cases.settings import Settings
 from zoo_runner.validation.expected.noise import Noise
 from zoo_runner.validation.judging.metrics import relative_l2
 
@@ -17,10 +18,10 @@ STAGES = ("attention", "mlp")
 
 def noise_by_stage(model: str, weights: str | None, quantization: str | None) -> dict[str, float]:
     """The worst row of what each kind of stage adds, as a validation measures it."""
-    source, settings = resolve(model, weights), setup.Settings(Build(quantization=quantization))
+    source, settings = resolve(model, weights), Settings(Build(quantization=quantization))
     whole = Network(source.plugin, source.config, settings.build, Emu())
-    network, layers = setup.depth_checked(source, whole, settings)
-    with setup.model_case(source, network, layers, setup.USUAL_SIZES, settings) as case:
+    network, layers = setup.reduced_network(source, whole, settings)
+    with setup.model_case(source, network, layers, setup.USUAL_SHAPE, settings) as case:
         exact = case.fresh_reference()
         rounded = Noise(case.run_transformers, exact, torch.bfloat16).stage_by_stage
 

@@ -15,7 +15,7 @@ from zoo_runner.execution import torch_ops
 from zoo_runner.execution.source import PathOrName
 from zoo_runner.profiling.kernels import KernelProfile, profile_kernel
 from zoo_runner.profiling.outputs import prepare_folder
-from zoo_runner.validation.cases.setup import Settings
+from zoo_runner.validation.cases.settings import Settings
 from zoo_runner.validation.report import Report
 from zoo_runner.validation.run import run_validation
 

@@ -32,8 +32,10 @@ class Stored:
     """Other names that a file may store it under. A leading "model." may also come or go."""
     scheme: Scheme | None = None
     """`Decoder` sets it for each matrix that the checkpoint stores as integers."""
-    harsh: tuple[float, float] | None = None
+    stress: tuple[float, float] | None = None
     """A mean and a std for the logic twin, where it takes larger values to test the kernels."""
+    harsh: tuple[float, float] | None = None
+    """The earlier name of `stress`."""
 
 
 Layout: TypeAlias = Mapping[str, Stored]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from zoo_core.errors import ZooError
 from zoo_runner.cli import verdict
+from zoo_runner.cli.terminal import short_source
 from zoo_runner.validation.report import Check, Report
 
 Points = Sequence[tuple[int, float]]
@@ -18,7 +19,8 @@ _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.25rem; overflow-wrap: anywhere } h2 { font-size: 1.05rem; margin-top: 2rem }
 .pass { color: #116329 } .fail { color: #b42318 } svg { width: 100%; height: auto }
-td, th { padding: .1rem 1rem .1rem 0; text-align: left; overflow-wrap: anywhere }
+td, th { padding: .1rem 1rem .1rem 0; text-align: left }
+table { display: block; overflow-x: auto }
 pre { background: #f3f4f6; padding: .6rem; white-space: pre-wrap; overflow-wrap: anywhere }
 """
 _METADATA = ("Creator", "Date", "Format", "Type")  # or the picture names other sites
@@ -102,7 +104,8 @@ def _by_sequence(check: Check) -> dict[str, Points]:
 def _table(rows: Iterable[Sequence[str]], headings: Sequence[str] = ()) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
         wrong = ' class="fail"' if "FAIL" in cells else ""
-        return f"<tr{wrong}>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+        shown = (f"<{tag}>{escape(short_source(cell))}</{tag}>" for cell in cells)
+        return f"<tr{wrong}>{''.join(shown)}</tr>"
 
     return f"<table>{line('th', headings)}{''.join(line('td', row) for row in rows)}</table>"
 

@@ -15,6 +15,7 @@ from zoo_core.host import progress
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _NUMBER = re.compile(r"[-+\d.,e%]*( ?(x|s|[kMGT]?B))?|inf")
+_INSTALLED = re.compile(r"^/.*/(?:site|dist)-packages/(?=.*\.py:\d+$)")
 _PIPED_WIDTH = 200
 
 
@@ -23,6 +24,11 @@ def printable(text: str, obeyed: str = "\t") -> str:
     shown = _CONTROL.sub(lambda c: c[0] if c[0] in obeyed else ascii(c[0])[1:-1], text)
     encoding = sys.stdout.encoding or "utf-8"
     return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def short_source(text: str) -> str:
+    """A file and line of an installed package, from the package's name on."""
+    return _INSTALLED.sub("", text)
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -54,7 +60,10 @@ def print_json(value: object) -> None:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
     """Columns of numbers are aligned on the right."""
-    cells = [[c if isinstance(c, Text) else Text(printable(c)) for c in row] for row in rows]
+    cells = [
+        [c if isinstance(c, Text) else Text(printable(short_source(c))) for c in row]
+        for row in rows
+    ]
     drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(headings))
     for index, heading in enumerate(headings):
         numeric = all(_NUMBER.fullmatch(row[index].plain) for row in cells)

@@ -82,7 +82,7 @@ def tune(
 
 def _validate(chosen: "Choice", results: "list[Tuned]") -> None:
     from zoo_runner.profiling.launches import dry_network
-    from zoo_runner.validation.cases.setup import Settings
+    from zoo_runner.validation.cases.settings import Settings
     from zoo_runner.validation.run import run_validation
 
     source, build, platform = chosen

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from zoo_runner.cli.render import built_for
-from zoo_runner.cli.terminal import say, table
+from zoo_runner.cli.terminal import say, short_source, table
 
 if TYPE_CHECKING:
     from zoo_runner.validation.report import Check, Coverage, Report, Twin, Uncovered, WrongOp
@@ -101,7 +101,7 @@ def verdict(report: Report) -> str:
 
 
 def wrong_op(op: WrongOp) -> str:
-    return f"The first wrong op is {op.kernel} ({op.source}): {op.where}."
+    return f"The first wrong op is {op.kernel} ({short_source(op.source)}): {op.where}."
 
 
 def _failure(check: Check) -> str:

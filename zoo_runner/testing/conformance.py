@@ -122,7 +122,7 @@ class Conformance:
         self._assert_validates(dtype)
 
     def test_its_logic_holds_on_its_twin(self) -> None:
-        """With harsh values, at every edge of a page, a tile and a batch."""
+        """With extreme values, at every edge of a page, a tile and a batch."""
         options: dict[str, Any] = {"plugin": self.plugin, "speculative": self.speculative}
         report = validate(self._checkpoint(), None, self._platform, twin="logic", **options)
         assert report.verdict == "pass", report.first_failure

@@ -1,7 +1,7 @@
 """A validation's result."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
@@ -78,6 +78,16 @@ class Reduction:
     key: str
     published: Any
     used: Any
+
+
+def reductions_of(
+    published: Mapping[str, Any], used: Mapping[str, Any], sizes_only: bool = True
+) -> list[Reduction]:
+    return [
+        Reduction(key=key, published=value, used=used[key])
+        for key, value in published.items()
+        if used.get(key, value) != value and (type(used[key]) is int or not sizes_only)
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,10 +2,8 @@
 
 import platform as host
 import shlex
-from collections.abc import Mapping
 from dataclasses import asdict, replace
 from importlib.metadata import version
-from typing import Any
 
 from zoo_ascend.graph.adapter import release
 from zoo_ascend.npu import STAND_IN
@@ -17,10 +15,10 @@ from zoo_runner.execution.kernels import overrides_of
 from zoo_runner.execution.source import Source
 from zoo_runner.profiling.outputs import prepare_folder
 from zoo_runner.validation.cases import twin
-from zoo_runner.validation.cases.setup import BatchShape, Settings
+from zoo_runner.validation.cases.settings import BatchShape, Settings
 from zoo_runner.validation.cases.workload import ragged_lengths
 from zoo_runner.validation.expected import goldens
-from zoo_runner.validation.report import Check, Inputs, Reduction, Report
+from zoo_runner.validation.report import Check, Inputs, Report, reductions_of
 from zoo_runner.validation.validation import Validation
 
 
@@ -33,7 +31,7 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
     validation.run()
     published = flattened(source.named.config if source.named else source.config)
     used = twin.with_depth(flattened(validation.network.spec.config), validation.layers)
-    sizes = validation.sizes
+    shape = validation.shape
     report = Report(
         model=source.name,
         plugin=source.plugin.distribution,
@@ -42,11 +40,11 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
         quantization=settings.build.quantization,
         tensor_parallel_size=settings.build.tensor_parallel_size,
         weights=str(source.weights or "synthetic"),
-        reductions=_reductions(published, used, source),
+        reductions=reductions_of(published, used, sizes_only=source.weights is not None),
         inputs=Inputs(
             kind="text" if validation.trained else "random ids",
-            prompt_lengths=[] if settings.twin else ragged_lengths(sizes.batch, sizes.prompt_len),
-            decode_steps=0 if settings.twin else sizes.decode_steps,
+            prompt_lengths=[] if settings.twin else ragged_lengths(shape.batch, shape.prompt_len),
+            decode_steps=0 if settings.twin else shape.decode_steps,
             seed=settings.seed,
         ),
         versions=_versions(source),
@@ -60,12 +58,12 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
         warnings=validation.warnings,
     )
     if failure := report.first_failure:
-        return replace(report, replay=_replay(source, platform, settings, sizes, failure))
+        return replace(report, replay=_replay(source, platform, settings, shape, failure))
     return report
 
 
 def _replay(
-    source: Source, platform: Platform, settings: Settings, sizes: BatchShape, failure: Check
+    source: Source, platform: Platform, settings: Settings, shape: BatchShape, failure: Check
 ) -> str:
     weights = source.weights.name if isinstance(source.weights, Repository) else source.weights
     stand_in = platform.name == STAND_IN
@@ -82,7 +80,7 @@ def _replay(
         options["twin"] = failure.twin
     elif failure.metric != "hardware rule":  # only the default run looks at every specialisation
         golden_data = settings.golden_data or settings.save_data
-        options |= {"layers": settings.layers, **asdict(sizes), "golden_data": golden_data}
+        options |= {"layers": settings.layers, **asdict(shape), "golden_data": golden_data}
     in_a_layer = failure.layer is not None and failure.stage != "draft input"
     if in_a_layer and failure.metric != "hardware rule":
         options["only"] = f"{failure.layer}:{failure.stage}"
@@ -91,18 +89,6 @@ def _replay(
     model = f"./{source.name}" if source.name.startswith("-") else source.name
     zoo = ["zoo", "exec", "-m", "zoo_core"] if stand_in else ["zoo"]
     return shlex.join([*zoo, "run", model, "--validate", *flags])
-
-
-def _reductions(
-    published: Mapping[str, Any], used: Mapping[str, Any], source: Source
-) -> list[Reduction]:
-    """Also the sizes in which the weights given for a named model differ from it."""
-    synthetic = source.weights is None
-    return [
-        Reduction(key=key, published=value, used=used[key])
-        for key, value in published.items()
-        if used.get(key, value) != value and (synthetic or type(value) is int)
-    ]
 
 
 def _versions(source: Source) -> dict[str, str]:

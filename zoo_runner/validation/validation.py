@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import cast
 
 from zoo_ascend.graph.recording import trace
 from zoo_ascend.graph.rules import enforce_rules
@@ -15,7 +14,9 @@ from zoo_runner.engine.parallel import new_network
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import Source
 from zoo_runner.validation.cases import setup, shape_sweep, twin
-from zoo_runner.validation.cases.case import Case
+from zoo_runner.validation.cases.case import Case, Target
+from zoo_runner.validation.cases.plan import LOGIC, PRECISION, TWINS, W8A8, Plan
+from zoo_runner.validation.cases.settings import Settings
 from zoo_runner.validation.cases.shape_sweep import Shape, ShapeSweep
 from zoo_runner.validation.coverage.goals import Goal
 from zoo_runner.validation.coverage.tracker import Tracker
@@ -26,19 +27,18 @@ from zoo_runner.validation.expected import goldens
 from zoo_runner.validation.judging.accumulation import require_wide_accumulation
 from zoo_runner.validation.judging.comparison import Comparison
 from zoo_runner.validation.judging.fused import fused_checks
-from zoo_runner.validation.judging.observer import Target
-from zoo_runner.validation.report import Check, Coverage, Reduction, Twin, TwinRun, WrongOp
+from zoo_runner.validation.report import Check, Coverage, Twin, WrongOp, reductions_of
 
 
 class Validation:
     """Later runs are skipped once a stage is known to be wrong."""
 
-    def __init__(self, source: Source, platform: Platform, settings: setup.Settings) -> None:
+    def __init__(self, source: Source, platform: Platform, settings: Settings) -> None:
         self._source, self._settings, self._tracker = source, settings, Tracker()
         self._watching = isinstance(platform, Emu)
         platform = WatchedEmu(self._tracker) if self._watching else platform
         self.model = new_network(source.plugin, source.config, settings.build, platform)
-        self.network, self.layers = setup.depth_checked(source, self.model, settings)
+        self.network, self.layers = setup.reduced_network(source, self.model, settings)
         self.checks: list[Check] = []
         self.twins: list[Twin] = []
         self.warnings: list[str] = []
@@ -47,22 +47,18 @@ class Validation:
         self._longest = 0
         self._twin_networks = self._plan_twins()
         short = self._twin_networks and source.weights is None
-        usual = setup.short_sizes(source) if short else setup.USUAL_SIZES
-        self.sizes = setup.chosen_sizes(settings, usual, self.network.config.context_limit)
+        usual = setup.short_shape(source) if short else setup.USUAL_SHAPE
+        self.shape = settings.batch_shape(usual, self.network.config.context_limit)
 
-    def _plan_twins(self) -> dict[TwinRun, Network]:
+    def _plan_twins(self) -> list[tuple[Plan, Network]]:
         settings, build = self._settings, self._settings.build
-        if settings.twin:
-            run = cast(TwinRun, settings.twin)
-            return {run: setup.twin_network(self._source, self.model, run)}
-        if not settings.is_default or self.model.platform.name == "sim":  # it is for small shapes
-            return {}
-        runs: list[TwinRun] = ["logic"]
-        runs += ["w8a8"] if build.quantization else []
-        runs += ["precision"] if build.dtype != "float32" or build.quantization else []
+        plans = [plan for name, plan in TWINS.items() if name == settings.twin]
+        if settings.is_default and self.model.platform.name != "sim":  # sim is for small shapes
+            plans = [LOGIC, W8A8, PRECISION] if build.quantization else [LOGIC]
+            plans += [PRECISION] if build.dtype != "float32" and not build.quantization else []
         with self._unless_the_twin_is_refused():
-            return {run: setup.twin_network(self._source, self.model, run) for run in runs}
-        return {}
+            return [(plan, setup.twin_network(self._source, self.model, plan)) for plan in plans]
+        return []
 
     @contextmanager
     def _unless_the_twin_is_refused(self) -> Iterator[None]:
@@ -82,9 +78,9 @@ class Validation:
             self._run_model()
         if self._settings.is_default and not self._wrong_stage:
             self._enforce_rules(launches)
-        for run, network in self._twin_networks.items():
+        for plan, network in self._twin_networks:
             if not self._wrong_stage:
-                self._run_twin(network, run)
+                self._run_twin(plan, network)
         # A wrong stage says more than the wrong logits that follow from it.
         self.checks.sort(key=lambda check: not check.passed and check.stage.endswith("logits"))
 
@@ -137,11 +133,11 @@ class Validation:
         )
 
     def _run_model(self) -> None:
-        settings, sizes = self._settings, self.sizes
-        with setup.model_case(self._source, self.network, self.layers, sizes, settings) as case:
+        settings, shape = self._settings, self.shape
+        with setup.model_case(self._source, self.network, self.layers, shape, settings) as case:
             self.trained = case.trained
-            shapes = [Shape(sizes.batch, sizes.prompt_len, sizes.prompt_len)]
-            shapes += [Shape(sizes.batch, sizes.prompt_len + 1)] if sizes.decode_steps else []
+            shapes = [Shape(shape.batch, shape.prompt_len, shape.prompt_len)]
+            shapes += [Shape(shape.batch, shape.prompt_len + 1)] if shape.decode_steps else []
             if not case.only:
                 ShapeSweep(self._source, case.network).trace_ahead(shapes)
             with self._reference_of_the_model(case) as reference:
@@ -150,43 +146,40 @@ class Validation:
     @contextmanager
     def _reference_of_the_model(self, case: Case) -> Iterator[Reference]:
         if folder := self._settings.golden_data:
-            replayed = goldens.load(folder, case, self.sizes.decode_steps)
-            self.warnings += goldens.doubts(folder, case)
+            replayed = goldens.load(folder, case, self.shape.decode_steps)
+            self.warnings += goldens.warnings(folder, case)
             yield replayed
         elif folder := self._settings.save_data:
             reference = case.fresh_reference(whole=True)
-            goldens.save(folder, case, self.sizes.decode_steps, reference)
+            goldens.save(folder, case, self.shape.decode_steps, reference)
             yield reference
         else:
             with case.reference() as reference:
                 yield reference
 
-    def _run_twin(self, network: Network, run: TwinRun) -> None:
-        progress.status(f"Building a thin twin, for the {run} run")
+    def _run_twin(self, plan: Plan, network: Network) -> None:
+        assert plan.twin
+        progress.status(f"Building a thin twin, for the {plan.twin} run")
         with ExitStack() as held:
             reference = None
             with self._unless_the_twin_is_refused():
                 ShapeSweep(self._source, network).trace_ahead(shape_sweep.SERVING)
                 case = held.enter_context(
-                    setup.twin_case(self._source, network, run, self._settings)
+                    setup.twin_case(self._source, network, plan, self._settings)
                 )
                 held.enter_context(twin.small_arithmetic())
                 reference = held.enter_context(case.reference())
             if reference is None:
                 return
             self._compare(case, reference)
-            alone = network.build.tensor_parallel_size == 1
-            if run == "logic" and self._watching and alone and not (self._wrong_stage or case.only):
+            fusible = self._watching and network.build.tensor_parallel_size == 1
+            if plan.checks_fusion and fusible and not (self._wrong_stage or case.only):
                 progress.status("Checking the fused stages")
                 self.checks += fused_checks(case)
-        published, lengths = flattened(self.model.spec.config), case.workload.lengths
-        reductions = [
-            Reduction(key=key, published=published[key], used=used)
-            for key, used in network.spec.config.items()
-            if type(used) is int and published[key] != used
-        ]
+        lengths = case.workload.lengths
+        reductions = reductions_of(flattened(self.model.spec.config), network.spec.config)
         sizes = {"sequences": len(lengths), "longest": max(lengths), "tokens": sum(lengths)}
-        self.twins.append(Twin(run=run, reductions=reductions, **sizes))
+        self.twins.append(Twin(run=plan.twin, reductions=reductions, **sizes))
 
     def _compare(self, case: Case, reference: Reference) -> None:
         comparison = Comparison(case, reference, self._tracker)
@@ -227,7 +220,7 @@ class Validation:
         return self._tracker.coverage(self._why_missed)
 
     def _why_missed(self, goal: Goal) -> str | None:
-        if not any(one.run == "logic" for one in self.twins) or self._wrong_stage:
+        if not any(one.run == LOGIC.twin for one in self.twins) or self._wrong_stage:
             return None
         if goal.kind == "value":
             return "no value does, from rows of any size and with large weights"

@@ -13,6 +13,7 @@ from zoo_core.discovery.registry import Registry
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import resolve
+from zoo_runner.validation.cases.plan import LOGIC
 from zoo_runner.validation.cases.setup import twin_network
 
 OPS = "zoo_core.ops"
@@ -210,7 +211,7 @@ def test_a_top_k_that_forgets_earlier_rounds(zoo, monkeypatch, tmp_path):
 def test_a_twin_keeps_the_published_experts_and_thresholds(name):
     source = resolve(name)
     model = Network(source.plugin, source.config, Build(), Emu())
-    twin = twin_network(source, model, "logic").config
+    twin = twin_network(source, model, LOGIC).config
     assert twin.hidden_size == 128
     for key in ("n_routed_experts", "num_experts_per_tok", "index_topk"):
         assert getattr(twin, key) == source.config[key]

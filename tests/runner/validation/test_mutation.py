@@ -1,10 +1,11 @@
 import json
+from dataclasses import replace
 
 import pytest
 from support.bugs import plant
 from support.checkpoints import save_checkpoint
 
-from zoo_runner.validation.judging import metrics
+from zoo_runner.validation.mutation import campaign
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +25,7 @@ def test_faults_are_caught_and_a_blind_validation_lets_them_survive(zoo, short, 
         return found["survivors"]
 
     few = outcome()
-    monkeypatch.setattr(metrics, "LOGIC_LIMIT", 1e30)
+    monkeypatch.setattr(campaign, "LOGIC", replace(campaign.LOGIC, limit=1e30))
     many = outcome()
     assert len(few) <= 3 < len(many)
     assert all(survivor in many for survivor in few)  # the same seed plants the same faults

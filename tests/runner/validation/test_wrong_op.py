@@ -12,7 +12,7 @@ import zoo_core
 from zoo_ascend.platforms import Emu
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.source import resolve
-from zoo_runner.validation.cases.setup import Settings
+from zoo_runner.validation.cases.settings import Settings
 from zoo_runner.validation.diagnosis.inspection import wrong_part
 from zoo_runner.validation.report import WrongOp
 from zoo_runner.validation.run import run_validation

@@ -13,31 +13,41 @@ from zoo_core.host.disk_cache import cached
 from zoo_core.plugin.layout import Checkpoint
 from zoo_core.reference import Reference
 from zoo_core.reference.conditions import Conditions, under
+from zoo_runner.checkpoint.tokenizer import has_tokenizer
 from zoo_runner.execution.network import Network
-from zoo_runner.validation.cases.twin import FEEDS
+from zoo_runner.validation.cases.plan import Plan
 from zoo_runner.validation.cases.workload import Workload
 from zoo_runner.validation.expected import stored
 from zoo_runner.validation.expected.provenance import reference_identity
-from zoo_runner.validation.judging.observer import Target
-from zoo_runner.validation.report import TwinRun
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
+class Target:
+    """A stage. The embedding, the head and the pick have no layer."""
+
+    layer: int | None
+    stage: str
+
+
+@dataclass(frozen=True)
 class Case:
     """Everything that is settled, and checked, before either side runs."""
 
+    plan: Plan
     network: Network
     layers: int
     folder: Path
     checkpoint: Checkpoint
     workload: Workload
     only: Target | None
-    trained: bool = False
-    twin: TwinRun | None = None
+    cache_key: object | None
+    """What its weights are cached under, if its reference is worth caching too."""
     unlike: Collection[int] = ()
     """Layers that run every step, even if earlier ones have done so with the same kernels."""
-    kept_as: object | None = None
-    """What its weights are kept under, if its reference is worth keeping too."""
+
+    @property
+    def trained(self) -> bool:
+        return has_tokenizer(self.folder)
 
     @property
     def is_exact(self) -> bool:
@@ -63,26 +73,18 @@ class Case:
         return reference
 
     def fresh_reference(self, *, whole: bool = False) -> Reference:
-        with under(Conditions(feed=FEEDS.get(self.twin))):
+        with under(Conditions(feed=self.plan.feed)):
             return self.run_transformers(whole=whole)
 
     @contextmanager
     def reference(self) -> Iterator[Reference]:
         """Kept between runs, so that a kernel's author waits for transformers only once."""
-        code = reference_identity(self.network.plugin) if self.kept_as else None
+        code = reference_identity(self.network.plugin) if self.cache_key else None
         if code is None:
             yield self.fresh_reference()
             return
         spec, last = self.network.spec, self.only and self.only.layer
-        key = (
-            self.kept_as,
-            code,
-            self.workload.texts,
-            self.layers,
-            last,
-            self.twin,
-            spec.int8,
-            spec.drafting,
-        )
+        inputs = self.cache_key, self.workload.texts, self.plan.twin
+        key = code, inputs, self.layers, last, spec.int8, spec.drafting
         with cached(key, lambda folder: stored.keep(folder, self.fresh_reference())) as folder:
             yield stored.read_kept(folder)

@@ -10,6 +10,7 @@ from zoo_runner.validation.cases.workload import Schedule, Workload
 ChunkLengths = Sequence[int]  # of one sequence's chunks, step by step
 Phases = Mapping[str, Sequence[ChunkLengths]]
 
+SHORTEST_REACH = 2048  # FP16 holds every position up to here
 LAST_CHUNK = 300  # tokens: three tiles of queries, which start off a page's edge
 
 _CROWD = 131  # more sequences than the tallest tile has rows
@@ -55,11 +56,7 @@ def long_workload(context: int, vocabulary: int, seed: int) -> Workload:
 
 
 def _workload(
-    phases: Phases,
-    texts: Sequence[int],
-    context: int,
-    vocabulary: int,
-    seed: int,
+    phases: Phases, texts: Sequence[int], context: int, vocabulary: int, seed: int
 ) -> Workload:
     """Each phase starts when the one before it is over."""
     schedules: list[Schedule] = []

@@ -13,11 +13,10 @@ from zoo_core.plugin.kernel import Kernel
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import Source
 from zoo_runner.profiling.launches import DryStep, dry_network
-from zoo_runner.validation.cases.edges import LAST_CHUNK
+from zoo_runner.validation.cases.edges import LAST_CHUNK, SHORTEST_REACH
 from zoo_runner.validation.cases.twin import LONGEST_REACH, thresholds
 from zoo_runner.validation.coverage.tracker import Tracker
 
-SHORTEST_REACH = 2048  # FP16 holds every position up to here
 _STRIDE = 1024
 
 

@@ -5,20 +5,17 @@ this. The plugin has the last word: a change that it refuses is left out.
 """
 
 import re
-import zlib
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from zoo_core.errors import ZooError
 from zoo_core.plugin.config import flattened
-from zoo_core.plugin.layout import Layout, Stored, stored_elements
+from zoo_core.plugin.layout import stored_elements
 from zoo_core.plugin.quantization import is_int8
-from zoo_core.reference.conditions import Feed, Place
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import Source
 
@@ -35,13 +32,6 @@ _WIDTHS = {
     re.compile(".*_rank"): 64,
 }
 _VOCABULARY = 1000
-_NORM_SPREAD, _BIAS_SPREAD = 20.0, 0.1
-# A norm's epsilon matters where a row's mean square is near it, and below that it lets a quiet row
-# stay quiet. So these reach the norms inside a stage too, and give soft attention beside sharp.
-_LOUDNESS = torch.tensor([1.0, 1e-3, 1.0, 2e-4, 1e-8, 1.0, 2e-4, 2e-7, 1.0, 2e-5, 1e-8])
-_FAINT, _FAINT_EVERY = 1e-11, 13  # for the epsilon of a third norm in a row
-# A whole tile of keys that score far below the earlier ones, which only a running maximum survives.
-_LULL, _LULL_LOUDNESS = slice(1024, 1536), 1e-8
 _SUM_EPSILON = 1e-2  # beside a sum of about 1, a published epsilon is lost in rounding
 
 
@@ -75,8 +65,7 @@ def twin_network(
     model: Network,
     build: Callable[[Config], Network],
     depth: Callable[[Network], int],
-    *,
-    stored_types: bool = False,
+    stored_types: bool,
 ) -> Network:
     """Try all the changes at once, and then each group that is still missing.
 
@@ -93,7 +82,8 @@ def twin_network(
             model = build(config := config | sooner)
     config = with_depth(config, min(depth(model), len(model.layers)))
     network = None
-    changes = [[_thinned(config, 1)], *([change] for change in _changes(config, 1)[:-1])]
+    groups = _changes(config, 1)
+    changes = [[dict(ChainMap(*groups))], *([change] for change in groups[:-1])]
     changes.append([_changes(config, scale)[-1] for scale in (1, 2, 4, 8)])
     for alternatives in changes:
         for change in alternatives:
@@ -105,10 +95,6 @@ def twin_network(
     if (size := stored_elements(network.layout)) > _MOST_ELEMENTS:
         raise ZooError(f"it would still have {size:,} parameters")
     return network
-
-
-def _thinned(config: Config, scale: int) -> Config:
-    return {key: size for change in _changes(config, scale) for key, size in change.items()}
 
 
 def _changes(config: Config, scale: int) -> list[Config]:
@@ -149,51 +135,17 @@ def _fewer_heads(config: Config, scale: int) -> Iterator[tuple[str, int]]:
         yield key, min(count, (4 if in_groups else 2) * scale)
 
 
-def harsh(layout: Layout) -> Layout:
-    """Large norm weights reach clamps, and give attention scores that would overflow an exp.
-
-    Biases shrink, so that a router's does not keep any expert from being chosen.
-    """
-
-    def harsher(name: str, stored: Stored) -> Stored:
-        if stored.harsh:
-            return replace(stored, mean=stored.harsh[0], std=stored.harsh[1])
-        spread = {"weight": _NORM_SPREAD, "bias": _BIAS_SPREAD}
-        factor = next((by for ending, by in spread.items() if name.endswith(ending)), 1.0)
-        return replace(stored, std=stored.std * factor) if len(stored.shape) == 1 else stored
-
-    return {name: harsher(name, stored) for name, stored in layout.items()}
-
-
-def vary_loudness(place: Place, stream: Tensor) -> Tensor:
-    """Feed every stage random rows of many sizes. A real stream would favour a few experts."""
-    generator = torch.Generator().manual_seed(zlib.crc32(repr(place).encode()))
-    loudness = _LOUDNESS[torch.arange(place.rows.start, place.rows.stop) % len(_LOUDNESS), None]
-    if place.stage == "attention":  # an MLP's output would vanish in the rounding of such a row
-        loudness[-place.rows.start % _FAINT_EVERY :: _FAINT_EVERY] = _FAINT
-        if len(stream) > _LULL.stop:
-            loudness[_LULL].clamp_(max=_LULL_LOUDNESS)
-    return torch.randn(stream.shape, generator=generator) * loudness
-
-
-def silence_some(place: Place, stream: Tensor) -> Tensor:
-    """Rows of zeros, which have no largest value to quantise by."""
-    return stream * (torch.arange(place.rows.start, place.rows.stop) % 13 != 3)[:, None]
-
-
-FEEDS: dict[str | None, Feed] = {"logic": vary_loudness, "w8a8": silence_some}
-
-
 @contextmanager
 def small_arithmetic() -> Iterator[None]:
     """A twin's tiles are too small to share among threads, and its sharp softmaxes are full of
     subnormal numbers, which slow a processor down many times over.
     """
     threads = torch.get_num_threads()
+    flushed = not torch.tensor(torch.finfo().tiny) / 2  # torch can only set it
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     try:
         yield
     finally:
-        torch.set_flush_denormal(False)
+        torch.set_flush_denormal(flushed)
         torch.set_num_threads(threads)

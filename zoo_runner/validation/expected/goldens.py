@@ -134,7 +134,7 @@ def load(folder: Path, case: Case, decode_steps: int) -> Reference:
     return stored.read(folder, manifest)
 
 
-def doubts(folder: Path, case: Case) -> list[str]:
+def warnings(folder: Path, case: Case) -> list[str]:
     """The goldens still replay after the code that made them changed, but the user must know."""
     manifest, found = _manifest(folder), []
     if (then := manifest.get("transformers")) != (now := version("transformers")):
@@ -143,7 +143,7 @@ def doubts(folder: Path, case: Case) -> list[str]:
         found.append("The goldens do not record the plugin's reference, which may have changed.")
     elif manifest["reference"] != _reference_digest(case):
         found.append("The plugin's reference has changed since the goldens were saved.")
-    return [f"{doubt} Save them again to be sure." for doubt in found]
+    return [f"{warning} Save them again to be sure." for warning in found]
 
 
 def _reference_digest(case: Case) -> str:

@@ -12,7 +12,7 @@ import psutil
 
 import zoo_core.reference
 from zoo_core.discovery.registry import Plugin
-from zoo_runner.validation.cases import twin
+from zoo_runner.validation.cases import stress
 
 _USES_A_REFERENCE = re.compile(rb"^\s*(from|import) (zoo_core\.reference|transformers)\b", re.M)
 _IMPORT = re.compile(rb"^\s*(?:from|import) (?:[^(\n]*\([^)]*\)|.*)", re.M)
@@ -51,7 +51,7 @@ def reference_identity(plugin: Plugin) -> object | None:
         *reference_files(plugin),
         *sorted(Path(zoo_core.reference.__file__).parent.glob("*.py")),
     ]
-    files += [Path(twin.__file__), Path(__file__).with_name("stored.py")]
+    files += [Path(stress.__file__), Path(__file__).with_name("stored.py")]
     if max(path.stat().st_mtime for path in files) > psutil.Process().create_time():
         return None
     return digest_of_sources(files), version("transformers"), version("torch")

@@ -1,14 +1,15 @@
 """The measures outside the layers: of the input, the head, the pick, and the logits end to end."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from zoo_core.reference import Reference
 from zoo_runner.validation.judging import metrics
-from zoo_runner.validation.judging.judge import Measure, TokenErrors
-from zoo_runner.validation.judging.model_under_test import ModelUnderTest
+from zoo_runner.validation.judging.judge import TokenErrors
+from zoo_runner.validation.judging.model_under_test import ModelUnderTest, joined
 from zoo_runner.validation.judging.observer import StageObserver
 
 Errors = Callable[[Tensor, Tensor], Tensor]
@@ -19,9 +20,10 @@ _MIDDLE_LAUNCH = 24  # for the row tile that is between the two in height
 _SPARE_IDS = 3  # an embedding can have rows that no token has
 
 
-def input_errors(model: ModelUnderTest, ours: Tensor, limit: float) -> TokenErrors:
+def input_errors(model: ModelUnderTest, observer: StageObserver, limit: float) -> TokenErrors:
+    ours = joined(model.run_input(observer))
     expected = model.reference.embedding[model.case.workload.reference_rows]
-    return _token_errors(Measure("relative L2", limit), metrics.relative_l2, ours, expected)
+    return _token_errors("relative L2", metrics.relative_l2, ours, expected, limit)
 
 
 def head_errors(
@@ -29,15 +31,15 @@ def head_errors(
 ) -> Iterator[TokenErrors]:
     """A norm over the whole row would hide a few wrong logits, so each is judged alone too."""
     rows = _head_rows(model)
-    cuts = [-_MIDDLE_LAUNCH - _SHORT_LAUNCH] * bool(model.case.twin) + [-_SHORT_LAUNCH]
+    cuts = [-_MIDDLE_LAUNCH - _SHORT_LAUNCH] * bool(model.case.plan.twin) + [-_SHORT_LAUNCH]
     launches = model.reference.input_of(None, "head")[rows].tensor_split(cuts)
     ours = torch.cat([model.run_head(observer, hidden) for hidden in launches if len(hidden)])
     for name, errors in (
         ("relative L2", metrics.relative_l2),
         ("largest difference", metrics.largest_difference),
     ):
-        measure = Measure(name, limit, _noise(model, errors, rows))
-        yield _token_errors(measure, errors, ours, model.reference.logits[rows])
+        found = _token_errors(name, errors, ours, model.reference.logits[rows], limit)
+        yield replace(found, noise=_noise(model, errors, rows))
 
 
 def pick_errors(model: ModelUnderTest, observer: StageObserver) -> TokenErrors:
@@ -50,21 +52,21 @@ def pick_errors(model: ModelUnderTest, observer: StageObserver) -> TokenErrors:
             scores = _with_best_ids_at_the_ends(own, candidates)
             picked = model.run_pick(observer, scores, candidates)
             errors.append(metrics.regret(scores[:, :candidates], picked))
-    return TokenErrors(Measure("logit behind the best", 0.0), torch.cat(errors))
+    return TokenErrors("logit behind the best", torch.cat(errors), 0.0)
 
 
 def end_to_end_errors(model: ModelUnderTest, ours: Tensor) -> Iterator[TokenErrors]:
-    """FP32 is judged logit by logit. The gate is for BF16's rounding of a whole, trained model."""
+    """FP32 is judged logit by logit. The other limits are for a whole, trained model in BF16."""
     network = model.case.network
-    gated = model.case.trained and model.layers == network.layers and not network.spec.int8
-    judged = gated or model.case.is_exact
+    whole = model.case.trained and model.layers == network.layers and not network.spec.int8
+    judged = whole or model.case.is_exact
 
     def measured(
         name: str, errors: Errors, limit: float, summary: Callable[[Tensor], Tensor] = torch.max
     ) -> TokenErrors:
+        found = _token_errors(name, errors, ours, model.reference.logits, limit if judged else None)
         noise = _noise(model, errors, slice(None))
-        measure = Measure(name, limit if judged else None, noise, True, summary)
-        return _token_errors(measure, errors, ours, model.reference.logits)
+        return replace(found, noise=noise, end_to_end=True, summary=summary)
 
     if model.case.is_exact:
         yield measured("largest difference", metrics.largest_difference, metrics.FP32_LOGIT_LIMIT)
@@ -77,16 +79,18 @@ def end_to_end_errors(model: ModelUnderTest, ours: Tensor) -> Iterator[TokenErro
 
 def _head_rows(model: ModelUnderTest) -> Tensor:
     """At the published widths the head costs as much as several layers, so it gets few rows."""
-    return model.case.workload.reference_rows[: None if model.case.twin else _HEAD_ROWS]
+    return model.case.workload.reference_rows[: None if model.case.plan.twin else _HEAD_ROWS]
 
 
-def _token_errors(measure: Measure, errors: Errors, ours: Tensor, expected: Tensor) -> TokenErrors:
+def _token_errors(
+    name: str, errors: Errors, ours: Tensor, expected: Tensor, limit: float | None
+) -> TokenErrors:
     metrics.require_shape(ours, expected)
     if not expected.any():
-        return TokenErrors(measure, torch.empty(0), metrics.ALL_ZERO)
+        return TokenErrors(name, torch.empty(0), limit, detail=metrics.ALL_ZERO)
     found = errors(ours, expected)
     detail = None if found.isfinite().all() else metrics.why_not_finite(ours, expected)
-    return TokenErrors(measure, found, detail)
+    return TokenErrors(name, found, limit, detail=detail)
 
 
 def _noise(

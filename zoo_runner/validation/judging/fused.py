@@ -59,7 +59,7 @@ def fused_checks(case: Case) -> Iterator[Check]:
                 rows=len(expected),
                 detail=detail,
                 kernels=plain.sources,
-                twin=case.twin,
+                twin=case.plan.twin,
             )
 
 

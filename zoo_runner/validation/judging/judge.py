@@ -15,22 +15,21 @@ from zoo_runner.validation.report import Check, TwinRun
 
 
 @dataclass(frozen=True)
-class Measure:
-    name: str
+class TokenErrors:
+    """One metric's error for each of the workload's tokens, or for the first few."""
+
+    metric: str
+    errors: Tensor
     limit: float | None
-    of_rerun: Callable[[Reference], Tensor] | None = None
+    noise: Callable[[Reference], Tensor] | None = None
     """The same errors for a rerun of transformers, if rounding can explain them."""
+    detail: str | None = None
     end_to_end: bool = False
     summary: Callable[[Tensor], Tensor] = torch.max
 
-
-@dataclass
-class TokenErrors:
-    """One measure's error for each of the workload's tokens, or for the first few."""
-
-    measure: Measure
-    errors: Tensor
-    detail: str | None = None
+    @property
+    def past_its_limit(self) -> bool:
+        return bool(len(self.errors)) and not self.summary(self.errors) <= (self.limit or 0)
 
 
 @dataclass
@@ -41,32 +40,32 @@ class Judge:
     failed: bool = False
 
     def __call__(self, observer: StageObserver, found: TokenErrors) -> Check:
-        measure, errors = found.measure, found.errors
+        errors = found.errors
         check = Check(
             layer=observer.target.layer,
             stage=observer.target.stage,
-            metric=measure.name,
-            error=float(measure.summary(errors)) if len(errors) else math.inf,
-            limit=measure.limit,
+            metric=found.metric,
+            error=float(found.summary(errors)) if len(errors) else math.inf,
+            limit=found.limit,
             rows=len(errors),
             detail=found.detail,
             kernels=dict(observer.sources),
             twin=self.twin,
         )
         if not check.passed and math.isfinite(check.error):
-            check = self._allowing_noise(check, measure)
+            check = self._allowing_noise(check, found)
         self.failed |= not check.passed
         return self._located(check, errors.flatten(1).amax(1) if errors.dim() > 1 else errors)
 
-    def _allowing_noise(self, check: Check, measure: Measure) -> Check:
+    def _allowing_noise(self, check: Check, found: TokenErrors) -> Check:
         # After a wrong stage, the logits are wrong whatever the noise is.
-        if measure.of_rerun is None or (measure.end_to_end and self.failed):
+        if found.noise is None or (found.end_to_end and self.failed):
             return check
-        rerun = self.noise.end_to_end if measure.end_to_end else self.noise.stage_by_stage
-        if rerun is None or not len(theirs := measure.of_rerun(rerun)):
+        rerun = self.noise.end_to_end if found.end_to_end else self.noise.stage_by_stage
+        if rerun is None or not len(theirs := found.noise(rerun)):
             return check
-        loosest = math.inf if measure.end_to_end else LOOSEST_RELATIVE_LIMIT
-        return self.noise.allowing(check, float(measure.summary(theirs)), loosest)
+        loosest = math.inf if found.end_to_end else LOOSEST_RELATIVE_LIMIT
+        return self.noise.allowing(check, float(found.summary(theirs)), loosest)
 
     def _located(self, check: Check, errors: Tensor) -> Check:
         if not len(errors):

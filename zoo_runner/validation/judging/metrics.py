@@ -14,15 +14,15 @@ ALL_ZERO = "the reference is all zero, which proves nothing"
 _TOP_TOKENS = 8
 
 
-def stage_limit(stage: str, dtype: torch.dtype, trained: bool) -> float:
+def stage_limit(dtype: torch.dtype, trained: bool, mixes_tokens: bool) -> float:
     """On the relative L2 error. docs/validation.md says how these were calibrated."""
     if dtype == torch.float32:
         return 1e-3
     if dtype == torch.int8 and trained:  # its outliers make each flipped code count for more
-        return 0.27 if stage == "attention" else 0.17
+        return 0.27 if mixes_tokens else 0.17
     if dtype == torch.int8:
         return 0.10
-    return 0.05 if stage == "attention" else 0.03
+    return 0.05 if mixes_tokens else 0.03
 
 
 def _infinite_where_not_finite(errors: Tensor, *sides: Tensor) -> Tensor:

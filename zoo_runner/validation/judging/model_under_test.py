@@ -10,9 +10,9 @@ from zoo_core.errors import ZooError
 from zoo_core.plugin.layout import Part
 from zoo_core.plugin.step import Step, Tensors
 from zoo_core.reference import Reference, StageReference
-from zoo_runner.validation.cases.case import Case
+from zoo_runner.validation.cases.case import Case, Target
 from zoo_runner.validation.cases.workload import PlannedStep
-from zoo_runner.validation.judging.observer import StageObserver, Target
+from zoo_runner.validation.judging.observer import StageObserver
 
 Outputs = Iterator[tuple[PlannedStep, Tensor]]
 
@@ -32,7 +32,7 @@ class ModelUnderTest:
         self._steps = [(self._network.step(s.chunks), s) for s in case.workload.steps(draft=draft)]
         # A model is held a part at a time. A twin is small enough to keep whole.
         self._held: dict[Part, Tensors] = {}
-        self.stages = lru_cache(maxsize=None if case.twin else 1)(self._read_stages)
+        self.stages = lru_cache(maxsize=None if case.plan.twin else 1)(self._read_stages)
 
     def has(self, target: Target) -> bool:
         return target.layer in self.layers or target in (self.input, self.head, self.pick)
@@ -48,6 +48,9 @@ class ModelUnderTest:
         if whole.draft is None:
             raise ZooError("the plugin's reference does not run the MTP layer")
         return whole.draft
+
+    def stage_of(self, target: Target, whole: Reference) -> StageReference:
+        return self.within(whole).layers[self.layers.index(target.layer or 0)][target.stage]
 
     def _read_stages(self, layer: int) -> dict[str, tuple[Tensor, StageReference]]:
         """Each stage's input, and what the reference made of it."""
@@ -65,7 +68,7 @@ class ModelUnderTest:
         return self._network.new_caches(layer, work.pages, work.slots)
 
     def release(self) -> None:
-        if not self.case.twin:
+        if not self.case.plan.twin:
             self._held.clear()
 
     def _weights(self, part: Part) -> Tensors:

@@ -10,17 +10,10 @@ from zoo_ascend.graph.call import Call
 from zoo_core.plugin.kernel import Kernel
 from zoo_runner.execution.fusion import parts_of
 from zoo_runner.execution.launcher import Observer
+from zoo_runner.validation.cases.case import Target
 from zoo_runner.validation.coverage.tracker import Tracker
 from zoo_runner.validation.diagnosis.inspection import Inspector
 from zoo_runner.validation.judging.selections import SelectionJudge
-
-
-@dataclass(frozen=True)
-class Target:
-    """A stage. The embedding, the head and the pick have no layer."""
-
-    layer: int | None
-    stage: str
 
 
 @dataclass

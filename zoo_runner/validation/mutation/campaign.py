@@ -20,12 +20,14 @@ from zoo_runner.execution.build import Build
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import Source
 from zoo_runner.validation.cases import setup, twin
+from zoo_runner.validation.cases.case import Target
+from zoo_runner.validation.cases.plan import LOGIC
+from zoo_runner.validation.cases.settings import Settings
 from zoo_runner.validation.cases.shape_sweep import SERVING, ShapeSweep
 from zoo_runner.validation.coverage.goals import Goal
 from zoo_runner.validation.coverage.probe import Probe
 from zoo_runner.validation.coverage.tracker import Tracker
 from zoo_runner.validation.judging.comparison import Comparison
-from zoo_runner.validation.judging.observer import Target
 from zoo_runner.validation.mutation.faults import Fault, faults_in
 
 FORMAT_VERSION = 1
@@ -87,12 +89,12 @@ class _MutableEmu(Emu):
 
 def run_campaign(source: Source, build: Build, count: int, seed: int) -> Outcome:
     whole_number("count", count, 1)
-    settings, emu = setup.Settings(build, seed=seed), _MutableEmu()
+    settings, emu = Settings(build, seed=seed), _MutableEmu()
     model = Network(source.plugin, source.config, build, emu)
-    network = setup.twin_network(source, model, "logic")
+    network = setup.twin_network(source, model, LOGIC)
     ShapeSweep(source, network).trace_ahead(SERVING)
     with (
-        setup.twin_case(source, network, "logic", settings) as case,
+        setup.twin_case(source, network, LOGIC, settings) as case,
         twin.small_arithmetic(),
         case.reference() as reference,
     ):

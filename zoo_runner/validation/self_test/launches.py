@@ -19,6 +19,7 @@ from zoo_runner.execution.build import Build
 from zoo_runner.execution.launcher import Observer
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import Source, resolve
+from zoo_runner.validation.cases.plan import PRECISION
 from zoo_runner.validation.cases.setup import twin_network
 from zoo_runner.validation.cases.twin import thresholds
 
@@ -89,7 +90,7 @@ def first_launches(model: str) -> Iterator[tuple[str, Call]]:
 def _twins(source: Source) -> Iterator[Network]:
     def twin(build: Build) -> Network:
         model = Network(source.plugin, source.config, build, _Poisoning())
-        return twin_network(source, model, "precision")
+        return twin_network(source, model, PRECISION)
 
     network = None
     with suppress(ZooError):  # not every model has an MTP layer

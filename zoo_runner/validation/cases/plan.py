@@ -1,0 +1,52 @@
+"""The kinds of run that a validation makes. A plan says all that sets one kind apart."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from zoo_core.plugin.step import PAGE_SIZE
+from zoo_core.reference.conditions import Feed
+from zoo_runner.validation.cases import stress
+from zoo_runner.validation.cases.edges import SHORTEST_REACH, edge_workload, long_workload
+from zoo_runner.validation.cases.workload import Workload
+from zoo_runner.validation.judging.metrics import LOGIC_LIMIT
+from zoo_runner.validation.report import TwinRun
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    twin: TwinRun | None = None
+    build: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of `Build` that it sets, whatever the user chose."""
+    least_layers: int = 1
+    stress_weights: bool = False
+    workload: Callable[[int, int, int], Workload] = edge_workload
+    """From a twin's context, its vocabulary and the seed."""
+    context: int | None = None
+    """A twin's longest sequence. By default it is as long as the kernels need."""
+    feed: Feed | None = None
+    limit: float | None = None
+    """On every row's error. By default it depends on the dtype."""
+    median_limit: float | None = None
+    checks_fusion: bool = False
+
+
+MODEL = Plan()
+LOGIC = Plan(
+    twin="logic",
+    build={"dtype": "float32", "quantization": None},
+    least_layers=2,  # a second layer shows what goes wrong only after the first
+    stress_weights=True,
+    feed=stress.vary_input_scale,
+    limit=LOGIC_LIMIT,
+    checks_fusion=True,
+)
+W8A8 = Plan(
+    twin="w8a8",
+    build={"dtype": "float32"},
+    context=3 * PAGE_SIZE,
+    feed=stress.zero_some_rows,
+    median_limit=LOGIC_LIMIT,  # in FP32 few codes flip, so most rows are as exact as in float
+)
+PRECISION = Plan(twin="precision", workload=long_workload, context=SHORTEST_REACH + PAGE_SIZE // 2)
+TWINS = {plan.twin: plan for plan in (LOGIC, W8A8, PRECISION)}

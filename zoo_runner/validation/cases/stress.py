@@ -1,0 +1,50 @@
+"""Stress initialisation: weights and inputs that reach clamps, epsilons and overflows."""
+
+import zlib
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from zoo_core.plugin.layout import Layout, Stored
+from zoo_core.reference.conditions import Place
+
+_STD_FACTORS = {"weight": 20.0, "bias": 0.1}
+# A norm's epsilon matters where a row's mean square is near it, and below that it lets a small row
+# stay small. So these reach the norms inside a stage too, and give soft attention beside sharp.
+_INPUT_SCALES = torch.tensor([1.0, 1e-3, 1.0, 2e-4, 1e-8, 1.0, 2e-4, 2e-7, 1.0, 2e-5, 1e-8])
+_SMALLEST_SCALE, _SMALLEST_EVERY = 1e-11, 13  # for the epsilon of a third norm in a row
+# A whole tile of keys that score far below the earlier ones, which only a running maximum survives.
+_SMALL_KEYS, _SMALL_KEYS_SCALE = slice(1024, 1536), 1e-8
+
+
+def stress_weights(layout: Layout) -> Layout:
+    """Large norm weights reach clamps, and give attention scores that would overflow an exp.
+
+    Biases shrink, so that a router's does not keep any expert from being chosen.
+    """
+
+    def stressed(name: str, stored: Stored) -> Stored:
+        if own := stored.stress or stored.harsh:
+            return replace(stored, mean=own[0], std=own[1])
+        factor = next((by for ending, by in _STD_FACTORS.items() if name.endswith(ending)), 1.0)
+        return replace(stored, std=stored.std * factor) if len(stored.shape) == 1 else stored
+
+    return {name: stressed(name, stored) for name, stored in layout.items()}
+
+
+def vary_input_scale(place: Place, stream: Tensor) -> Tensor:
+    """Feed every stage random rows of many sizes. A real stream would favour a few experts."""
+    generator = torch.Generator().manual_seed(zlib.crc32(repr(place).encode()))
+    rows = torch.arange(place.rows.start, place.rows.stop)
+    scales = _INPUT_SCALES[rows % len(_INPUT_SCALES), None]
+    if place.stage == "attention":  # an MLP's output would vanish in the rounding of such a row
+        scales[rows % _SMALLEST_EVERY == 0] = _SMALLEST_SCALE
+        if len(stream) > _SMALL_KEYS.stop:
+            scales[_SMALL_KEYS].clamp_(max=_SMALL_KEYS_SCALE)
+    return torch.randn(stream.shape, generator=generator) * scales
+
+
+def zero_some_rows(place: Place, stream: Tensor) -> Tensor:
+    """A row of zeros has no largest value to quantise by."""
+    return stream * (torch.arange(place.rows.start, place.rows.stop) % 13 != 3)[:, None]
