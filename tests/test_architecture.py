@@ -62,3 +62,8 @@ def test_every_plugin_has_the_same_files_and_tests_that_stand_alone():
 def test_the_example_is_short():
     files = [*EXAMPLE.rglob("*.py"), EXAMPLE / "pyproject.toml"]
     assert 50 < sum(len(path.read_text().splitlines()) for path in files) <= 150
+
+
+def test_the_core_is_small():
+    files = ROOT.glob("zoo_core/**/*.py")
+    assert 1000 < sum(len(path.read_text().splitlines()) for path in files) <= 9000

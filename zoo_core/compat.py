@@ -64,7 +64,7 @@ class SelectionLogCompat:
 
         def logged(scores: Any, *args: Any, **kwargs: Any) -> Any:
             chosen = select(scores, *args, **kwargs)
-            self.add(running[-1], "attention", "keys", chosen[0], scores[0])
+            self.add_top_keys(running[-1], chosen[0], scores[0])
             return chosen
 
         for layer, indexer in enumerate(indexers):

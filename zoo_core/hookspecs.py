@@ -1,8 +1,8 @@
 """The whole plugin contract.
 
-A plugin is a module that an entry point in the group "zoo" names. Its `hooks` is a
-`zoo_core.FamilyHooks`, which answers every hook below; or the module has a `@zoo_core.hookimpl`
-function for each, which may leave out arguments that it does not need. All but `list_models` are
+A plugin is a module that an entry point in the group "zoo" names. It has a `@zoo_core.hookimpl`
+function for each hook below, which may leave out arguments that it does not need. As a shortcut,
+its `hooks` may be a `zoo_core.FamilyHooks`, which answers them all. All but `list_models` are
 called only on the plugin that owns the model.
 """
 

@@ -1,6 +1,7 @@
 import json
 import sys
-from importlib.metadata import EntryPoint
+from importlib import import_module
+from importlib.metadata import EntryPoint, entry_points
 from importlib.resources import files
 from pathlib import Path
 from types import ModuleType
@@ -98,4 +99,25 @@ def test_the_list_of_known_plugins_has_all_of_ours():
     known = json.loads((files("zoo_core.discovery") / "known_plugins.json").read_text())
     folders = (Path(__file__).parents[2] / "plugins").iterdir()
     ours = [Registry().only(f"zoo-{folder.name}").plugins[0] for folder in folders]
-    assert known == {t: plugin.distribution for plugin in ours for t in plugin.family.model_types}
+    assert known.keys() == {plugin.distribution for plugin in ours}
+    for plugin in ours:
+        assert known[plugin.distribution]["model_types"] == plugin.family.model_types
+        for model in plugin.family.models:
+            assert f"the package {plugin.distribution}." in str(
+                Registry([]).unknown_model(model.name)
+            )
+
+
+def test_a_model_whose_plugin_is_not_installed_names_the_package(zoo, monkeypatch):
+    only_qwen3 = entry_points(group="zoo", name="qwen3")
+    monkeypatch.setattr("zoo_core.discovery.registry.entry_points", lambda group: only_qwen3)
+    status, _, error = zoo("run", "deepseek-v3.2", "--validate")
+    assert (status, "zoo-deepseek-v3-2" in error) == (2, True)
+    assert "Did you mean" in zoo("info", "qwen3-15b")[2]
+
+
+def test_each_plugin_exports_the_hooks_that_it_writes_out():
+    for package in (Path(__file__).parents[2] / "plugins").glob("*/zoo_*"):
+        module = import_module(package.name)
+        homes = {getattr(module, hook).__module__ for hook in hookspecs.REQUIRED}
+        assert homes == {f"{package.name}.hooks"}

@@ -124,8 +124,8 @@ class Registry:
         _refuse_rivals(found, f"model_type {model_type!r}")
         if not found:
             served = sorted({t for plugin in self.plugins for t in plugin.family.model_types})
-            known = json.loads((files(__package__) / "known_plugins.json").read_text())
-            package = known.get(str(model_type))
+            known = _known_plugins().items()
+            package = next((name for name, row in known if model_type in row["model_types"]), None)
             advice = (
                 f"The package {package} serves it" if package else "`zoo new-plugin` starts one"
             )
@@ -136,6 +136,13 @@ class Registry:
         return found[0]
 
     def unknown_model(self, name: str) -> ZooError:
+        installed = {canonicalize_name(plugin.distribution) for plugin in self.plugins}
+        for package, row in _known_plugins().items():
+            if package not in installed and name.casefold().startswith((*row["name_prefixes"],)):
+                return ZooError(
+                    f"no installed plugin lists the model {name!r}. "
+                    f"Its family is in the package {package}.{self._about_broken()}"
+                )
         names = [model.name for _, model in self.models()]
         nearest = difflib.get_close_matches(name.casefold(), names)
         hint = f"Did you mean {', '.join(nearest)}?" if nearest else "`zoo list` shows the names."
@@ -146,6 +153,11 @@ class Registry:
 
     def _about_broken(self) -> str:
         return "".join(f" Plugin {p.distribution} did not load: {p.reason}." for p in self.broken)
+
+
+def _known_plugins() -> Any:
+    """For each package, its model types and how the names of its models start."""
+    return json.loads((files(__package__) / "known_plugins.json").read_text())
 
 
 def _require_this_core(point: EntryPoint) -> None:

@@ -83,7 +83,7 @@ class PreNormLayer(Layer):
 
 @dataclass(frozen=True)
 class Decoder:
-    """A model, from which `FamilyHooks` gets its layout, kernels, weights and runner."""
+    """A model, from which the hooks get its layout, kernels, weights and runner."""
 
     config: DecoderConfig
     spec: Spec

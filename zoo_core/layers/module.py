@@ -25,7 +25,14 @@ class KernelNames(dict[str, Kernel]):
     def name_of(self, wanted: str, kernel: Kernel) -> str:
         """`wanted` or, if another kernel has that, `wanted_2` and so on."""
         names = (f"{wanted}_{number}" if number > 1 else wanted for number in count(1))
-        return next(name for name in names if self.setdefault(name, kernel) is kernel)
+        own = _definition(kernel)
+        return next(name for name in names if _definition(self.setdefault(name, kernel)) == own)
+
+
+def _definition(kernel: Kernel) -> object:
+    """An op's kernel may be made twice. Its code and its sizes say whether it is the same."""
+    kernel = Kernel.of(kernel)
+    return kernel.op.key if kernel.op else kernel.jit
 
 
 def _launch(launch: Launcher, name: str, /, *tensors: Tensor | None, **options: object) -> Any:

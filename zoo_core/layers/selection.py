@@ -8,6 +8,7 @@ from torch import Tensor
 from zoo_core.layers.module import Module
 from zoo_core.ops.selection import index_scores, keys_per_round, top_keys
 from zoo_core.ops.tiles import round_up
+from zoo_core.reference.selections import TOP_KEYS
 
 
 @lru_cache(maxsize=8)
@@ -39,5 +40,5 @@ class TopKeys(Module):
         self.index_scores(*by_head, key_cache, step.block_table, visible, scores)
         lengths = step.derived(("key counts", ratio), lambda: visible[:, 1:].float())
         chosen = self.top_keys(scores, _key_ids(width, step.device), lengths.contiguous())
-        self.launch.selected("keys", chosen)
+        self.launch.selected(TOP_KEYS, chosen)
         return chosen

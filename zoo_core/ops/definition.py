@@ -45,6 +45,8 @@ class Op:
     """The arguments that this function was called with."""
     kernel_for: Callable[..., Kernel] | None = None
     """That function, as decorated."""
+    key: Hashable = None
+    """Equal for ops that were made by the same code from the same sizes."""
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -109,7 +111,7 @@ class _Definition:
 
 @lru_cache(_MOST_KERNELS)
 def _kernel(definition: _Definition) -> Kernel:
-    defined = definition.make()
+    defined = replace(definition.make(), key=definition.key)
     emit, types = defined.emit, defined.parameters
     given = [name if name in types else "None" for name in inspect.signature(emit).parameters]
     function = entry_point(defined.name, types, given, emit, emit.__code__)

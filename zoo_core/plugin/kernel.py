@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from zoo_core.errors import ZooError
 from zoo_core.host.importing import import_pypto
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from zoo_core.ops.definition import Op
 
 _pypto = import_pypto()
@@ -37,9 +39,12 @@ class Kernel:
             raise ZooError(f"{kernel!r} is not a kernel: decorate it with @pypto.frontend.jit")
         return kernel if isinstance(kernel, Kernel) else Kernel(kernel)
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
-        """Launch it through PyPTO. In a `Module`'s `forward`, the runner launches it instead."""
-        return self.jit(*args, **kwargs)
+    def __call__(self, *args: object, **kwargs: object) -> "Tensor":
+        """Launch it through PyPTO. In a `Module`'s `forward`, the runner launches it instead.
+
+        The result's type is for that use: the outputs that were left out. Unpack several.
+        """
+        return cast("Tensor", self.jit(*args, **kwargs))
 
     if not TYPE_CHECKING:
 

@@ -1,15 +1,19 @@
-"""DeepSeek V3.2 for zoo. `zoo list` imports this, so it imports neither torch nor pypto."""
+"""DeepSeek V3.2 for zoo. The entry point names this package, so it exports the hooks."""
 
-from zoo_core import Family, FamilyHooks
-from zoo_deepseek_v3_2.published import MODELS
-
-hooks = FamilyHooks(
-    Family(
-        model_types=["deepseek_v32"],
-        models=MODELS,
-        supports=["w8a8", "tensor-parallel"],
-        chat_format="zoo_deepseek_v3_2.chat:FORMAT",
-    ),
-    model="zoo_deepseek_v3_2.model:decoder",
-    reference="zoo_deepseek_v3_2.reference:reference",
+from zoo_deepseek_v3_2.hooks import (
+    build_kernels,
+    checkpoint_layout,
+    list_models,
+    load_weights,
+    reference_forward,
+    runner_for,
 )
+
+__all__ = [
+    "build_kernels",
+    "checkpoint_layout",
+    "list_models",
+    "load_weights",
+    "reference_forward",
+    "runner_for",
+]

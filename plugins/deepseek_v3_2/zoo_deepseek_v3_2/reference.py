@@ -80,8 +80,28 @@ def _run(
         if hasattr(layer.mlp, "experts"):
             stream_experts(layer.mlp.experts, tensors, f"model.layers.{number}.mlp.experts", int8)
             _watch_router(layer.mlp.gate, number, log)
-    with log.watching_top_k(modeling, [layer.self_attn.indexer for layer in model.model.layers]):
-        return pre_norm_reference(model, sequences, log, inputs=inputs)
+        _watch_indexer(layer.self_attn.indexer, number, log)
+    return pre_norm_reference(model, sequences, log, inputs=inputs)
+
+
+def _watch_indexer(indexer: Any, layer: int, log: SelectionLog) -> None:
+    """The indexer returns only its choice. The scores are worked out again from its modules."""
+
+    def record(_: object, args: object, given: dict[str, Any], chosen: Tensor) -> None:
+        x, (cos, sin) = given["hidden_states"], given["position_embeddings"]
+        queries = indexer.wq_b(given["q_resid"]).unflatten(-1, (indexer.n_heads, -1))
+        keys, dim = indexer.k_norm(indexer.wk(x))[:, :, None], indexer.qk_rope_head_dim
+        queries[..., :dim], keys[..., :dim] = modeling.apply_rotary_pos_emb(
+            queries[..., :dim], keys[..., :dim], cos, sin, unsqueeze_dim=2
+        )
+        weights = indexer.weights_proj(x)[0] * (indexer.softmax_scale * indexer.n_heads**-0.5)
+        scores = torch.zeros(x.shape[1], x.shape[1])
+        for head in range(indexer.n_heads):
+            scores.addcmul_((queries[0, :, head] @ keys[0, :, 0].T).relu_(), weights[:, [head]])
+        future = torch.ones_like(scores, dtype=torch.bool).triu(1)
+        log.add_top_keys(layer, chosen[0, :, : len(scores)], scores.masked_fill(future, -torch.inf))
+
+    indexer.register_forward_hook(record, with_kwargs=True)
 
 
 def _watch_router(router: Any, layer: int, log: SelectionLog) -> None:

@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
 
@@ -109,9 +110,23 @@ def _run(
         stream_experts(layer.mlp.experts, tensors, f"model.layers.{number}.mlp.experts", int8)
         if not layer.mlp.is_hash:
             _watch_router(layer.mlp.gate, number, log)
-    compressors = [layer.self_attn.compressor for layer in model.model.layers]
-    with log.watching_top_k(modeling, [c.indexer if c else None for c in compressors]):
-        return pre_norm_reference(model, sequences, log, inputs=inputs, mixer="ffn_hc")
+        if (compressor := layer.self_attn.compressor) and compressor.indexer:
+            _watch_indexer(compressor.indexer, number, log)
+    return pre_norm_reference(model, sequences, log, inputs=inputs, mixer="ffn_hc")
+
+
+def _watch_indexer(indexer: Any, layer: int, log: SelectionLog) -> None:
+    """Its scorer scores every entry, and a token may choose those whose group has ended."""
+    scored: list[Tensor] = []
+
+    def record(_: object, inputs: object, chosen: Tensor) -> None:
+        scores = scored.pop()
+        ended = torch.arange(1, len(scores) + 1)[:, None] // indexer.compress_rate
+        future = torch.arange(scores.shape[1]) >= ended
+        log.add_top_keys(layer, chosen[0], scores.masked_fill(future, -torch.inf))
+
+    indexer.scorer.register_forward_hook(lambda _, inputs, scores: scored.append(scores[0]))
+    indexer.register_forward_hook(record)
 
 
 def _watch_router(router: Any, layer: int, log: SelectionLog) -> None:

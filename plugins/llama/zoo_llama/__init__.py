@@ -1,10 +1,19 @@
-"""Llama for zoo. `zoo list` imports this, so it imports neither torch nor pypto."""
+"""Llama for zoo. The entry point names this package, so it exports the hooks."""
 
-from zoo_core import Family, FamilyHooks
-from zoo_llama.published import MODELS
-
-hooks = FamilyHooks(
-    Family(model_types=["llama"], models=MODELS, supports=["w8a8", "tensor-parallel"]),
-    model="zoo_llama.model:decoder",
-    reference="zoo_llama.reference:reference",
+from zoo_llama.hooks import (
+    build_kernels,
+    checkpoint_layout,
+    list_models,
+    load_weights,
+    reference_forward,
+    runner_for,
 )
+
+__all__ = [
+    "build_kernels",
+    "checkpoint_layout",
+    "list_models",
+    "load_weights",
+    "reference_forward",
+    "runner_for",
+]

@@ -6,5 +6,7 @@ from pathlib import Path
 from zoo_core.reference import Reference, StoredTensors, pre_norm_reference, streamed_model
 
 
-def reference(folder: Path, sequences: Sequence[list[int]], layers: int, int8: bool) -> Reference:
+def reference(
+    folder: Path, sequences: Sequence[Sequence[int]], layers: int, int8: bool
+) -> Reference:
     return pre_norm_reference(streamed_model(StoredTensors(folder), layers, int8), sequences)

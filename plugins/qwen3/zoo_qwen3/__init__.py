@@ -1,15 +1,19 @@
-"""Qwen3 for zoo. `zoo list` imports this, so it imports neither torch nor pypto."""
+"""Qwen3 for zoo. The entry point names this package, so it exports the hooks."""
 
-from zoo_core import Family, FamilyHooks
-from zoo_qwen3.published import MODELS
-
-hooks = FamilyHooks(
-    Family(
-        model_types=["qwen3", "qwen3_moe"],
-        models=MODELS,
-        supports=["w8a8", "tensor-parallel"],
-        chat_format="zoo_qwen3.chat:FORMAT",
-    ),
-    model="zoo_qwen3.model:decoder",
-    reference="zoo_qwen3.reference:reference",
+from zoo_qwen3.hooks import (
+    build_kernels,
+    checkpoint_layout,
+    list_models,
+    load_weights,
+    reference_forward,
+    runner_for,
 )
+
+__all__ = [
+    "build_kernels",
+    "checkpoint_layout",
+    "list_models",
+    "load_weights",
+    "reference_forward",
+    "runner_for",
+]

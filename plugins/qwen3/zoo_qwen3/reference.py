@@ -13,7 +13,9 @@ from zoo_core.reference import (
 )
 
 
-def reference(folder: Path, sequences: Sequence[list[int]], layers: int, int8: bool) -> Reference:
+def reference(
+    folder: Path, sequences: Sequence[Sequence[int]], layers: int, int8: bool
+) -> Reference:
     tensors = StoredTensors(folder)
     model, log = streamed_model(tensors, layers, int8), SelectionLog()
     for number, layer in enumerate(model.model.layers):

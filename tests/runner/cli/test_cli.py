@@ -149,6 +149,13 @@ def test_new_plugin_refuses_a_bad_name(zoo, tmp_path, monkeypatch, name):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize("name", ["core", "zoo-ascend", "runner"])
+def test_new_plugin_refuses_the_names_of_zoos_own_packages(zoo, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    status, _, error = zoo("new-plugin", name)
+    assert (status, "one of zoo's own packages" in error) == (2, True)
+
+
 def test_new_plugin_never_overwrites(zoo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert zoo("new-plugin", "mine")[0] == 0

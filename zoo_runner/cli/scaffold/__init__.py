@@ -13,6 +13,7 @@ from zoo_core.errors import ZooError
 
 _NAME = re.compile(r"[a-z][a-z0-9]*(-[a-z0-9]+)*")
 _LONGEST_NAME = 40
+_OWN_PACKAGES = ("zoo_core", "zoo_ascend", "zoo_runner")
 _TEMPLATE = Path(__file__).parent / "template"
 
 
@@ -31,6 +32,8 @@ def write_plugin(name: str, parent: Path) -> Path:
         "package": f"zoo_{model_type}",
         "core_range": f">={core.major}.{core.minor},<{core.major}.{core.minor + 1}",
     }
+    if words["package"] in _OWN_PACKAGES:
+        raise ZooError(f"{words['package']} is one of zoo's own packages: choose another name")
     if not folder.exists() and find_spec(words["package"]):
         raise ZooError(f"zoo-{name} is already installed: choose another name")
     try:
