@@ -38,19 +38,20 @@ class Family:
     def prompt(self, *arguments, **fields):
         return self.tokenizer.decode(self.encode(*arguments, **fields)[0], special=True)
 
-    def read(self, said, **fields):
+    def read(self, said, cut_off=False, **fields):
         """The answer of a model that says this text, or these ids."""
         ids = self.tokenizer.encode(said) if isinstance(said, str) else said
-        return streamed(self.tokenizer, ids, form=self.encode(**fields)[1])
+        end = None if cut_off else min(self.tokenizer.end_tokens)
+        return streamed(self.tokenizer, ids, form=self.encode(**fields)[1], end_token=end)
 
 
-def streamed(tokenizer, ids, prompt=(), stops=(), form=None):
+def streamed(tokenizer, ids, prompt=(), stops=(), form=None, end_token=None):
     stream, answer = TextStream(tokenizer, prompt, stops, form or AnswerForm()), Answer()
     for token in ids:
         if not stream.stopped:
             stream.add(token)
             answer.extend(stream.take())
-    stream.end()
+    stream.end(end_token)
     answer.extend(stream.take())
     return answer
 

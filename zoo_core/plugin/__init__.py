@@ -1,7 +1,7 @@
 """What a plugin's heavy hooks are written with. Layers are in `zoo_core.layers`."""
 
 from zoo_core.plugin.cache import Cache
-from zoo_core.plugin.chat import ChatFormat
+from zoo_core.plugin.chat import Channels, ChatFormat
 from zoo_core.plugin.config import Count, DecoderConfig, GroupedQueryConfig, Size, Spec
 from zoo_core.plugin.kernel import Kernel
 from zoo_core.plugin.launcher import Launcher
@@ -16,6 +16,7 @@ from zoo_core.reference import Reference
 __all__ = [
     "PAGE_SIZE",
     "Cache",
+    "Channels",
     "ChatFormat",
     "Checkpoint",
     "Chunk",

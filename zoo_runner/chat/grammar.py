@@ -1,55 +1,125 @@
-"""Hold an answer to a JSON schema, or to a call of a tool, with llguidance."""
+"""Hold answers to a grammar. Each request's runs in a process of its own: see grammar_server.py."""
 
-import copy
-import json
+import os
 import re
+import socket
+import subprocess
+import sys
+import threading
+import weakref
 from collections.abc import Collection, Sequence
-from types import ModuleType
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from importlib.util import find_spec
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from zoo_core.errors import ZooError
 from zoo_core.host.arguments import ArgumentError
-from zoo_runner.chat.answer import ARGUMENTS, AnswerForm
-from zoo_runner.chat.messages import Json
+from zoo_runner.chat.answer import AnswerForm
+from zoo_runner.chat.lark import GrammarSource, grammar_source
 from zoo_runner.checkpoint.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
+CPU_SECONDS = 3.0
+"""To compile a grammar, and again for each token's mask."""
+_MEMORY_BYTES = 2**30
 
-# Given free whitespace, a model can write nothing else for ever.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_NO_END = "<|no end token|>"
-_NO_PARAMETERS = {"additionalProperties": False}
+
+class GrammarProcess:
+    """One request's grammar, which all of its choices share. Closing it ends the process."""
+
+    def __init__(self, connection: Connection, source: GrammarSource) -> None:
+        self._connection, self._constraint = connection, source.constraint
+        self.fileno, self.close = connection.fileno, connection.close
+        self.masks: dict[int, bytes | None] = {}
+        """Of each choice that is not waiting for one. None means that its answer is complete."""
+        self.unsent: dict[int, int] = {}
+        """The choices' latest tokens."""
+        self._first_mask: bytes | None = None
+        self._choices, self._reply_is_due = 0, False
+        self._error: ArgumentError | None = None
+        _, kind, text = source.constraint
+        self._send(((source.lark, kind, text), CPU_SECONDS, _MEMORY_BYTES))
+
+    def new_choice(self) -> "Grammar":
+        """The first call waits until the grammar is compiled, when `fileno` becomes readable."""
+        if not self._choices:
+            self._first_mask = self._receive()
+        self._choices += 1
+        self.masks[self._choices] = self._first_mask
+        return Grammar(self, self._choices)
+
+    def exchange(self, timeout: float) -> None:
+        """Send the new tokens, and take the masks that come within `timeout` seconds.
+
+        Only one message is on its way at a time, so neither side can block the other.
+        """
+        if self._error:
+            raise self._error
+        if self.unsent and not self._reply_is_due:
+            self._send(self.unsent)
+            self.unsent = {}
+        if self._reply_is_due and self._connection.poll(timeout):
+            self.masks |= self._receive()
+
+    def _send(self, message: object) -> None:
+        self._reply_is_due = True
+        with suppress(ConnectionError):  # the process has ended, which `_receive` will report
+            self._connection.send(message)
+
+    def _receive(self) -> Any:
+        self._reply_is_due = False
+        try:
+            reply = self._connection.recv()
+        except (EOFError, OSError):
+            limits = f"{CPU_SECONDS:g} s of CPU time or {_MEMORY_BYTES // 2**30} GiB"
+            reply = f"it is nested too deeply, or needs more than {limits}"
+        if not isinstance(reply, str):
+            return reply
+        # llguidance's first line, without the place in a grammar that the user never wrote.
+        reason = re.sub(r"^at \d+\(\d+\): ", "", reply.strip().partition("\n")[0])
+        field, kind, _ = self._constraint
+        what = "schema" if kind == "json" else kind
+        self._error = ArgumentError(f"{field}: the {what} cannot be used: {reason}", field)
+        raise self._error
 
 
 class Grammar:
-    """One answer's place in its grammar."""
+    """One choice's place in its grammar. After `advance`, it is `ready` once its mask comes."""
 
-    def __init__(self, matcher: "LLMatcher") -> None:
-        self._matcher = matcher
+    def __init__(self, process: GrammarProcess, choice: int) -> None:
+        self._process, self._choice = process, choice
+
+    @property
+    def ready(self) -> bool:
+        return self._choice in self._process.masks
 
     @property
     def finished(self) -> bool:
-        return self._matcher.is_stopped()
+        return self.ready and self._process.masks[self._choice] is None
 
     def allowed(self, candidates: int) -> np.ndarray:
         """[candidates], bool: the tokens that may come next."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        return np.unpackbits(bits, count=candidates, bitorder="little").view(bool)
+        bits = np.frombuffer(self._process.masks[self._choice] or b"\0", np.uint8)
+        allowed = np.unpackbits(bits, count=candidates, bitorder="little").view(bool)
+        if not allowed.any():
+            raise ArgumentError("the answer's grammar allows no token of this model's")
+        return allowed
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
+        del self._process.masks[self._choice]
+        self._process.unsent[self._choice] = token
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise ZooError(f"the answer cannot follow its schema: {_reason(self._matcher)}")
+    def wait(self, timeout: float) -> None:
+        if not self.ready:
+            self._process.exchange(max(timeout, 0))
 
 
 class GrammarCompiler:
+    """Any thread may use it."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -57,81 +127,63 @@ class GrammarCompiler:
         end_tokens: Collection[int],
         candidates: int,
     ) -> None:
-        """Reading a large vocabulary takes a second or two, so make just one."""
-        backend = copy.copy(tokenizer.backend)
-        backend.add_special_tokens(list(controls))  # a grammar's free text holds none of these
-        self._ids = {text: backend.token_to_id(text) for text in controls}
-        ends = [token for token in sorted(end_tokens) if token < candidates]
-        if not ends:  # llguidance needs one. This one lies past the candidates, so is never chosen.
-            backend.add_special_tokens([_NO_END])
-            ends = [backend.token_to_id(_NO_END)]
+        self._backend = tokenizer.backend
+        self._controls = {text: tokenizer.backend.token_to_id(text) for text in controls}
+        self._ends = [token for token in sorted(end_tokens) if token < candidates]
+        self._server: socket.socket | None = None
+        self._lock = threading.Lock()
+
+    def source(self, form: AnswerForm) -> GrammarSource | None:
+        return grammar_source(form, self._controls)
+
+    def compile(self, source: GrammarSource) -> GrammarProcess:
+        """It returns at once, but for the first time, when the vocabulary is read."""
+        ours, theirs = socket.socketpair()
+        with ours, theirs, self._lock:
+            if not (self._server and _fork(self._server, theirs)):
+                self._server = self._start_server()
+                _fork(self._server, theirs)
+            connection = Connection(ours.detach())
+        return GrammarProcess(connection, source)
+
+    def _start_server(self) -> socket.socket:
+        if not find_spec("llguidance"):  # it has no wheel for the older systems of many cards
+            raise ArgumentError(
+                "response_format and a forced tool call need llguidance, from the extra "
+                "zoo-core[grammar]: in zoo's checkout, run pip install '.[grammar]'"
+            )
+        ours, theirs = socket.socketpair()
+        with theirs:
+            server = subprocess.Popen(
+                [sys.executable, "-P", str(Path(__file__).with_name("grammar_server.py"))],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"TOKENIZERS_PARALLELISM": "false"},
+                start_new_session=True,  # it must outlive a Ctrl-C, while requests drain
+            )
+        stop = weakref.finalize(self, _stop, server, ours)
         try:
-            self._tokenizer = _llguidance().LLTokenizer(backend.to_str(), eos_token=ends)
-        except ValueError as error:
-            raise ZooError(f"llguidance cannot hold this tokenizer to a schema: {error}") from error
-
-    def compile(self, form: AnswerForm) -> Grammar:
-        matcher = _llguidance().LLMatcher(self._tokenizer, self._lark(form), log_level=0)
-        if matcher.is_error():
-            name = "tools" if form.must_call else "response_format"
-            raise ArgumentError(f"{name}: the schema cannot be used: {_reason(matcher)}", name)
-        return Grammar(matcher)
-
-    def _lark(self, form: AnswerForm) -> str:
-        rules = {"start": "body", "TEXT": "/(?s:.*)/"}
-        if form.reasoning_tags:
-            opening, closing = form.reasoning_tags
-            if closing in self._ids:
-                rules["thought"] = f"TEXT {self._literal(closing)}"
-            else:
-                rules[f"thought[suffix={json.dumps(closing)}]"] = "TEXT"
-            rest = r"thought /\n{0,2}/"
-            opened = rest if form.starts_in_reasoning else f"({self._literal(opening)} {rest})?"
-            rules["start"] = f"{opened} body"
-        if form.must_call:
-            rules["call"] = " | ".join(_call(tool["function"]) for tool in form.tools)
-            rules["body"] = r'call ("\n" call)*' if form.several_calls else "call"
-        else:
-            rules["body"] = _json(form.schema or {})
-            if form.call_tags:  # the model may call tools first, in its own format
-                marks = [f"<[{i}]>" for t, i in self._ids.items() if t in "\0".join(form.tags)]
-                free = " | ".join(["/(?s:.+)/", *marks])
-                rules["body"] += rf" | /\n{{0,2}}/ {self._literal(form.call_tags[0])} ({free})*"
-        return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
-
-    def _literal(self, tag: str) -> str:
-        """The tag, with each control token in it as that token."""
-        tokens = sorted((text for text in self._ids if text in tag), key=len, reverse=True)
-        parts = re.split(f"({'|'.join(map(re.escape, tokens))})", tag) if tokens else [tag]
-        return " ".join(f"<[{self._ids[p]}]>" if p in tokens else _text(p) for p in parts if p)
+            with Connection(os.dup(ours.fileno())) as setup:
+                setup.send((self._backend.to_str(), list(self._controls), self._ends))
+                problem = setup.recv()
+        except (EOFError, ConnectionError):
+            problem = f"its process ended with status {server.wait()}"
+        if problem:
+            stop()
+            raise ZooError(f"llguidance cannot hold this tokenizer to a schema: {problem}")
+        return ours
 
 
-def _llguidance() -> ModuleType:
-    """It is optional, since it has no wheel for the older systems that many cards run on."""
+def _fork(server: socket.socket, connection: socket.socket) -> bool:
+    """Ask for a process at the far end of the connection. False if the server has died."""
     try:
-        import llguidance
-    except ImportError as error:
-        raise ArgumentError(
-            "response_format and a forced tool call need llguidance, from the extra "
-            "zoo-core[grammar]: in zoo's checkout, run pip install '.[grammar]'"
-        ) from error
-    return llguidance
+        return bool(socket.send_fds(server, [b"\0"], [connection.fileno()]))
+    except ConnectionError:
+        return False
 
 
-def _text(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _json(schema: Json) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _SPACING})
-
-
-def _call(function: Json) -> str:
-    start = '{"name": ' + _text(function["name"]) + ARGUMENTS
-    schema = (function.get("parameters") or _NO_PARAMETERS) | {"type": "object"}
-    return f'{_text(start)} {_json(schema)} "}}"'
-
-
-def _reason(matcher: "LLMatcher") -> str:
-    """llguidance's first line, without the place in a grammar that the user never wrote."""
-    return re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().strip().splitlines()[0])
+def _stop(server: "subprocess.Popen[bytes]", control: socket.socket) -> None:
+    control.close()
+    server.kill()
+    server.wait()

@@ -1,136 +1,106 @@
 """A chat in OpenAI's shapes, as `generate` and the server both take it."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 from pydantic import Field
+from pydantic_core import from_json
 
 from zoo_core.host.arguments import ArgumentError
-
-Json = dict[str, Any]
+from zoo_runner.chat.constraints import Constrained
+from zoo_runner.chat.strict import Json, Strict
 
 TEXT_ONLY = "zoo runs text only: it takes no image, video or audio"
+_MOST_MESSAGES, _MOST_TOOLS = 10_000, 1_024
+_ROLES = {"developer": "system", "function": "tool"}
+# LangChain also leaves each of a message's calls among its parts.
+_PARTS_WITH_NO_TEXT = ("redacted_thinking", "tool_use", "tool_call", "function_call")
 
 
-class UnsupportedArgument(ArgumentError):
-    """It would change the answer, and zoo cannot honour it."""
-
-
-class Strict(pydantic.BaseModel, extra="forbid", strict=True):
-    """An unknown field is refused, unless it is null or is known to change nothing."""
-
-    ignored: ClassVar[frozenset[str]] = frozenset()
-    """The fields that change nothing, whatever their values."""
-    neutral: ClassVar[Json] = {}
-    """The fields that are taken only at the value that changes nothing."""
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _drop_what_changes_nothing(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {
-            name: value
-            for name, value in fields.items()
-            if value is not None and name not in cls.ignored and value != cls.neutral.get(name)
-        }
-
-
-@contextmanager
-def explained(model: type[pydantic.BaseModel]) -> Iterator[None]:
-    """Turns pydantic's report into one sentence about the first field at fault."""
-    try:
-        yield
-    except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        name = ".".join(map(str, problem["loc"])) or None
-        if problem["type"] == "extra_forbidden":
-            neutral = getattr(model, "neutral", {})
-            only = f", other than as {neutral[name]!r}" if name in neutral else ""
-            raise UnsupportedArgument(f"{name} is not supported{only}", name) from error
-        if problem["type"].endswith("_than_equal") and name in model.model_fields:
-            least, *most = model.model_fields[name].metadata
-            wanted = f"from {least.ge} to {most[0].le}" if most else f"at least {least.ge}"
-            raise ArgumentError(f"{name} must be {wanted}, not {problem['input']}", name) from error
-        cause = problem["msg"].removeprefix("Value error, ")
-        raise ArgumentError(f"{name or 'the body'}: {cause}", name) from error
-
-
-class _Function(pydantic.BaseModel, strict=True):
-    name: str
-    arguments: Json = {}
+class _Function(Strict, extra="ignore"):
+    name: str = ""
+    arguments: Json = Field({})
 
     @pydantic.field_validator("arguments", mode="before")
     @classmethod
-    def _decoded(cls, arguments: object) -> object:
-        """OpenAI's API has them as JSON text, and templates want the object."""
-        if arguments is not None and not isinstance(arguments, str):
-            return arguments
+    def _decoded(cls, given: object) -> object:
+        """OpenAI's API has them as JSON text, and templates want the object.
+
+        A client replays arguments that were cut off for the rest of its chat, so they are taken
+        too. As in DeepSeek's encoder, they become the value of one argument.
+        """
         try:
-            return json.loads(arguments or "{}")
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"not valid JSON: {error}") from error
+            decoded = from_json(given.strip() or "{}") if isinstance(given, str) else given
+        except (ValueError, TypeError):
+            decoded = given
+        if decoded is None:
+            return {}
+        return decoded if isinstance(decoded, dict) else {"arguments": given}
 
 
-class _ToolCall(pydantic.BaseModel, strict=True):
+class _ToolCall(Strict, extra="ignore"):
     id: str | None = None
-    type: Literal["function"] = "function"
     function: _Function
 
 
-class Message(Strict):
-    ignored = frozenset({"annotations", "parsed"})  # of an earlier answer that is sent back
-    neutral: ClassVar[Json] = {"tool_calls": [], "refusal": "", "prefix": False}
+class Message(Strict, extra="ignore"):
+    """Clients replay a message with fields of their own, so unknown ones are ignored."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    neutral: ClassVar[Json] = {"tool_calls": [], "images": []}
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: list[str] = Field([])
+    """The text of each part."""
     name: str | None = None
     reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: list[_ToolCall] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
+    prefix: Literal[False] = False
+    """DeepSeek's and Mistral's APIs continue a last answer that sets it. zoo does not."""
 
-    @pydantic.field_validator("content", mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
-    def _joined(cls, content: object) -> object:
-        if not isinstance(content, list):
-            return content
-        for part in content:
-            if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-                raise ValueError(f"a part is not text, and {TEXT_ONLY}")
-        return "\n".join(part["text"] for part in content)
+    def _in_one_spelling(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if given.get("images") or given.get("audio"):
+            raise ValueError(TEXT_ONLY)
+        texts, thoughts = _texts_and_thoughts(given.get("content") or given.get("refusal") or [])
+        # vLLM's newer name for the reasoning, and Ollama's.
+        others = [given.get("reasoning"), given.get("thinking"), "\n".join(thoughts)]
+        reasoning = next((text for text in others if text and isinstance(text, str)), None)
+        fields = given | {"content": texts}
+        if reasoning and not given.get("reasoning_content"):
+            fields["reasoning_content"] = reasoning
+        if given.get("function_call") and not given.get("tool_calls"):  # the API's older shape
+            fields["tool_calls"] = [{"function": given["function_call"]}]
+        return fields
 
-    def for_template(self) -> Json:
-        fields = {name: value for name, value in self.model_dump().items() if value is not None}
-        if reasoning := fields.pop("reasoning", None):  # vLLM's newer name for it
-            fields.setdefault("reasoning_content", reasoning)
-        return fields | {"role": "system" if self.role == "developer" else self.role}
+    def for_template(self, part_separator: str) -> Json:
+        fields = self.model_dump(exclude={"prefix"})
+        fields |= {
+            "role": _ROLES.get(self.role, self.role),
+            "content": part_separator.join(self.content),
+        }
+        for call in fields["tool_calls"] or ():
+            call["type"] = "function"
+        return {name: value for name, value in fields.items() if value is not None}
 
 
-class _JsonSchema(Strict):
-    ignored = frozenset({"name", "description", "strict"})
-
-    value: Json = Field({}, alias="schema")
-
-
-class ResponseFormat(Strict):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: _JsonSchema | None = None
-
-    @pydantic.model_validator(mode="after")
-    def _has_its_schema(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError("json_schema goes with the type json_schema, which needs it")
-        return self
-
-    @property
-    def required_schema(self) -> Json | None:
-        if self.json_schema:
-            return self.json_schema.value
-        return {"type": "object"} if self.type == "json_object" else None
+def _texts_and_thoughts(content: Any) -> tuple[list[str], list[str]]:
+    texts, thoughts = [], []
+    for part in content if isinstance(content, list) else [content]:
+        match part:
+            case {"type": "thinking" | "reasoning" as kind}:
+                thought = part.get(kind) or part.get("text")
+                thoughts += [thought] if isinstance(thought, str) else []
+            case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+                texts.append(text)
+            case {"type": kind} if kind in _PARTS_WITH_NO_TEXT:
+                pass
+            case _:
+                raise ValueError(f"a part of the content is not text, and {TEXT_ONLY}")
+    return texts, thoughts
 
 
 def _checked_tool(tool: Json) -> Json:
@@ -142,27 +112,31 @@ def _checked_tool(tool: Json) -> Json:
         raise ValueError("the function needs a name")
     if not isinstance(function.get("parameters"), dict | None):
         raise ValueError("the function's parameters must be a JSON schema")
-    return tool | {"function": {k: v for k, v in function.items() if v is not None}}
+    shown = {k: v for k, v in function.items() if v is not None and k != "cache_control"}
+    return {
+        k: shown if k == "function" else v for k, v in tool.items() if k in ("type", "function")
+    }
 
 
 Tool = Annotated[Json, pydantic.AfterValidator(_checked_tool)]
 
 
-class Chat(Strict):
-    messages: list[Message] = Field(min_length=1)
-    tools: list[Tool] = []
+class Chat(Constrained):
+    messages: list[Message] = Field(min_length=1, max_length=_MOST_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=_MOST_TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat = ResponseFormat()
-    chat_template_kwargs: Json = {}
+    chat_template_kwargs: Json = Field({})
     reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
 
     @property
     def template_arguments(self) -> Json:
-        if self.reasoning_effort is None:
-            return self.chat_template_kwargs
-        effort = self.reasoning_effort
-        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        implied: Json = Field({})
+        if (effort := self.reasoning_effort) is not None:
+            implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if self.enable_thinking is not None:
+            implied["enable_thinking"] = self.enable_thinking
         return implied | self.chat_template_kwargs
 
     @property

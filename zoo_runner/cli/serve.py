@@ -29,6 +29,14 @@ def serve(
         Literal["auto", "none"],
         Option(help="auto takes the default sampling settings from the checkpoint."),
     ] = "none",
+    chat_format: Annotated[
+        str | None,
+        Option(
+            "--chat-format",
+            "--tool-call-parser",
+            help="How the model writes tool calls, such as hermes. By default its template tells.",
+        ),
+    ] = None,
     weights: options.Weights = None,
     revision: options.Revision = None,
     platform: options.Platform = "auto",
@@ -53,6 +61,7 @@ def serve(
             f"zoo serve needs {error.name}, from the extra zoo-core[serve]: "
             "in zoo's checkout, run pip install '.[serve]'"
         ) from error
+    from zoo_runner.chat.formats import named_format
     from zoo_runner.choice import choose
     from zoo_runner.engine.start import start_engine
 
@@ -72,8 +81,10 @@ def serve(
             tensor_parallel_size=tensor_parallel_size,
             data_parallel_size=data_parallel_size,
         )
+        named = None if chat_format is None else named_format(chat_format, source.plugin.family)
         listener = bind(host, port)
         engine = start_engine(source, build, target, enforce_eager)
+        engine.chat_format = named
     with closing(engine.network), listener:
         defaults = checkpoint_defaults(engine.folder) if generation_config == "auto" else {}
         with terminal.showing_progress():

@@ -10,7 +10,7 @@ from torch import Tensor
 from zoo_core.errors import ZooError
 from zoo_core.plugin.step import Chunk
 from zoo_runner.engine.executor import Executor
-from zoo_runner.engine.request import Request
+from zoo_runner.engine.request import Request, mask_deadline
 from zoo_runner.engine.sampler import logprobs_of
 from zoo_runner.execution.passes import Outputs
 
@@ -61,14 +61,16 @@ class Decoding:
             if not r.sampler.takes_the_best or r.sampling.logprobs is not None
         ]
         picks, on_host = _download(outputs, wanted)
-        advanced = set()
+        advanced, deadline = set(), mask_deadline()
         for row, (request, best) in enumerate(zip(owners, picks, strict=False)):
             if request in advanced:
                 # The draft's row stands only if the model then chose that very token itself.
                 right = request.tokens[-1] == request.draft
                 request.drafted += 1
                 request.accepted += right
-                if not right:
+                if right:
+                    request.wait_for_mask(deadline)
+                if not (right and request.ready):
                     continue
             if request.done:
                 continue

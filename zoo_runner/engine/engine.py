@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from pkgutil import resolve_name
 
 import torch
 
@@ -12,9 +11,11 @@ from zoo_core.host.arguments import whole_number
 from zoo_core.plugin.chat import ChatFormat
 from zoo_core.plugin.step import PAGE_SIZE, Chunk, pages_for
 from zoo_runner.chat.answer import AnswerForm
-from zoo_runner.chat.grammar import GrammarCompiler
+from zoo_runner.chat.formats import format_of, variant_for
+from zoo_runner.chat.grammar import GrammarCompiler, GrammarProcess
+from zoo_runner.chat.lark import GrammarSource
 from zoo_runner.chat.messages import TEXT_ONLY, Chat
-from zoo_runner.chat.prompt import ChatEncoder
+from zoo_runner.chat.prompt import ChatEncoder, PromptTooLong, refuse_if_far_too_long
 from zoo_runner.chat.stream import TextStream
 from zoo_runner.checkpoint.files import stop_ids
 from zoo_runner.checkpoint.tokenizer import Tokenizer, has_tokenizer
@@ -23,7 +24,7 @@ from zoo_runner.engine.decoding import Decoding
 from zoo_runner.engine.executor import Executor
 from zoo_runner.engine.groups import Schedulers
 from zoo_runner.engine.memory import require_room
-from zoo_runner.engine.request import Request
+from zoo_runner.engine.request import Request, collect_masks
 from zoo_runner.engine.sampling import Sampling
 from zoo_runner.engine.snapshots import Snapshots
 from zoo_runner.execution.network import Network
@@ -37,10 +38,6 @@ _FEWEST_CARD_PAGES, _CARD_SEQUENCES = 256, 64
 _CARD_SHARE = 1 / 3  # of its free memory: `logits` may need as much again
 
 
-class PromptTooLong(ZooError):
-    """The prompt does not fit in the context."""
-
-
 class Engine:
     """Turns prompts into requests, and runs the scheduler's steps until they have their tokens."""
 
@@ -50,8 +47,9 @@ class Engine:
         self._on_a_card = network.platform.device.type != "cpu"
         self._page_bytes = max(network.cache_bytes(1, 0), 1)
         family, vocabulary = network.plugin.family, network.config.vocab_size
-        named = family.chat_format
-        self._format: ChatFormat = resolve_name(named) if named else ChatFormat()
+        self._format = format_of(family)
+        self.chat_format: ChatFormat | None = None
+        """Set it before the first chat, to override the format that the checkpoint fits."""
         self._media_ids = {network.spec.config.get(key) for key in self._format.media_keys}
         self._stop_ids = {*stop_ids(folder), *network.config.end_tokens}
         self._tokenizer, self._candidates = None, vocabulary
@@ -77,7 +75,8 @@ class Engine:
 
     @cached_property
     def _chats(self) -> ChatEncoder:
-        return ChatEncoder(self.tokenizer, self._format)
+        fitting = variant_for(self._format, self.tokenizer.template, self.network.spec.config)
+        return ChatEncoder(self.tokenizer, self.chat_format or fitting)
 
     @cached_property
     def _grammars(self) -> GrammarCompiler:
@@ -136,52 +135,69 @@ class Engine:
         return Schedulers([*map(of, range(self.network.build.data_parallel_size))])
 
     def encode(self, prompt: Prompt) -> list[int]:
-        return self.checked(self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
+        if isinstance(prompt, str):
+            refuse_if_far_too_long(self.tokenizer, prompt, self.context_limit)
+            prompt = self.tokenizer.encode(prompt)
+        return self.checked(prompt)
 
     def encode_chat(self, chat: Chat) -> tuple[list[int], AnswerForm]:
-        tokens, form = self._chats.encode(chat)
+        tokens, form = self._chats.encode(chat, self.context_limit)
         return self.checked(tokens), form
 
     def checked(self, token_ids: Sequence[int]) -> list[int]:
         if isinstance(token_ids, str | bytes | Mapping) or not isinstance(token_ids, Iterable):
             raise ZooError(f"expected a list of token ids, not {token_ids!r}: {TEXT_ONLY}")
-        last = self.network.config.vocab_size - 1
-        tokens = [whole_number("a token id", token, 0, last) for token in token_ids]
+        given, last = list(token_ids), self.network.config.vocab_size - 1
+        if len(given) > self.context_limit:
+            raise PromptTooLong(
+                f"the prompt has {len(given)} tokens, "
+                f"past the model's context limit of {self.context_limit}"
+            )
+        tokens = [whole_number("a token id", token, 0, last) for token in given]
         if not tokens:
             raise ZooError("the prompt is empty")
         if media := self._media_ids.intersection(tokens):
             raise ZooError(f"token {media.pop()} stands for an image or a video, and {TEXT_ONLY}")
-        if len(tokens) > self.context_limit:
-            raise PromptTooLong(
-                f"the prompt has {len(tokens)} tokens, "
-                f"past the model's context limit of {self.context_limit}"
-            )
         return tokens
 
+    def grammar_source(self, form: AnswerForm) -> GrammarSource | None:
+        return self._grammars.source(form) if form.must_call or form.constraint else None
+
+    def compile_grammar(self, source: GrammarSource) -> GrammarProcess:
+        return self._grammars.compile(source)
+
     def request(
-        self, prompt: list[int], sampling: Sampling, form: AnswerForm | None = None
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        form: AnswerForm | None = None,
+        compiled: GrammarProcess | None = None,
+        choice: int = 0,
     ) -> Request:
+        """`compiled` is the form's grammar, if it has one."""
         sampling.check_ids(self.network.config.vocab_size)
-        form, stream, grammar = form or AnswerForm(), None, None
-        if form.must_call or form.schema is not None:
-            grammar = self._grammars.compile(form)
+        form, stream = form or AnswerForm(), None
+        grammar = compiled.new_choice() if compiled else None
         if self.has_tokenizer or sampling.stop:
-            stream = TextStream(self.tokenizer, prompt, sampling.stop, form)
+            stream = TextStream(self.tokenizer, prompt, sampling.stop, form, sampling.min_tokens)
         ends = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._stop_ids)}
         limit = min(len(prompt) + sampling.max_tokens, self.context_limit)
-        return Request(list(prompt), sampling, limit, ends, stream, grammar)
+        return Request(list(prompt), sampling, limit, ends, stream, grammar, choice)
 
     def step(self) -> list[Request]:
-        """Returns the requests that ran. If the step fails, they end with its error."""
+        """Returns the requests that ran or ended. If the step fails, they end with its error."""
         chunks = self.scheduler.plan()
         try:
-            with torch.inference_mode(), self.executor.naming_faults():
-                self._decoding.run(chunks)
+            if chunks:  # or else every request waits for its grammar
+                with torch.inference_mode(), self.executor.naming_faults():
+                    self._decoding.run(chunks)
         except Exception as error:
             for request in chunks:
                 request.error = error
         self.scheduler.settle(chunks)
-        return list(chunks)
+        for request in (ended := collect_masks(self.scheduler.running, chunks)):
+            self.scheduler.remove(request)
+        return list(dict.fromkeys([*chunks, *ended]))
 
     def logits(self, tokens: list[int]) -> torch.Tensor:
         """Every position's, on the CPU. It disturbs no request, so it may run between steps."""

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ import torch
 from zoo_core.errors import ZooError
 from zoo_core.plugin.step import pages_for
 from zoo_runner.chat.answer import Answer, AnswerForm
-from zoo_runner.chat.messages import Chat, Json, ResponseFormat, explained
+from zoo_runner.chat.constraints import Constrained
+from zoo_runner.chat.messages import Chat
+from zoo_runner.chat.strict import Json, explained
 from zoo_runner.engine.engine import Engine, Prompt
 from zoo_runner.engine.request import FinishReason, Request
 from zoo_runner.engine.sampling import Logprobs, Sampling
@@ -110,7 +113,12 @@ class Model:
         }
         listed = [prompts] if isinstance(prompts, str) else prompts
         encoded = [self._encode(prompt, chat, options, response_format) for prompt in listed]
-        requests = [self._engine.request(tokens, sampling, form) for tokens, form in encoded]
+        compiled, requests = cache(self._engine.compile_grammar), []
+        for tokens, form in encoded:
+            source = self._engine.grammar_source(form)
+            requests.append(
+                self._engine.request(tokens, sampling, form, source and compiled(source))
+            )
         with self._one_call_at_a_time:
             if self._generating:
                 raise ZooError("generate cannot be called from its own on_text or on_reasoning")
@@ -136,13 +144,13 @@ class Model:
         if chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         with explained(Chat):
-            wanted = ResponseFormat.model_validate(response_format or {})
+            wanted = Constrained.model_validate({"response_format": response_format})
             if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
-                fields = {"messages": prompt, "response_format": wanted, **options}
+                fields = {"messages": prompt, "response_format": response_format, **options}
                 return self._engine.encode_chat(Chat.model_validate(fields))
         for name in filter(options.get, options):
             raise ZooError(f"{name} goes with a chat, not with a text to continue or token ids")
-        return self._engine.encode(prompt), AnswerForm(schema=wanted.required_schema)
+        return self._engine.encode(prompt), AnswerForm(constraint=wanted.constraint())
 
     def _finish(
         self,

@@ -1,11 +1,13 @@
 """One prompt's way through the engine."""
 
 import hashlib
+import time
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from zoo_core.errors import ZooError
 from zoo_core.plugin.step import PAGE_SIZE, Chunk
 from zoo_runner.chat.grammar import Grammar
 from zoo_runner.chat.stream import TextStream
@@ -13,6 +15,8 @@ from zoo_runner.engine.sampler import Sampler
 from zoo_runner.engine.sampling import Logprobs, Sampling
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+
+_MASK_SECONDS = 0.01  # that a step waits for grammars. A request whose mask is late sits steps out.
 
 
 @dataclass(eq=False)
@@ -24,6 +28,8 @@ class Request:
     stop_ids: Collection[int]
     stream: TextStream | None
     grammar: Grammar | None = None
+    choice: int = 0
+    """Its number among the answers to one prompt."""
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     """From the prompt's second token on, if they were asked for."""
@@ -46,7 +52,7 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = self.length
-        self.sampler = Sampler(self.sampling, self.tokens, self.grammar)
+        self.sampler = Sampler(self.sampling, self.tokens, self.grammar, self.stop_ids, self.choice)
         self.finish_if_full()
 
     @property
@@ -60,6 +66,11 @@ class Request:
     @property
     def done(self) -> bool:
         return bool(self.finish_reason or self.error)
+
+    @property
+    def ready(self) -> bool:
+        """Whether its next token can be chosen, which a grammar's mask may delay."""
+        return self.grammar is None or self.grammar.ready
 
     @property
     def unscored(self) -> range:
@@ -87,15 +98,49 @@ class Request:
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
-        stream, stopped = self.stream, token in self.stop_ids
-        if stream and not stopped:
-            stream.add(token)
-            stopped = stream.stopped or bool(self.grammar and self.grammar.finished)
-        if not stopped and self.length < self.length_limit:
+        if token in self.stop_ids:
+            self._finish(stopped=True, end_token=token)
             return
-        if stream:
-            stream.end()
+        if self.stream:
+            self.stream.add(token)
+        if self.ready or (self.stream and self.stream.stopped):
+            self._finish_if_over()
+
+    def wait_for_mask(self, deadline: float) -> None:
+        """With the mask comes the news of whether the last token completed the grammar."""
+        if self.grammar and not self.done:
+            try:
+                self.grammar.wait(deadline - time.monotonic())
+            except ZooError as error:
+                self.error = error
+            if self.ready:
+                self._finish_if_over()
+
+    def _finish_if_over(self) -> None:
+        stopped = (self.stream and self.stream.stopped) or (self.grammar and self.grammar.finished)
+        if stopped or self.length >= self.length_limit:
+            self._finish(stopped=bool(stopped))
+
+    def _finish(self, *, stopped: bool, end_token: int | None = None) -> None:
+        if stream := self.stream:
+            stream.end(end_token)
         if not (stopped or (stream and stream.stopped)):
             self.finish_reason = "length"
         else:
             self.finish_reason = "tool_calls" if stream and stream.called_a_tool else "stop"
+
+
+def mask_deadline() -> float:
+    return time.monotonic() + _MASK_SECONDS
+
+
+def collect_masks(running: Iterable[Request], ran: Collection[Request]) -> list[Request]:
+    """After a step, in which `ran` ran. Returns the requests that their grammars ended."""
+    constrained = [request for request in running if request.grammar]
+    for request in constrained:
+        request.wait_for_mask(0)  # so that all the grammars work at once
+    deadline = mask_deadline()
+    for request in constrained:
+        if request in ran or not ran:
+            request.wait_for_mask(deadline)
+    return [request for request in constrained if request.done]

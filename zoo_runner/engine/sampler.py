@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -19,15 +19,24 @@ class Sampler:
     """One for each request, so that its tokens do not depend on what runs beside it."""
 
     def __init__(
-        self, sampling: Sampling, prompt: Sequence[int], grammar: Grammar | None = None
+        self,
+        sampling: Sampling,
+        prompt: Sequence[int],
+        grammar: Grammar | None = None,
+        stop_ids: Collection[int] = (),
+        choice: int = 0,
     ) -> None:
-        self._sampling, self.grammar = sampling, grammar
+        """As in vLLM, each `choice` of a prompt has the next seed."""
+        self._sampling, self._grammar, self._stop_ids = sampling, grammar, stop_ids
         seed = sampling.seed
-        self._generator = None if seed is None else torch.Generator().manual_seed(seed)
-        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
+        self._generator = None if seed is None else torch.Generator().manual_seed(seed + choice)
+        self._prompt, self._bias = prompt, sampling.bias_vector
+        self._seen: np.ndarray | None = None
         self._counts: Counter[int] = Counter()
-        penalties = sampling.presence_penalty or sampling.frequency_penalty or self._seen
-        self._adjusts = bool(penalties or sampling.logit_bias or grammar)
+        self._tokens_until_stops = sampling.min_tokens
+        penalties = sampling.presence_penalty or sampling.frequency_penalty
+        penalties = penalties or sampling.repetition_penalty != 1
+        self._adjusts = bool(penalties or sampling.logit_bias or sampling.min_tokens or grammar)
         self.takes_the_best = sampling.temperature == 0 and not self._adjusts
         """Whether the device's pick is the choice, so that no logits need come to the host."""
 
@@ -36,25 +45,29 @@ class Sampler:
         scores = self._adjusted(logits) if self._adjusts else logits
         token = int(scores.argmax()) if self._sampling.temperature == 0 else self._draw(scores)
         self._counts[token] += 1
-        if self._seen:
-            self._seen.add(token)
-        if self.grammar:
-            self.grammar.advance(token)
+        self._tokens_until_stops -= 1
+        if self._seen is not None:
+            self._seen[token] = True
+        if self._grammar:
+            self._grammar.advance(token)
         return token
 
     def _adjusted(self, logits: np.ndarray) -> np.ndarray:
         sampling, scores = self._sampling, logits.copy()
-        for token, bias in sampling.logit_bias.items():
-            if token < len(scores):
-                scores[token] += bias
+        scores[: len(self._bias)] += self._bias[: len(scores)]
         # The repetition penalty counts the prompt's tokens too, and the other two do not.
-        seen = np.fromiter(self._seen, int)
-        seen, penalty = seen[seen < len(scores)], sampling.repetition_penalty
-        scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+        if (penalty := sampling.repetition_penalty) != 1:
+            if self._seen is None:
+                self._seen = _mask_of(self._prompt, len(scores))
+            own = scores[seen := np.flatnonzero(self._seen)]
+            scores[seen] = np.where(own > 0, own / penalty, own * penalty)
         new, counts = np.fromiter(self._counts, int), np.fromiter(self._counts.values(), int)
         scores[new] -= sampling.frequency_penalty * counts + sampling.presence_penalty
-        if self.grammar:
-            scores[~self.grammar.allowed(len(scores))] = -np.inf
+        if self._grammar:
+            scores[~self._grammar.allowed(len(scores))] = -np.inf
+        if self._tokens_until_stops > 0:
+            unstopped = np.where(_mask_of(self._stop_ids, len(scores)), -np.inf, scores)
+            return unstopped if unstopped.max() > -np.inf else scores  # a grammar may have to end
         return scores
 
     def _draw(self, scores: np.ndarray) -> int:
@@ -77,6 +90,12 @@ class Sampler:
 
     def _bits(self, count: int) -> np.ndarray:
         return torch.empty(count, dtype=torch.int64).random_(generator=self._generator).numpy()
+
+
+def _mask_of(ids: Collection[int], size: int) -> np.ndarray:
+    mask, given = np.zeros(size, bool), np.fromiter(ids, int)
+    mask[given[given < size]] = True
+    return mask
 
 
 def _top_k(scores: np.ndarray, count: int) -> np.ndarray | slice:

@@ -1,13 +1,15 @@
 """A request's settings for choosing its tokens."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any
 
+import numpy as np
 import pydantic
 from pydantic import Field
 
 from zoo_core.host.arguments import ArgumentError
-from zoo_runner.chat.messages import explained
+from zoo_runner.chat.strict import explained
 
 MOST_LOGPROBS = 20
 
@@ -36,8 +38,13 @@ class SamplingSettings(pydantic.BaseModel, allow_inf_nan=False):
 
 
 class Sampling(SamplingSettings):
+    """All of a request's choices share one."""
+
     max_tokens: int = Field(ge=0)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    min_tokens: int = Field(default=0, ge=0)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default={}, fail_fast=True
+    )
     seed: int | None = Field(default=None, ge=0, le=2**63 - 1)
     ignore_eos: bool = False
     stop: list[Annotated[str, Field(min_length=1)]] = []
@@ -51,13 +58,27 @@ class Sampling(SamplingSettings):
             super().__init__(**settings)
         if not (self.max_tokens or self.echo):
             raise ArgumentError("max_tokens must be at least 1, not 0", "max_tokens")
+        if self.min_tokens > self.max_tokens:
+            message = f"min_tokens must be at most max_tokens, {self.max_tokens}"
+            raise ArgumentError(message, "min_tokens")
 
     def check_ids(self, vocabulary: int) -> None:
-        for name in ("logit_bias", "stop_token_ids"):
-            for token in getattr(self, name):
-                if not 0 <= token < vocabulary:
-                    message = f"{name}: a token id must be from 0 to {vocabulary - 1}"
-                    raise ArgumentError(f"{message}, not {token!r}", name)
+        for name, token in self._extreme_ids:
+            if not 0 <= token < vocabulary:
+                message = f"{name}: a token id must be from 0 to {vocabulary - 1}, not {token}"
+                raise ArgumentError(message, name)
+
+    @cached_property
+    def _extreme_ids(self) -> list[tuple[str, int]]:
+        given = {"logit_bias": self.logit_bias.keys(), "stop_token_ids": self.stop_token_ids}
+        return [(name, end(ids)) for name, ids in given.items() if ids for end in (min, max)]
+
+    @cached_property
+    def bias_vector(self) -> np.ndarray:
+        """`logit_bias` for each id up to its last. Check the ids first."""
+        vector = np.zeros(max(self.logit_bias, default=-1) + 1, np.float32)
+        vector[list(self.logit_bias)] = list(self.logit_bias.values())
+        return vector
 
     @property
     def scores_prompt(self) -> bool:

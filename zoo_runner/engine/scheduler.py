@@ -55,12 +55,16 @@ class Scheduler:
 
     def plan(self) -> dict[Request, Chunk]:
         chunks: dict[Request, Chunk] = {}
-        room, preemptions = STEP_TOKENS, self.preemptions
+        room, preemptions, skipped = STEP_TOKENS, self.preemptions, 0
         while room:
             pages_are_short = self.preemptions > preemptions
-            if len(chunks) == len(self.running) and (pages_are_short or not self._admit()):
+            place = len(chunks) + skipped
+            if place == len(self.running) and (pages_are_short or not self._admit()):
                 break
-            request = self.running[len(chunks)]
+            request = self.running[place]
+            if not request.ready:
+                skipped += 1
+                continue
             most = self._tokens_before_a_snapshot(request, room)
             chunk = request.next_chunk(most)
             needed = max(0, pages_for(chunk.end) - len(request.pages))

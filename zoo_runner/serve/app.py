@@ -1,30 +1,23 @@
-"""The routes, and what is checked before a request joins the queue."""
+"""The routes, and what is checked before a request's body is parsed."""
 
-import asyncio
 import secrets
 import time
 from collections.abc import Sequence
-from typing import TypeVar
+from functools import partial
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from zoo_core.errors import ZooError
-from zoo_core.host.arguments import ArgumentError
-from zoo_runner.chat.answer import AnswerForm
-from zoo_runner.chat.messages import Json, UnsupportedArgument
-from zoo_runner.engine.engine import Prompt, PromptTooLong
-from zoo_runner.engine.request import Request as EngineRequest
-from zoo_runner.engine.sampling import Sampling
-from zoo_runner.serve.errors import ApiError
-from zoo_runner.serve.formats import ChatFormatter, CompletionFormatter, Formatter
+from zoo_runner.chat.strict import Json
+from zoo_runner.serve.errors import ApiError, api_error
+from zoo_runner.serve.preprocessing import Preprocessor
 from zoo_runner.serve.reply import Reply
-from zoo_runner.serve.schemas import Body, ChatBody, CompletionBody
+from zoo_runner.serve.schemas import ChatBody, CompletionBody
 from zoo_runner.serve.worker import Worker
-
-Parsed = TypeVar("Parsed", bound=Body)
 
 _BODY_BYTES, _BODY_BYTES_PER_TOKEN = 2**20, 16
 
@@ -39,7 +32,8 @@ class Routes:
         self, worker: Worker, names: Sequence[str], api_key: str | None, defaults: Json
     ) -> None:
         self._worker, self._engine = worker, worker.engine
-        self._names, self._api_key, self._defaults = names, api_key, defaults
+        self._names, self._api_key = names, api_key
+        self._preprocessor = Preprocessor(worker, names, defaults)
         self._started = int(time.time())
 
     def app(self) -> FastAPI:
@@ -56,8 +50,10 @@ class Routes:
             app.add_exception_handler(kind, _error_response)
         return app
 
-    async def health(self) -> Json:
-        return {"status": "ok", "platform": self._engine.network.platform.name}
+    async def health(self) -> Response:
+        status = self._worker.status
+        answer = {"status": status, "platform": self._engine.network.platform.name}
+        return JSONResponse(answer, 200 if status == "ok" else 503)
 
     async def metrics(self) -> Response:
         text = generate_latest(self._worker.metrics.registry)
@@ -67,7 +63,7 @@ class Routes:
         return {"object": "list", "data": [await self.model(self._names[0])]}
 
     async def model(self, name: str) -> Json:
-        self._require_served(name)
+        self._preprocessor.require_served(name)
         return {
             "id": self._names[0],
             "object": "model",
@@ -77,39 +73,12 @@ class Routes:
         }
 
     async def completions(self, request: Request) -> Response:
-        body = await self._read(request, CompletionBody)
-        self._worker.require_room(len(body.prompts) * body.n)
-        return Reply(self._worker, await asyncio.to_thread(self._completion, body))
+        data = await self._read(request)
+        return Reply(self._worker, partial(self._preprocessor.submit, CompletionBody, data))
 
     async def chat(self, request: Request) -> Response:
-        body = await self._read(request, ChatBody)
-        self._worker.require_room(body.n)
-        return Reply(self._worker, await asyncio.to_thread(self._chat, body))
-
-    def _completion(self, body: CompletionBody) -> Formatter:
-        engine, samplings = self._engine, body.samplings(self._defaults)
-        prompts = [engine.encode(prompt) for prompt in body.prompts]
-        form = AnswerForm(schema=body.response_format.required_schema)
-        requests = [self._request(p, sampling, form) for p in prompts for sampling in samplings]
-        echoes = [self._text_of(prompt) for prompt in body.prompts if body.echo]
-        return CompletionFormatter(self._names[0], engine, body, requests, echoes)
-
-    def _chat(self, body: ChatBody) -> Formatter:
-        samplings = body.samplings(self._defaults, self._engine.context_limit)
-        prompt, form = self._engine.encode_chat(body)
-        requests = [self._request(prompt, sampling, form) for sampling in samplings]
-        return ChatFormatter(self._names[0], self._engine, body, requests)
-
-    def _request(self, prompt: list[int], sampling: Sampling, form: AnswerForm) -> EngineRequest:
-        if sampling.max_tokens and len(prompt) == self._engine.context_limit:
-            raise PromptTooLong(f"the prompt's {len(prompt)} tokens fill the whole context")
-        return self._engine.request(prompt, sampling, form)
-
-    def _text_of(self, prompt: Prompt) -> str:
-        if isinstance(prompt, str):
-            return prompt
-        engine = self._engine
-        return engine.tokenizer.decode(prompt, special=True) if engine.has_tokenizer else ""
+        data = await self._read(request)
+        return Reply(self._worker, partial(self._preprocessor.submit, ChatBody, data))
 
     async def _authorise(self, request: Request) -> None:
         if self._api_key is None:
@@ -119,7 +88,7 @@ class Routes:
         if scheme.lower() != "bearer" or not same:
             raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
 
-    async def _read(self, request: Request, schema: type[Parsed]) -> Parsed:
+    async def _read(self, request: Request) -> bytes:
         # A web page can post other types to this machine without the browser asking first.
         if not request.headers.get("content-type", "").lower().startswith("application/json"):
             raise ApiError(415, "send the header Content-Type: application/json")
@@ -132,24 +101,10 @@ class Routes:
             received += part
             if len(received) > limit:
                 raise too_large
-        body = schema.parse(bytes(received))
-        self._require_served(body.model or self._names[0])
-        return body
-
-    def _require_served(self, name: str) -> None:
-        if name.casefold() not in map(str.casefold, self._names):
-            message = f"this server runs {self._names[0]!r}, not {name!r}"
-            raise ApiError(404, message, "model_not_found", "model")
+        return bytes(received)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
-    elif isinstance(error, PromptTooLong):
-        error = ApiError(400, str(error), "context_length_exceeded")
-    elif isinstance(error, ArgumentError):
-        code = "unsupported_parameter" if isinstance(error, UnsupportedArgument) else None
-        error = ApiError(400, str(error), code, error.name)
-    elif isinstance(error, ZooError | ClientDisconnect):
-        error = ApiError(400, str(error))
-    return (error if isinstance(error, ApiError) else ApiError(500, "internal error")).response()
+    return api_error(error).response()

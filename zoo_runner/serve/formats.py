@@ -5,8 +5,9 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache, partial
 
-from zoo_runner.chat.messages import Json
+from zoo_runner.chat.strict import Json
 from zoo_runner.engine.engine import Engine
 from zoo_runner.engine.request import Request
 from zoo_runner.engine.sampling import Logprobs
@@ -22,7 +23,8 @@ class Formatter(ABC):
 
     def __init__(self, model: str, engine: Engine, body: Body, requests: list[Request]) -> None:
         self.body, self.requests = body, requests
-        self._engine = engine
+        self._bytes = spelling = cache(partial(_bytes_of, engine))
+        self._name = cache(lambda token: spelling(token).decode(errors="backslashreplace"))
         self._opened: set[int] = set()
         self._tokens_sent = 0
         self._head = {
@@ -43,6 +45,9 @@ class Formatter(ABC):
             self._tokens_sent += len(output.token_ids)
         return {**self._head, "choices": choices, "usage": self._usage() if with_usage else None}
 
+    def chunks(self, output: ChoiceOutput, *, with_usage: bool) -> list[Json]:
+        return [self.answer([output], with_usage=with_usage)]
+
     def _usage(self) -> Json:
         prompts = self.requests[:: self.body.n]
         prompt_tokens = sum(request.prompt_length for request in prompts)
@@ -53,15 +58,12 @@ class Formatter(ABC):
             "prompt_tokens_details": {"cached_tokens": sum(request.reused for request in prompts)},
         }
 
-    def _bytes(self, token: int) -> bytes:
-        engine = self._engine
-        return engine.tokenizer.bytes_of(token) if engine.has_tokenizer else b"token_id:%d" % token
-
-    def _name(self, token: int) -> str:
-        return self._bytes(token).decode(errors="backslashreplace")
-
     @abstractmethod
     def _choice(self, output: ChoiceOutput, *, first: bool) -> Json: ...
+
+
+def _bytes_of(engine: Engine, token: int) -> bytes:
+    return engine.tokenizer.bytes_of(token) if engine.has_tokenizer else b"token_id:%d" % token
 
 
 def _characters(data: bytes) -> int:
@@ -129,6 +131,11 @@ class ChatFormatter(Formatter):
         super().__init__(model, engine, body, requests)
         self._calls_sent: Counter[int] = Counter()
 
+    def chunks(self, output: ChoiceOutput, *, with_usage: bool) -> list[Json]:
+        """A choice opens with only its role, or OpenAI's client counts its first logprobs twice."""
+        opening = [] if output.index in self._opened else [ChoiceOutput(output.index)]
+        return [self.answer([one], with_usage=with_usage) for one in (*opening, output)]
+
     def _choice(self, output: ChoiceOutput, *, first: bool) -> Json:
         answer = output.answer
         message: Json = {"role": "assistant"} if first else {}
@@ -143,8 +150,10 @@ class ChatFormatter(Formatter):
         return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
 
     def _logprobs(self, output: ChoiceOutput) -> Json:
+        numbers = cache(lambda token: tuple(self._bytes(token)))
+
         def described(token: int, logprob: float) -> Json:
-            return {"token": self._name(token), "logprob": logprob, "bytes": [*self._bytes(token)]}
+            return {"token": self._name(token), "logprob": logprob, "bytes": numbers(token)}
 
         return {
             "content": [

@@ -1,6 +1,6 @@
 """What `/metrics` shows Prometheus."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -13,7 +13,9 @@ _WAITS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, backlog: Callable[[], int]) -> None:
+        """`backlog` counts the waiting requests that the scheduler does not have yet."""
+        self._backlog = backlog
         self._scheduler, self._passes = engine.scheduler, engine.executor.passes
         self.registry = registry = CollectorRegistry()
         registry.register(self)
@@ -26,7 +28,8 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         scheduler, pool = self._scheduler, self._scheduler.pool
         yield GaugeMetricFamily("zoo_requests_running", "Holding pages.", len(scheduler.running))
-        yield GaugeMetricFamily("zoo_requests_waiting", "For pages.", len(scheduler.waiting))
+        waiting = len(scheduler.waiting) + self._backlog()
+        yield GaugeMetricFamily("zoo_requests_waiting", "For pages or their turn.", waiting)
         yield GaugeMetricFamily("zoo_cache_pages", "In all.", pool.size)
         yield GaugeMetricFamily("zoo_cache_pages_used", "By requests.", pool.size - pool.free)
         yield CounterMetricFamily("zoo_preemptions", "For want of pages.", scheduler.preemptions)

@@ -9,19 +9,15 @@ from pydantic import Field
 
 from zoo_core.errors import ZooError
 from zoo_core.host.arguments import ArgumentError
-from zoo_runner.chat.messages import (
-    Chat,
-    Json,
-    ResponseFormat,
-    Strict,
-    UnsupportedArgument,
-    explained,
-)
+from zoo_runner.chat.constraints import Constrained
+from zoo_runner.chat.messages import Chat
+from zoo_runner.chat.strict import Json, Strict, UnsupportedArgument, explained
 from zoo_runner.checkpoint.files import generation_config
 from zoo_runner.engine.engine import Prompt
 from zoo_runner.engine.sampling import MOST_LOGPROBS, Sampling, SamplingSettings
 
 _MOST_STOPS, _LONGEST_STOP = 16, 256
+_MOST_STOP_IDS = 1_024
 _COMPLETION_TOKENS = 16
 _SETTINGS = set(SamplingSettings.model_fields)
 
@@ -48,7 +44,7 @@ class StreamOptions(Strict):
     continuous_usage_stats: bool = False
 
 
-class Body(Strict, SamplingSettings):
+class Body(Constrained, SamplingSettings):
     ignored = frozenset(
         {
             *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
@@ -60,7 +56,6 @@ class Body(Strict, SamplingSettings):
         **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), False),
         "return_tokens_as_token_ids": False,
         "extra_body": {},
-        "min_tokens": 0,
         "length_penalty": 1,
         "priority": 0,
         "suffix": "",
@@ -69,14 +64,14 @@ class Body(Strict, SamplingSettings):
 
     model: str | None = None
     max_tokens: int | None = None
+    min_tokens: int = 0
     n: int = Field(1, ge=1)
     best_of: int | None = None
-    logit_bias: dict[Annotated[int, Field(strict=False)], float] = Field({})
+    logit_bias: dict[Annotated[int, Field(strict=False)], float] = Field({}, fail_fast=True)
     seed: int | None = None
     stop: list[Annotated[str, Field(max_length=_LONGEST_STOP)]] = Field([], max_length=_MOST_STOPS)
-    stop_token_ids: list[int] = Field([])
+    stop_token_ids: list[int] = Field([], max_length=_MOST_STOP_IDS)
     ignore_eos: bool = False
-    response_format: ResponseFormat = ResponseFormat()
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -90,24 +85,21 @@ class Body(Strict, SamplingSettings):
     def _listed(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
 
-    def _samplings(self, defaults: Mapping[str, Any], **own: Any) -> list[Sampling]:
-        """One for each of a prompt's `n` choices. As in vLLM, each has the next seed."""
+    def _sampling(self, defaults: Mapping[str, Any], **own: Any) -> Sampling:
         if self.best_of not in (None, self.n):
             raise UnsupportedArgument("best_of is not supported, other than equal to n", "best_of")
         given = self.model_dump(include=_SETTINGS, exclude_unset=True) | own
         settings = {"temperature": 1.0, **defaults}
         settings |= {name: value for name, value in given.items() if value is not None}
-        return [
-            Sampling(
-                **settings,
-                logit_bias=self.logit_bias,
-                seed=None if self.seed is None else (self.seed + choice) % 2**63,
-                ignore_eos=self.ignore_eos,
-                stop=[stop for stop in self.stop if stop],
-                stop_token_ids=self.stop_token_ids,
-            )
-            for choice in range(self.n)
-        ]
+        return Sampling(
+            **settings,
+            min_tokens=self.min_tokens,
+            logit_bias=self.logit_bias,
+            seed=None if self.seed is None or self.seed == -1 else self.seed % 2**63,  # as in vLLM
+            ignore_eos=self.ignore_eos,
+            stop=[stop for stop in self.stop if stop],
+            stop_token_ids=self.stop_token_ids,
+        )
 
 
 class CompletionBody(Body):
@@ -122,14 +114,14 @@ class CompletionBody(Body):
     @property
     def prompts(self) -> list[Prompt]:
         """One text or list of ids, or a list of either."""
-        several = isinstance(self.prompt, list) and any(
-            isinstance(p, str | list) for p in self.prompt
-        )
-        return self.prompt if several else [self.prompt]
+        match self.prompt:
+            case [str() | list(), *_]:
+                return list(self.prompt)
+        return [self.prompt]
 
-    def samplings(self, defaults: Mapping[str, Any]) -> list[Sampling]:
+    def sampling(self, defaults: Mapping[str, Any]) -> Sampling:
         own = {"max_tokens": self.max_tokens, "logprobs": self.logprobs, "echo": self.echo}
-        return self._samplings({"max_tokens": _COMPLETION_TOKENS, **defaults}, **own)
+        return self._sampling({"max_tokens": _COMPLETION_TOKENS, **defaults}, **own)
 
 
 class ChatBody(Body, Chat):
@@ -149,10 +141,10 @@ class ChatBody(Body, Chat):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
 
-    def samplings(self, defaults: Mapping[str, Any], context_limit: int) -> list[Sampling]:
+    def sampling(self, defaults: Mapping[str, Any], context_limit: int) -> Sampling:
         if self.top_logprobs and not self.logprobs:
             raise ArgumentError("top_logprobs needs logprobs to be true", "top_logprobs")
-        return self._samplings(
+        return self._sampling(
             {"max_tokens": context_limit, **defaults},
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,

@@ -1,5 +1,6 @@
 """The server's life: take the port, size the cache, warm up, serve, drain."""
 
+import gc
 import signal
 import socket
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import uvicorn
 from zoo_core.errors import ZooError, first_line
 from zoo_core.host import progress
 from zoo_core.plugin.step import PAGE_SIZE, pages_for
-from zoo_runner.chat.messages import Json
+from zoo_runner.chat.strict import Json
 from zoo_runner.engine.engine import Engine
 from zoo_runner.engine.sampling import Sampling
 from zoo_runner.engine.warm_up import WarmUp
@@ -70,6 +71,7 @@ class Server:
     def compile_every_variant(self) -> None:
         """Before it listens, so that no request stalls the others for a compile."""
         self._warm_up.run()
+        gc.freeze()  # or a large request's collections would walk all of torch, with the GIL held
 
     def drain(self) -> None:
         """Take no more requests, and stop when those in hand have ended."""

@@ -4,20 +4,26 @@ import asyncio
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 
 from zoo_core.errors import first_line
+from zoo_core.host.arguments import ArgumentError
 from zoo_runner.chat.answer import Answer
+from zoo_runner.chat.grammar import GrammarProcess
 from zoo_runner.engine.engine import Engine
 from zoo_runner.engine.request import FinishReason, Request
 from zoo_runner.engine.sampling import Logprobs
-from zoo_runner.serve.errors import ApiError
+from zoo_runner.engine.scheduler import STEP_TOKENS
+from zoo_runner.serve.errors import ApiError, api_error
 from zoo_runner.serve.metrics import Metrics
 
 _IDLE_SECONDS = 0.5  # between looks at the other ranks
+STALL_SECONDS = 120.0
+"""A step that takes longer makes the server unhealthy until it ends."""
 
 
 @dataclass
@@ -40,8 +46,8 @@ class ChoiceOutput:
 class Job:
     """The choices of one HTTP call. Make it on the event loop."""
 
-    def __init__(self, requests: list[Request]) -> None:
-        self.requests = requests
+    def __init__(self, requests: list[Request], grammar: GrammarProcess | None) -> None:
+        self.requests, self.grammar = requests, grammar
         self.places = len(requests)
         """In the queue. A request gives its place up when it ends, however slow its client is."""
         self.arrived = time.monotonic()
@@ -78,19 +84,28 @@ class Worker(threading.Thread):
     def __init__(self, engine: Engine, most_requests: int, on_fatal: Callable[[], None]) -> None:
         super().__init__(name="zoo engine", daemon=True)
         self.engine = engine
-        self.metrics = Metrics(engine)
+        self.metrics = Metrics(engine, lambda: sum(map(len, [*self._backlogs.values()])))
         self.fatal: Exception | None = None
         """Why no step can ever run again."""
         self._most_requests, self._on_fatal = most_requests, on_fatal
         self._jobs: set[Job] = set()  # the event loop's
         self._choices: dict[Request, _Choice] = {}  # this thread's
+        self._backlogs: dict[Job, deque[Request]] = {}  # the choices that the scheduler lacks
+        self._heartbeat = time.monotonic()
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
+    @property
+    def status(self) -> str:
+        if self.fatal or not self.is_alive():
+            return "failed"
+        return "stalled" if time.monotonic() - self._heartbeat > STALL_SECONDS else "ok"
+
     def require_room(self, count: int) -> None:
+        """Any thread may ask."""
         most = self._most_requests
         if count > most:
             raise ApiError(400, f"{count} choices are more than --max-requests, {most}")
-        if sum(job.places for job in self._jobs) + count > most:
+        if sum(job.places for job in [*self._jobs]) + count > most:
             raise ApiError(429, f"the queue is full: --max-requests is {most}", "queue_full")
 
     def submit(self, job: Job) -> None:
@@ -109,12 +124,15 @@ class Worker(threading.Thread):
 
     def run(self) -> None:
         while self._run_commands():
+            self._heartbeat = time.monotonic()
             try:
                 self.engine.network.check_alive()
+                self._schedule()
                 for request in self.engine.step() if self.engine.scheduler.busy else ():
                     self._report(request)
             except Exception as error:
                 self.fatal = self.fatal or error
+                self._backlogs.clear()
                 for request in list(self._choices):
                     request.error = error
                     self._report(request)
@@ -130,15 +148,31 @@ class Worker(threading.Thread):
         return False
 
     def _add(self, job: Job) -> None:
+        self._backlogs[job] = deque(job.requests)
         for index, request in enumerate(job.requests):
             self._choices[request] = _Choice(job, index)
-            self.engine.scheduler.add(request)
-            if request.done:  # it only echoes its prompt
-                self._report(request)
+
+    def _schedule(self) -> None:
+        """A job's prompts join the scheduler a step's worth at a time, so that jobs take turns."""
+        for job, backlog in list(self._backlogs.items()):
+            added = job.requests[: len(job.requests) - len(backlog)]
+            due = sum(
+                r.length - r.cached for r in added if r.length == r.prompt_length and not r.done
+            )
+            while backlog and due < STEP_TOKENS * len(self.engine.scheduler.groups):
+                self.engine.scheduler.add(request := backlog.popleft())
+                due += request.length
+                if request.done:  # it only echoes its prompt
+                    self._report(request)
+            if not backlog:
+                del self._backlogs[job]
 
     def _cancel(self, job: Job) -> None:
+        self._backlogs.pop(job, None)
         for request in filter(self._choices.__contains__, job.requests):
             self._end(request)
+        if job.grammar:
+            job.grammar.close()
 
     def _end(self, request: Request) -> None:
         self.engine.scheduler.remove(request)
@@ -150,7 +184,9 @@ class Worker(threading.Thread):
         job, sent = choice.job, choice.tokens_sent
         if request.done:
             self._end(request)
-        if request.error:
+        if isinstance(request.error, ArgumentError):  # its grammar is at fault
+            job.deliver(api_error(request.error))
+        elif request.error:
             message = f"the step failed: {first_line(request.error)}"
             logging.getLogger("uvicorn.error").error("%a", message)
             job.deliver(ApiError(500, message))
@@ -159,5 +195,5 @@ class Worker(threading.Thread):
                 self.metrics.first_token.observe(time.monotonic() - job.arrived)
             choice.tokens_sent += len(tokens)
             answer = request.stream.take() if request.stream else Answer()
-            logprobs = request.logprobs[sent:]
+            logprobs, request.logprobs = request.logprobs, []
             job.deliver(ChoiceOutput(choice.index, answer, tokens, logprobs, request.finish_reason))

@@ -89,4 +89,4 @@ def render(
     return prompt
 
 
-FORMAT = dsml.chat_format((CALLS, END_CALLS), RESULT_TAGS, render)
+FORMAT = dsml.chat_format("deepseek_v32", (CALLS, END_CALLS), RESULT_TAGS, render)

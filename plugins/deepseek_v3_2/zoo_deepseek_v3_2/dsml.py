@@ -11,25 +11,22 @@ Json = Mapping[str, Any]
 BOS, EOS = "<\uff5cbegin\u2581of\u2581sentence\uff5c>", "<\uff5cend\u2581of\u2581sentence\uff5c>"
 USER, ASSISTANT = "<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>"
 DSML = "\uff5cDSML\uff5c"  # the token that starts each tag of a tool call
+_NAME = r'[^"<>\n]+'
 
 
 def chat_format(
-    call_tags: tuple[str, str], result_tags: Sequence[str], render: Callable[..., str]
+    name: str, call_tags: tuple[str, str], result_tags: Sequence[str], render: Callable[..., str]
 ) -> ChatFormat:
     return ChatFormat(
+        name=name,
         reasoning_tags=("<think>", "</think>"),
         call_tags=call_tags,
-        call_field={
-            "open_pattern": f'<{DSML}invoke name="(?P<name>[^"]+)">',
-            "close": f"</{DSML}invoke>",
-            "content": "xml-inline",
-            "content_args": {
-                "tag_pattern": f'<{DSML}parameter name="(?P<key>[^"]+)" '
-                f'string="(?P<text>true|false)">(?P<value>.*?)</{DSML}parameter>',
-                "value_parser_by": {"group": "text", "parsers": {"false": {"name": "json"}}},
-            },
-            "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
-        },
+        call_patterns=[f'<{DSML}invoke name="(?P<name>{_NAME})">(?P<arguments>.*?)</{DSML}invoke>'],
+        argument_patterns=[
+            f'<{DSML}parameter name="(?P<key>{_NAME})" string="{is_string}">'
+            f"(?P<{group}>(?:(?!{DSML}).)*?)</{DSML}parameter>"
+            for is_string, group in (("true", "string"), ("false", "json"))
+        ],
         other_tags=[BOS, EOS, USER, ASSISTANT, DSML, *result_tags],
         render=render,
     )

@@ -1,6 +1,8 @@
 """DeepSeek V4's chats. Its checkpoints have no template, so this follows encoding_dsv4.py."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 from zoo_deepseek_v3_2 import dsml
@@ -8,7 +10,7 @@ from zoo_deepseek_v3_2.dsml import ASSISTANT, BOS, DSML, EOS, USER, Json
 
 CALLS, END_CALLS = f"<{DSML}tool_calls>", f"</{DSML}tool_calls>"
 # The model was trained on these very words.
-MOST_EFFORT = """Reasoning Effort: Absolute maximum with no shortcuts permitted.
+ABSOLUTE_MAXIMUM = """Reasoning Effort: Absolute maximum with no shortcuts permitted.
 You MUST be very thorough in your thinking and comprehensively decompose the problem to resolve \
 the root cause, rigorously stress-testing your logic against all potential paths, edge cases, and \
 adversarial scenarios.
@@ -17,6 +19,18 @@ considered alternative, and rejected hypothesis to ensure absolutely no assumpti
 unchecked.
 
 """
+BEYOND_MAXIMUM = """Reasoning Effort: Beyond maximum \u2014 exhaustive, relentless, and \
+uncompromising.
+You MUST reason with the utmost depth and rigor, leaving absolutely nothing to chance: \
+exhaustively decompose the problem into its most fundamental components, trace every causal chain \
+to its root, and resolve the underlying cause rather than any surface symptom.
+Do not stop reasoning until you have independently verified the solution from multiple angles and \
+are certain that no assumption remains unchecked and no error remains undiscovered.
+
+"""
+# By `reasoning_effort`. DeepSeek's encoders have no "xhigh", which is taken as vLLM takes it.
+PREAMBLES = {"xhigh": ABSOLUTE_MAXIMUM, "max": ABSOLUTE_MAXIMUM}
+PREAMBLES_0731 = {"high": ABSOLUTE_MAXIMUM, "xhigh": ABSOLUTE_MAXIMUM, "max": BEYOND_MAXIMUM}
 TOOLS = f"""## Tools
 
 You have access to a set of tools to help answer the user's question. You can invoke tools by \
@@ -49,6 +63,7 @@ You MUST strictly follow the above defined tool name and parameter schemas to in
 
 
 def render(
+    preambles: Mapping[str, str],
     messages: Sequence[Json],
     tools: Sequence[Json] | None,
     /,
@@ -62,7 +77,7 @@ def render(
     thinking = enable_thinking if thinking is None else thinking
     messages = dsml.with_tools(messages, tools, TOOLS)
     keeps_reasoning = thinking and (bool(tools) or not drop_thinking)
-    prompt = BOS + MOST_EFFORT if thinking and reasoning_effort in ("max", "xhigh") else BOS
+    prompt = BOS + preambles.get(str(reasoning_effort), "") if thinking else BOS
     calls: Sequence[Json] = ()
     # There is no tool's turn: results and users' messages in a row make one user's turn.
     turns = [(role, list(run)) for role, run in groupby(messages, _speaker)]
@@ -97,4 +112,20 @@ def _user_parts(messages: list[Json], calls: Sequence[Json]) -> list[str]:
     return [next(tagged) if m["role"] == "tool" else m["content"] for m in messages]
 
 
-FORMAT = dsml.chat_format((CALLS, END_CALLS), ("<tool_result>", "</tool_result>"), render)
+_FIRST = replace(
+    dsml.chat_format(
+        "deepseek_v4",
+        (CALLS, END_CALLS),
+        ("<tool_result>", "</tool_result>"),
+        partial(render, PREAMBLES),
+    ),
+    part_separator="\n\n",
+)
+_0731 = replace(
+    _FIRST,
+    name="deepseek_v4_0731",
+    render=partial(render, PREAMBLES_0731),
+    # Only its drafter tells that release's config.json from the first one's.
+    fits=lambda _, config: bool(config.get("dspark_block_size")),
+)
+FORMAT = replace(_FIRST, variants=[_0731])

@@ -1,6 +1,7 @@
 """Answers that are held to a schema or to a call."""
 
 import random
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -23,6 +24,7 @@ from support.families import (
 )
 
 from zoo_runner.chat.answer import AnswerForm
+from zoo_runner.chat.constraints import Constraint
 from zoo_runner.chat.grammar import GrammarCompiler
 
 
@@ -36,9 +38,19 @@ class Verdict(pydantic.BaseModel, extra="forbid", strict=True):
 VERDICT = {"type": "json_schema", "json_schema": {"schema": Verdict.model_json_schema()}}
 
 
+@cache
+def compiler(tested, ends):
+    return GrammarCompiler(tested.tokenizer, tested.encoder.controls, ends, tested.tokenizer.size)
+
+
 def compiled(tested, form, ends):
-    size = tested.tokenizer.size
-    return GrammarCompiler(tested.tokenizer, tested.encoder.controls, ends, size).compile(form)
+    own = compiler(tested, tuple(ends))
+    return own.compile(own.source(form)).new_choice()
+
+
+def advance(grammar, token):
+    grammar.advance(token)
+    grammar.wait(60)
 
 
 def wander(tested, seed, start="", **fields):
@@ -56,7 +68,7 @@ def wander(tested, seed, start="", **fields):
         quote = [t for t in tokenizer.encode('"') if t in allowed and chooser.random() < 0.2]
         ids.append(next(script, chooser.choice(closing or quote or allowed)))
         assert ids[-1] in allowed
-        grammar.advance(ids[-1])
+        advance(grammar, ids[-1])
     return streamed(tokenizer, ids, form=form)
 
 
@@ -97,8 +109,10 @@ def test_under_a_schema_the_model_may_still_call_tools(family, name, marked):
 
 def test_a_grammar_ends_with_no_end_token(family):
     tested = family("qwen3")
-    grammar = compiled(tested, AnswerForm(schema={"type": "null"}), ends=())
+    grammar = compiled(
+        tested, AnswerForm(constraint=Constraint("f", "json", '{"type": "null"}')), ends=()
+    )
     for token in tested.tokenizer.encode("null"):
         assert np.flatnonzero(grammar.allowed(tested.tokenizer.size)).tolist() == [token]
-        grammar.advance(token)
+        advance(grammar, token)
     assert grammar.finished

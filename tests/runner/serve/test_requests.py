@@ -184,18 +184,18 @@ def test_each_streamed_choice_has_its_role_and_usage_can_be_continuous(server):
     options = {"include_usage": True, "continuous_usage_stats": True}
     *chunks, last = server.api.chat.completions.create(**call, stream_options=options)
     assert [chunk.choices[0].index for chunk in chunks if chunk.choices[0].delta.role] == [0, 1]
-    assert [chunk.usage.completion_tokens for chunk in (*chunks, last)] == [1, 2, 3, 4, 4]
+    assert [chunk.usage.completion_tokens for chunk in (*chunks, last)] == [0, 1, 1, 2, 3, 4, 4]
 
 
 def test_the_checkpoints_defaults_yield_to_a_requests_own(folder, platform):
     path = folder / "generation_config.json"
     edit_json(path, temperature=0.6, top_k=20, top_p=None, max_new_tokens=99, do_sample=True)
     defaults = checkpoint_defaults(folder)
-    (plain,) = CompletionBody.parse(b'{"prompt": "a", "top_k": null}').samplings(defaults)
+    plain = CompletionBody.parse(b'{"prompt": "a", "top_k": null}').sampling(defaults)
     assert (plain.temperature, plain.top_k, plain.top_p, plain.max_tokens) == (0.6, 20, 1, 99)
     body = json.dumps({"messages": ASK, "temperature": 0, "top_k": -1, "max_tokens": 5}).encode()
-    (own,) = ChatBody.parse(body).samplings(defaults, 1024)
-    assert (own.temperature, own.top_k, own.max_tokens) == (0, 0, 5)
+    own = ChatBody.parse(body).sampling(defaults, 1024)
+    assert (own.temperature, own.top_k, own.max_tokens) == (0, -1, 5)
     edit_json(path, do_sample=False)
     tiny = load_tiny(folder, platform)
     (greedy,) = tiny.generate([[5]], 6)

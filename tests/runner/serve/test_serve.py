@@ -78,7 +78,6 @@ def test_an_answer_can_be_sent_back_as_a_turn(server):
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
-BAD_CALL = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]
 OWN_TEMPLATE = {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}
 BAD_SCHEMA = {
     "response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/nowhere"}}}
@@ -109,7 +108,6 @@ BAD_SCHEMA = {
         ("chat/completions", {"messages": HELLO, "tools": [{}]}, 400, "a tool must be"),
         ("chat/completions", {"messages": HELLO, "tool_choice": "required"}, 400, "no tools"),
         ("chat/completions", {"messages": HELLO, "tool_choice": CLOCK}, 400, "not one of the"),
-        ("chat/completions", {"messages": BAD_CALL}, 400, "arguments: not valid JSON"),
         ("chat/completions", {"messages": HELLO, **OWN_TEMPLATE}, 400, "cannot set chat_template"),
         ("chat/completions", {"messages": HELLO, **BAD_SCHEMA}, 400, "the schema cannot be used"),
         ("chat/completions", {"messages": HELLO, "top_logprobs": 1}, 400, "needs logprobs"),
