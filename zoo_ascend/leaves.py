@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,9 +55,12 @@ class Lowered:
     serve tasks that have different operands."""
 
 
-def read_lowered(output: Path) -> Lowered:
+def read_functions(output: Path) -> list[dict[str, Any]]:
     """`output` is a compile's folder."""
-    functions = json.loads((output / "program.json").read_bytes())["functions"]
+    return list(json.loads((output / "program.json").read_bytes())["functions"])
+
+
+def read_lowered(functions: Sequence[dict[str, Any]]) -> Lowered:
     operands = {}
     for root in (function for function in functions if function["graphtype"] == _ROOT):
         symbols = {raw["rawmagic"]: raw.get("symbol", "") for raw in root["rawtensors"]}

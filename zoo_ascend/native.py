@@ -1,4 +1,4 @@
-"""Build a C++ library against the installed torch, and keep it in the cache folder."""
+"""Build a C++ library, and keep it in the cache folder."""
 
 import os
 import platform
@@ -33,29 +33,40 @@ def torch_library(
     key: str, name: str, arguments: Sequence[str], *, what: str, takes: str, needed_for: str
 ) -> Path:
     """It is built once for each `key` and torch. `arguments` has the sources, and their flags."""
-    library = cache_dir(f"calculator/{key}-torch-{torch.__version__}-{platform.machine()}") / name
+    root = Path(torch.__file__).parent
+    if not (root / "include/ATen").exists():  # conda keeps them with the environment's own
+        root = Path(sys.prefix)
+    with_torch = [
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        *(f"-isystem{root / path}" for path in ("include", "include/torch/csrc/api/include")),
+        *("-Wl,--no-as-needed", *arguments, f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10"),
+    ]
+    key = f"{key}-torch-{torch.__version__}"
+    return native_library(key, name, with_torch, what=what, takes=takes, needed_for=needed_for)
+
+
+def native_library(
+    key: str, name: str, arguments: Sequence[str], *, what: str, needed_for: str, takes: str = ""
+) -> Path:
+    """It is built once for each `key`. If that `takes` a while, the user is told so."""
+    library = cache_dir(f"calculator/{key}-{platform.machine()}") / name
     if library.exists():
         return library
     with writing_to_the_cache(), FileLock(library.with_suffix(".lock")):
         if not library.exists():
             compiler = find_compiler(needed_for, os.environ.get("CXX") or "g++")
-            progress.notice(f"Building {what}: {takes}, once")
+            if takes:
+                progress.notice(f"Building {what}: {takes}, once")
             _build(compiler, arguments, library, what)
     return library
 
 
 def _build(compiler: list[str], arguments: Sequence[str], library: Path, what: str) -> None:
-    root = Path(torch.__file__).parent
-    if not (root / "include/ATen").exists():  # conda keeps them with the environment's own
-        root = Path(sys.prefix)
     with scratch_dir() as folder:
         command = [
             *compiler,
             *("-std=c++20", "-O1", "-shared", "-fPIC", "-w"),  # torch 2.14 refuses C++17
-            f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-            *(f"-isystem{root / path}" for path in ("include", "include/torch/csrc/api/include")),
-            *("-Wl,--no-as-needed", *arguments, f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10"),
-            *("-o", str(folder / library.name)),
+            *(*arguments, "-o", str(folder / library.name)),
         ]
         try:
             build = subprocess.run(

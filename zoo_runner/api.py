@@ -7,6 +7,9 @@ from typing import Any
 from zoo_ascend.graph.call import Call
 from zoo_ascend.lowering import CompiledKernel, compile_fully
 from zoo_ascend.platforms import select_platform
+from zoo_ascend.races.findings import Race
+from zoo_ascend.races.launches import check_calls
+from zoo_core.errors import ZooError
 from zoo_core.plugin.kernel import Kernel
 from zoo_runner.choice import choose
 from zoo_runner.engine.model import Model
@@ -146,6 +149,20 @@ def profile(
     """
     call = Call.bind(kernel, *args, **kwargs)
     return profile_kernel(call.signature.name, call, second_opinion=cost_model)
+
+
+def races(kernel: Kernel, *args: object, **kwargs: object) -> list[Race]:
+    """The races that this launch would have on a card, by the installed PyPTO's own runtime.
+
+    The list is empty if there is none. Nothing is computed or written, and meta tensors will do
+    as they do for `profile`. It needs g++. docs/races.md says what it can find.
+    """
+    call = Call.bind(kernel, *args, **kwargs)
+    (check,) = check_calls([call])
+    if isinstance(check, ZooError):
+        raise check
+    check.warn_of_harmless_writes()
+    return check.races
 
 
 def torch_op(kernel: Kernel, *, writes: Collection[str] | None = None, **options: object) -> Any:

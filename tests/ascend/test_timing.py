@@ -8,9 +8,9 @@ import torch
 
 import zoo_core
 from zoo_ascend.leaves import GLOBAL_MEMORY, L0A, L0C, Tile, TileOp, buffer_use
+from zoo_ascend.stitching import Task
 from zoo_ascend.timing.stitches import schedule, time_stitches
 from zoo_ascend.timing.tasks import LOAD, STORE, VECTOR, TaskCost, time_task
-from zoo_ascend.timing.topology import Task
 
 UB, L1, L0B = 0, 1, 3
 F32, BF16, INT8 = torch.float32, torch.bfloat16, torch.int8

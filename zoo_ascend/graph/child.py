@@ -15,7 +15,7 @@ import sys
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -48,7 +48,7 @@ def run_in_child(job: Callable[[Path], Result], doing: str) -> Result:
 
 
 def run_in_children(
-    jobs: Sequence[tuple[Callable[[Path], Result], str]],
+    jobs: Sequence[tuple[Callable[[Path], Result], str]], cores: int | None = None
 ) -> Generator[Result | ZooError, None, None]:
     """As `run_in_child` for each (job, what it is doing), with a job on each free core at once.
 
@@ -60,7 +60,7 @@ def run_in_children(
     try:
         for wanted in range(len(jobs)):
             while wanted not in done:
-                while waiting and _has_room(len(running)):
+                while waiting and _has_room(len(running), cores or usable_cores()):
                     number, (job, doing) = waiting.popleft()
                     running[number] = _Child(doing, timeout)
                     running[number].start(job)
@@ -73,13 +73,32 @@ def run_in_children(
             child.close()
 
 
+@contextlib.contextmanager
+def in_the_background(job: Callable[[Path], Result], doing: str) -> Iterator[Callable[[], Result]]:
+    """Start a job that runs PyPTO only in children of its own, and so needs no time limit.
+
+    It yields a function that waits for the result. Leaving the block stops the job.
+    """
+
+    def result() -> Any:
+        while not _ended({0: child}):
+            pass
+        if isinstance(outcome := child.outcome(), ZooError):
+            raise outcome
+        return outcome
+
+    with contextlib.closing(_Child(doing, math.inf)) as child:
+        child.start(job)
+        yield result
+
+
 def usable_cores() -> int:
     """As many as torch may use, so that OMP_NUM_THREADS limits both."""
     return min(torch.get_num_threads(), _MOST_CHILDREN)
 
 
-def _has_room(running: int) -> bool:
-    return not running or (running < usable_cores() and available_memory() > _ROOM_FOR_ANOTHER)
+def _has_room(running: int, cores: int) -> bool:
+    return not running or (running < cores and available_memory() > _ROOM_FOR_ANOTHER)
 
 
 def _ended(running: Mapping[int, "_Child"]) -> list[int]:

@@ -77,6 +77,7 @@ def isolate(folder: Path, keep: int) -> None:
     logging.root.handlers = []
     os.chdir(folder)
     os.environ["HOME"] = os.environ["PYPTO_HOME"] = str(folder)
+    os.environ["ZOO_CACHE_DIR"] = str(folder)  # so that its own children's folders go with it
     # PyPTO puts this path in shell commands unquoted, so it must hold nothing of the user's.
     os.environ["TILE_FWK_OUTPUT_DIR"] = f"/proc/{os.getpid()}/cwd"
     process.abandon_compile()  # in case one failed in the parent

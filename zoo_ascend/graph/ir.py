@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import torch
@@ -102,22 +103,31 @@ class Graph:
     arguments: tuple[str, ...]
     argument_slots: Mapping[int, int]  # slot -> position among the arguments
     nodes: tuple[Node, ...]
+    settings: str = ""
+    """A digest of what steers the compiler but is in no node: options, tiles and barriers."""
 
     def bodies(self) -> Iterator[Body]:
         return bodies_in(self.nodes)
 
     def written_arguments(self) -> list[int]:
+        return sorted(self.argument_stores)
+
+    @cached_property
+    def argument_stores(self) -> dict[int, str]:
+        """Each argument that it writes, with the first line that does."""
         owners = self.memory_owners()
-        slots: set[int] = set()
+        lines: dict[int, str] = {}
         for body in self.bodies():
             aliases, ports = body.aliases(), {port.value: port.slots for port in body.writes}
-            slots.update(*ports.values())
             for op in body.ops:
+                slots = [slot for value in op.outputs for slot in ports.get(value, ())]
                 if op.opcode == "INDEX_OUTCAST" and op.outputs[0] in aliases:
-                    slots.add(owners.get(slot := aliases[op.outputs[0]], slot))
+                    slots.append(owners.get(slot := aliases[op.outputs[0]], slot))
                 elif op.attrs.get("dassemble"):
-                    slots.update(owners.get(slot, slot) for slot in ports.get(op.outputs[0], ()))
-        return sorted(index for slot, index in self.argument_slots.items() if slot in slots)
+                    slots += [owners.get(slot, slot) for slot in slots]
+                for slot in slots:
+                    lines.setdefault(slot, body.location_of(op))
+        return {index: lines[slot] for slot, index in self.argument_slots.items() if slot in lines}
 
     def steering_arguments(self) -> list[int]:
         """The tables whose values the control CPU reads, for bounds, branches and offsets."""
@@ -185,21 +195,28 @@ def symbols_in(expr: Expr) -> Iterator[str]:
 
 def scalar_sources(nodes: Iterable[Node]) -> set[Expr]:
     """The INT32 arguments that offsets, bounds and conditions read. No port records them."""
-    pending: list[Expr] = []
-    for node in walk(nodes):
-        if isinstance(node, Loop):
-            pending += [node.begin, node.end, node.step]
-            pending += [condition for branch in node.branches for condition, _ in branch.conditions]
-            continue
-        for op in node.ops:
-            pending += [*op.offsets, op.attrs.get("DYN_SCALAR", 0)]
-            if op.opcode == "OP_DUMP":
-                pending += [op.attrs["condition"], *op.attrs["scalars"]]
-            pending += [size for value in (*op.inputs, *op.outputs) for size in value.valid]
-    found = set()
+    return {table for node in walk(nodes) for table, _ in table_reads(node)}
+
+
+def table_reads(node: Node) -> Iterator[tuple[Expr, str]]:
+    """Each argument whose values the node itself reads, as `ARG_name`, with the line."""
+    if isinstance(node, Loop):
+        conditions = [test for branch in node.branches for test, _ in branch.conditions]
+        for table in _tables_in([node.begin, node.end, node.step, *conditions]):
+            yield table, node.location
+        return
+    for op in node.ops:
+        exprs = [*op.offsets, op.attrs.get("DYN_SCALAR", 0)]
+        if op.opcode == "OP_DUMP":
+            exprs += [op.attrs["condition"], *op.attrs["scalars"]]
+        exprs += [size for value in (*op.inputs, *op.outputs) for size in value.valid]
+        for table in _tables_in(exprs):
+            yield table, op.location
+
+
+def _tables_in(pending: list[Expr]) -> Iterator[Expr]:
     while pending:
         if isinstance(expr := pending.pop(), Apply):
             pending += expr.operands
             if expr.function.startswith("RUNTIME_GetInputData"):
-                found.add(expr.operands[0])
-    return found
+                yield expr.operands[0]

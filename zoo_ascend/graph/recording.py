@@ -7,6 +7,7 @@ another version of the kernel.
 import json
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -24,7 +25,7 @@ from zoo_ascend.graph.parse import parse_program
 from zoo_core.errors import ZooError
 from zoo_core.plugin.kernel import Jit
 
-Export = tuple[bytes, str]  # program.json, and the text dump
+Export = tuple[bytes, str, str]  # program.json, the text dump, and `Graph.settings`
 
 _STAGES = {
     "graph": pypto.CompStage.TENSOR_GRAPH,
@@ -95,7 +96,8 @@ def trace_ahead(calls: Iterable[Call]) -> None:
 def export(call: Call) -> Export:
     notes.annotate_ops()
     with pypto.options("jit_scope"):  # so that the kernel's options end with it
-        return (record(call, "graph") / "program.json").read_bytes(), process.text_dump()
+        program = (record(call, "graph") / "program.json").read_bytes()
+        return program, process.text_dump(), notes.take_settings()
 
 
 def _export_until_an_error(calls: list[Call], _: Path) -> list[Export]:
@@ -113,5 +115,5 @@ def _is_traced(call: Call) -> bool:
 def _keep(call: Call, exported: Export) -> None:
     program = json.loads(exported[0])
     recovery.restore(program, exported[1])
-    graph = parse_program(program, call.signature)
+    graph = replace(parse_program(program, call.signature), settings=exported[2])
     _traces.setdefault(call.kernel.jit, {})[call.specialisation] = graph, call.options

@@ -60,8 +60,11 @@ class KernelWarning(UserWarning):
 
 
 def warn(graph: Graph, location: str, problem: str) -> None:
+    warn_at(location, f"kernel {graph.name}: {problem}")
+
+
+def warn_at(location: str, text: str) -> None:
     file, _, line = location.rpartition(":")
-    text = f"kernel {graph.name}: {problem}"
     warnings.warn_explicit(
         text, KernelWarning, file, int(line), registry=_warned.setdefault(file, {})
     )

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from zoo_ascend.stitching import Stitch
 from zoo_ascend.timing.tasks import TaskCost
-from zoo_ascend.timing.topology import Stitch
 from zoo_core.ops import chip
 
 DISPATCH_CYCLES, COMPLETION_CYCLES, EDGE_CYCLES = 200, 240, 390

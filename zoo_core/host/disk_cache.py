@@ -35,10 +35,9 @@ def cached(key: object, make: Callable[[Path], None]) -> Iterator[Path]:
 
     The key must hold all that the contents depend on. A folder that has changed is made again.
     """
-    root, limit = cache_dir("kept"), _limit()
-    folder = root / hashlib.sha256(repr((_FORMAT_VERSION, key)).encode()).hexdigest()
+    folder, limit = _entry(key), _limit()
     with ExitStack() as held:
-        held.callback(_enforce, root, limit)  # last, when this entry is no longer in use
+        held.callback(_enforce, folder.parent, limit)  # last, when this entry is no longer in use
         if not _opened(folder, held):
             new = held.enter_context(scratch_dir()) / "new"
             with writing_to_the_cache():
@@ -51,6 +50,18 @@ def cached(key: object, make: Callable[[Path], None]) -> Iterator[Path]:
             if not _added(new, folder, manifest, limit):
                 folder = new
         yield folder
+
+
+@contextmanager
+def if_cached(key: object) -> Iterator[Path | None]:
+    """The folder that `cached` would give, if it need not be made."""
+    with ExitStack() as held:
+        folder = _entry(key)
+        yield folder if _opened(folder, held) else None
+
+
+def _entry(key: object) -> Path:
+    return cache_dir("kept") / hashlib.sha256(repr((_FORMAT_VERSION, key)).encode()).hexdigest()
 
 
 def _limit() -> int:

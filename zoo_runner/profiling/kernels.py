@@ -1,24 +1,24 @@
 """One launch's simulated cycles beside its floor. docs/performance.md defines both."""
 
-import hashlib
 import json
 import math
-import os
-import signal
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from zoo_ascend.arguments import LaunchArguments
 from zoo_ascend.graph.buffers import enforce_buffers, single_buffered_tiles
 from zoo_ascend.graph.call import Call
-from zoo_ascend.graph.child import run_in_child, run_in_children
-from zoo_ascend.graph.recording import record, trace, trace_ahead
-from zoo_ascend.headers import precompiled_header, use_header
-from zoo_ascend.leaves import Lowered, read_lowered
+from zoo_ascend.graph.child import run_in_children
+from zoo_ascend.graph.recording import trace, trace_ahead
+from zoo_ascend.lowering import CompiledProgram, Toolchain, compile_job
+from zoo_ascend.races.findings import LaunchCheck, Race
+from zoo_ascend.races.launches import remember
+from zoo_ascend.stitching import as_dot
 from zoo_ascend.timing import cost_model
 from zoo_ascend.timing.stitches import (
     EDGE_CYCLES,
@@ -29,15 +29,12 @@ from zoo_ascend.timing.stitches import (
     time_stitches,
 )
 from zoo_ascend.timing.tasks import TaskCost, time_task
-from zoo_ascend.timing.topology import as_dot, run_control_flow, without_data
 from zoo_core.errors import ZooError
 from zoo_core.host import progress
 from zoo_core.ops import chip
 from zoo_runner.execution.fusion import parts_of
 from zoo_runner.profiling.floor import least_work
 from zoo_runner.profiling.outputs import file_name
-
-_STALL_SECONDS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +56,8 @@ class KernelProfile:
     tasks: int
     edges: int
     warnings: list[str]
+    workspace_bytes: int
+    races: list[Race]  # a launch that has any would need more barriers, and so more time
     pypto_cycles: int | None = None
     measured_microseconds: float | None = None
     swimlane: list[Span] = field(repr=False)
@@ -68,7 +67,8 @@ class KernelProfile:
         return self.estimate_cycles / chip.CYCLES_PER_MICROSECOND
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "swimlane"}
+        fields = {name: value for name, value in vars(self).items() if name != "swimlane"}
+        return fields | {"races": [asdict(race) for race in self.races]}
 
 
 def profile_kernel(name: str, call: Call, *, second_opinion: bool = False) -> KernelProfile:
@@ -86,82 +86,64 @@ def profile_calls(
     `second_opinion` also runs PyPTO's cost model. `trace_to` is a folder for each distinct
     launch's Perfetto trace and task graph.
     """
-    header = precompiled_header("profiling")
+    Toolchain.build("profiling")
     trace_ahead(call for _, call in launches)
     keys = []
-    stems: dict[object, Path] = {}
-    groups: dict[object, dict[object, Call]] = defaultdict(dict)
+    groups: dict[object, dict[object, _Run]] = defaultdict(dict)
     for name, call in launches:
-        call = without_data(call)
-        keys.append(key := (call.kernel, call.specialisation, *map(_identity, call.tensors)))
-        groups[key[:2]][key] = call
-        if trace_to and key not in stems:
-            stems[key] = trace_to.absolute() / file_name(len(stems) + 1, name)
+        arguments = LaunchArguments.of_call(call)
+        keys.append(key := (call.kernel, call.specialisation, arguments.digest))
+        if key not in groups[key[:2]]:
+            stem = trace_to and trace_to.absolute() / file_name(len({*keys}), name)
+            groups[key[:2]][key] = _Run(call, arguments, stem)
     jobs = []
     for group in groups.values():
-        runs = [(call, stems.get(key)) for key, call in group.items()]
-        enforce_buffers(graph := trace(runs[0][0]))
-        job = partial(_profile_runs, runs, second_opinion, header)
-        jobs.append((job, f"timing kernel {graph.name}"))
+        runs = list(group.values())
+        enforce_buffers(trace(runs[0].call))
+        jobs.append(compile_job(runs[0].call, partial(_profile_runs, runs, second_opinion)))
     found: dict[object, KernelProfile] = {}
     with closing(run_in_children(jobs)) as outcomes:
-        for number, (group, (_, doing)) in enumerate(zip(groups.values(), jobs, strict=True), 1):
-            progress.status(f"{doing[0].upper()}{doing[1:]}: {number} of {len(jobs)}")
-            if isinstance(profiles := next(outcomes), ZooError):
-                raise profiles
-            found.update(zip(group, profiles, strict=True))
+        for number, group in enumerate(groups.values(), 1):
+            kernel = next(iter(group.values())).call.signature.name
+            progress.status(f"Timing kernel {kernel}: {number} of {len(jobs)}")
+            if isinstance(results := next(outcomes), ZooError):
+                raise results
+            for (key, run), (profile, check) in zip(group.items(), results, strict=True):
+                found[key] = profile
+                remember(run.call, run.arguments, check)
     return [
         replace(found[key], name=name, ops=[own for own, _ in parts_of(name, call)])
         for key, (name, call) in zip(keys, launches, strict=True)
     ]
 
 
-def _identity(tensor: Any) -> object:
-    return tensor.shape, tensor.is_meta or hashlib.sha256(tensor.numpy()).digest()
+class _Run(NamedTuple):
+    call: Call
+    arguments: LaunchArguments
+    stem: Path | None  # of its trace's files
 
 
 def _profile_runs(
-    runs: list[tuple[Call, Path | None]], second_opinion: bool, header: Path | None, folder: Path
-) -> list[KernelProfile]:
-    """In a child: compile one specialisation, and time each of its calls."""
-    use_header(header, folder)
-    cost_model.disable_drawing(folder)
-    output = record(runs[0][0], "program")
-    lowered = read_lowered(output)
-    costs = {name: time_task(leaf) for name, leaf in lowered.leaves.items()}
-    timed = partial(_profile_run, output, lowered, costs, second_opinion)
-    os.environ["ZOO_CACHE_DIR"] = str(folder)
-    doing = f"timing kernel {runs[0][0].signature.name}"
-
-    def timed_in_a_copy(call: Call, stem: Path | None) -> KernelProfile:
-        """PyPTO runs a compiled program only once. On a busy machine its scheduler threads
-        now and then spin for ever, so a first try that stalls is given up early.
-        """
-        if not second_opinion:
-            with suppress(ZooError):
-                return run_in_child(partial(timed, call, stem, _STALL_SECONDS), doing)
-        return run_in_child(partial(timed, call, stem, 0), doing)
-
-    return [timed_in_a_copy(*run) for run in runs]
+    runs: list[_Run], second_opinion: bool, program: CompiledProgram
+) -> list[tuple[KernelProfile, LaunchCheck]]:
+    if second_opinion:
+        cost_model.disable_drawing(Path.cwd())
+    return [profile_launch(program, run.arguments, run.stem, second_opinion) for run in runs]
 
 
-def _profile_run(
-    output: Path,
-    lowered: Lowered,
-    costs: dict[int, TaskCost],
-    second_opinion: bool,
-    call: Call,
-    stem: Path | None,
-    most_seconds: int,
-    _: Path,
-) -> KernelProfile:
-    graph = trace(call)
-    work = least_work(graph, call.tensors)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(most_seconds)  # it ends this process, even while PyPTO holds the GIL
-    stitches = run_control_flow(call, output, lowered, then_simulate=second_opinion)
-    signal.alarm(0)
-    times = time_stitches(stitches, costs, work.first_touches)
+def profile_launch(
+    program: CompiledProgram,
+    arguments: LaunchArguments,
+    stem: Path | None = None,
+    second_opinion: bool = False,
+) -> tuple[KernelProfile, LaunchCheck]:
+    """In the child that compiled the program."""
+    graph, launch = program.graph, program.stitch(arguments, simulate=second_opinion)
+    check, stitches = program.check(arguments, launch), launch.stitches
+    if launch.overflowed:
+        check.require_no_race()
+    work = least_work(graph, arguments.tensors)
+    times = time_stitches(stitches, _costs(program), work.first_touches)
     estimate = LAUNCH_CYCLES + sum(stitch.cycles for stitch in times)
     floor = max(
         work.bytes / chip.MEMORY_BYTES_PER_CYCLE, work.multiply_adds / chip.MULTIPLY_ADDS_PER_CYCLE
@@ -170,7 +152,8 @@ def _profile_run(
     if stem:
         Path(f"{stem}.dot").write_text(as_dot(stitches))
         Path(f"{stem}.perfetto.json").write_text(_as_perfetto(graph.name, swimlane))
-    return KernelProfile(
+    cycles = cost_model.simulated_cycles(program.output) if second_opinion and times else None
+    profile = KernelProfile(
         name=graph.name,
         source=graph.source,
         ops=[],
@@ -186,9 +169,17 @@ def _profile_run(
         tasks=len(swimlane),
         edges=sum(stitch.edges for stitch in times),
         warnings=single_buffered_tiles(graph),
-        pypto_cycles=cost_model.simulated_cycles(output) if second_opinion and times else None,
+        workspace_bytes=check.workspace_bytes,
+        races=check.races,
+        pypto_cycles=cycles,
         swimlane=swimlane,
     )
+    return profile, check
+
+
+@cache
+def _costs(program: CompiledProgram) -> dict[int, TaskCost]:
+    return {name: time_task(leaf) for name, leaf in program.lowered.leaves.items()}
 
 
 def _busy(times: Sequence[StitchTime], *, on_cube: bool) -> float:

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from zoo_ascend.graph.call import Call
 from zoo_ascend.timing.topology import without_data
+
+from zoo_ascend.graph.call import Call
 from zoo_core.errors import ZooError
 from zoo_core.plugin.kernel import Kernel
 from zoo_runner.profiling.kernels import KernelProfile, profile_calls

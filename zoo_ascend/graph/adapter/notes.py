@@ -1,6 +1,7 @@
 """Have a trace keep what `program.json` leaves out. `recovery` reads these notes back."""
 
 import contextlib
+import hashlib
 import json
 import os
 import sys
@@ -19,6 +20,8 @@ _HAS_BACKTRACE = hasattr(pypto_impl, "SetLocation")
 _SET, _CLEAR = ("SetLocation", "ClearLocation") if _HAS_BACKTRACE else ("SetSpan", "ClearSpan")
 MARK = "#zoo-notes"
 
+_settings: list[object] = []
+
 
 def take_notes(entry: dict[str, Any]) -> dict[str, Any]:
     """Those of an op or a function in `program.json`, whose file's name is then plain again."""
@@ -36,6 +39,7 @@ def annotate_ops() -> None:
     def located(file: str, line: int, _: str = "", **notes: object) -> None:
         nonlocal place
         file, line = place = _kernels_own_line() if file.startswith(_MACHINERY) else (file, line)
+        _settings.append(line)  # which places each setting among the ops
         text = json.dumps({"vector_tile": pypto_impl.GetVecTile(), **notes})
         set_location(*((file, line, text) if _HAS_BACKTRACE else (file + MARK + text, line)))
 
@@ -55,8 +59,36 @@ def annotate_ops() -> None:
     for matmul in ("Matmul", "BatchMatmul"):
         noting(matmul, lambda *_: {"cube_tile": pypto_impl.GetCubeTile()[:3]})
     _annotate_prints()
+    _note_settings()
     # pypto.cond wants only its caller's line, and inspect.stack() takes a third of a trace.
     _controller.inspect = SimpleNamespace(stack=_callers_caller)
+
+
+def take_settings() -> str:
+    """A digest of the options and barriers that were set since the last call, and of the rest."""
+    standing = {k: v for k, v in pypto.get_current_scope().get_all().items() if "." in k}
+    digest = hashlib.sha256(repr((sorted(standing.items()), _settings)).encode()).hexdigest()
+    _settings.clear()
+    return digest
+
+
+def _note_settings() -> None:
+    def noting(name: str, setting: Callable[..., object]) -> None:
+        call = getattr(pypto_impl, name)
+
+        def noted(*args: Any) -> Any:
+            _settings.append(setting(*args))
+            return call(*args)
+
+        setattr(pypto_impl, name, noted)
+
+    def plain(options: dict[str, Any]) -> str:
+        """A tile is an object that prints as its address."""
+        return json.dumps(options, default=lambda tile: tile.ToString())
+
+    noting("SetScope", lambda options, *_: plain(options))
+    noting("BeginScope", lambda _, options, *__: plain(options))
+    noting("RecordLoopFunc", lambda *args: args[4:])  # its unrolling, and submit_before_loop
 
 
 def _scalars(operands: tuple[Any, ...]) -> list[float]:

@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pypto
 from pypto import _controller, _utils, pypto_impl
-from pypto.cost_model import _cost_model_run_once_data_from_host
+from pypto.cost_model import _cost_model_run_once_data_from_host, _pto_to_tensor_data
 
 from zoo_ascend.graph.adapter import release
 
 LIBRARIES = release.folder() / "lib"
 SINCE_0_2_1 = hasattr(pypto_impl, "SetSpan")  # the release may not say its version
+# 0.2.0's docs allow 1,024, but its MixTaskData has room for 128.
+MOST_BODIES_IN_A_STITCH = 1024 if SINCE_0_2_1 else 128
+STITCH_LOG_SOURCE = Path(__file__).with_name("stitch_log.cpp")
 # PyDLL keeps the GIL during a call, so no other thread can enter PyPTO meanwhile.
 _INTERFACE = ctypes.PyDLL(str(LIBRARIES / "libtile_fwk_interface.so"))
 
@@ -73,13 +76,28 @@ def _host_machine(method: str) -> None:
 
 def run_control_flow(tensors: Sequence[pypto.Tensor], then_simulate: bool) -> None:
     """It lists its tasks in dyn_topo.txt. PyPTO's own slow simulation follows in SIM mode."""
-    if SINCE_0_2_1 and not then_simulate:  # there only SIM mode runs it, so cut the rest short
+    if not then_simulate:
         pypto.set_global_config("platform.enable_dyn_cost_model", False)
-        pypto.set_global_config("simulation.draw_function_graph", False)
-        pypto.set_global_config("simulation.timeout_threshold", 1)
+    # The host's run gives locals of a dynamic shape no memory, unless their size was asked for.
+    operator = pypto_impl.OperatorBegin()
+    pypto_impl.OperatorEnd(operator)
+    pypto_impl.GetWorkSpaceSize(operator, _pto_to_tensor_data(tensors), [])
+    # Since 0.2.1 only SIM mode runs it.
     mode = pypto.RunMode.SIM if then_simulate or SINCE_0_2_1 else pypto.RunMode.NPU
     pypto.set_options(runtime_options={"run_mode": int(mode)})
     _cost_model_run_once_data_from_host(tensors, [])
+
+
+def log_stitches(sink: Path, file: Path, *, end_early: bool) -> None:
+    """Send the runtime's log to `file`, through the library that `STITCH_LOG_SOURCE` builds."""
+    library = ctypes.CDLL(str(sink))
+    library.open_log(bytes(file), MOST_BODIES_IN_A_STITCH, end_early)
+    utilities = ctypes.CDLL(str(LIBRARIES / "libtile_fwk_utils.so"))
+    instance = utilities["_ZN3npu8tile_fwk11LogFuncInfo8InstanceEv"]
+    instance.restype = ctypes.POINTER(ctypes.c_void_p)
+    hooks = instance()  # LogFuncInfo's checkLevel, record and pyptoRecord
+    for slot, function in enumerate((library.is_enabled, library.record, library.record)):
+        hooks[slot] = ctypes.cast(function, ctypes.c_void_p).value
 
 
 def pass_verdicts(folder: Path) -> tuple[list[tuple[str, bool]], list[str]]:
