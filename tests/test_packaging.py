@@ -28,7 +28,8 @@ def built(dist):
     assert len(wheels) == len(list(dist.glob("*.tar.gz"))) == len(PROJECTS)
     for wheel in wheels:
         package, names = wheel.name.partition("-")[0], zipfile.ZipFile(wheel).namelist()
-        assert {name.split("/")[0].partition("-")[0] for name in names} == {package}
+        others = {"zoo_ascend", "zoo_runner"} if package == "zoo_core" else set()
+        assert {name.split("/")[0].partition("-")[0] for name in names} == {package, *others}
         assert f"{package}/py.typed" in names
         assert any(name.endswith("licenses/LICENSE") for name in names)
     with tarfile.open(next(dist.glob("zoo_core-*.tar.gz"))) as sdist:

@@ -3,8 +3,10 @@
 import csv
 import hashlib
 import re
+import signal
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -19,6 +21,7 @@ from zoo_core.errors import ZooError
 
 Kind = Literal["cube", "vector", "hub"]  # a hub joins dependencies, and runs on no core
 _KINDS: dict[str, Kind] = {"0": "vector", "1": "cube"}
+_STALL_SECONDS = 30.0  # of CPU time
 
 
 @dataclass(frozen=True)
@@ -60,23 +63,29 @@ def stitch(
     """In a child that has compiled the kernel into `output`.
 
     PyPTO runs a compiled program only once, so each launch takes a copy of the process. Unless it
-    is to `simulate`, that copy ends with the control flow, and so returns nothing.
+    is to `simulate`, that copy ends with the control flow, and leaves its answer in files.
     """
     log, topology = output / "stitches.log", output / "dyn_topo.txt"
-    for file in (log, topology):  # a launch with no tasks writes no topology
-        file.write_text("")
 
-    def run(_: Path) -> None:
+    def run(most_seconds: float, _: Path) -> None:
+        for file in (log, topology):  # a launch with no tasks writes no topology
+            file.write_text("")
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, most_seconds)  # it fires while PyPTO holds the GIL
         process.log_stitches(sink, log, end_early=not simulate)
         process.run_control_flow([pypto.from_torch(t) for t in arguments.stand_ins()], simulate)
 
+    # The host's schedulers now and then spin for ever, so a first try is given up early.
     failure = ZooError("PyPTO's runtime did not run the launch")
-    try:
-        run_in_child(run, "running the launch's control flow")
-    except ZooError as error:
-        if simulate:
-            raise
-        failure = error
+    for most_seconds in (0,) if simulate else (_STALL_SECONDS, 0):
+        try:
+            run_in_child(partial(run, most_seconds), "running the launch's control flow")
+        except ZooError as error:
+            if simulate:
+                raise
+            failure = error
+        if "SIGPROF" not in str(failure):
+            break
     *messages, last = log.read_text(errors="replace").split("\f")
     if last not in ("end", "overflow"):
         errors = (m.partition("!")[2] for m in (*messages, last) if "ErrCode" in m)

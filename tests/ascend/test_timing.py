@@ -1,12 +1,14 @@
 """The measure's rules, on tasks and stitches that are small enough to work out on paper."""
 
-import signal
 from collections import Counter
 
 import pytest
 import torch
+from support import racy
 
 import zoo_core
+from zoo_ascend import stitching
+from zoo_ascend.graph.adapter import process
 from zoo_ascend.leaves import GLOBAL_MEMORY, L0A, L0C, Tile, TileOp, buffer_use
 from zoo_ascend.stitching import Task
 from zoo_ascend.timing.stitches import schedule, time_stitches
@@ -108,17 +110,15 @@ def test_the_memory_bound_is_each_stitchs_own():
 
 
 def test_a_control_flow_run_that_stalls_is_tried_again(monkeypatch, tmp_path):
-    from zoo_core.ops.norm import rms_norm
-    from zoo_runner.profiling import kernels
-
-    def stalls_once(*args, honest=kernels.run_control_flow, **options):
+    def stalls_once(*args, honest=process.run_control_flow):
         if not (tmp_path / "stalled").exists():
             (tmp_path / "stalled").touch()
-            signal.pause()
-        return honest(*args, **options)
+            while True:
+                pass
+        honest(*args)
 
-    monkeypatch.setattr(kernels, "run_control_flow", stalls_once)
-    monkeypatch.setattr(kernels, "_STALL_SECONDS", 1)
-    rows = torch.empty(3, 64)
-    assert zoo_core.profile(rms_norm(64, 1e-6, rows.dtype), rows, rows[:1], rows.clone()).tasks
+    monkeypatch.setattr(stitching, "_STALL_SECONDS", 0.2)
+    monkeypatch.setattr(process, "run_control_flow", stalls_once)
+    kernel, arguments = racy.write_after_read(safe=True)
+    assert zoo_core.profile(kernel, *arguments).stitches == 2
     assert (tmp_path / "stalled").exists()

@@ -131,7 +131,7 @@ def offset_from_the_same_launch(safe):
         for _ in pypto.loop(1):
             written[0:, 0:] = given + 1  # first
         for _ in pypto.loop(1, submit_before_loop=True):
-            out[0:, 0:] = row(x, at[0, 0]) * 2.0  # second
+            out[0:, 0:] = pypto.view(x, [1, WIDTH], [at[0, 0], 0]) * 2.0  # second
 
     return _steered(safe, kernel)
 

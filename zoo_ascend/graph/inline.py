@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from math import prod
 from typing import Any
 from unittest.mock import patch
@@ -54,11 +55,17 @@ class Recording:
                 yield recorder
             program = json.loads((process.output_folder() / "program.json").read_bytes())
             recovery.restore(program, process.text_dump())
+            settings = notes.take_settings()
         slots = {index: index for index in range(len(self._names))}  # `_tracing` reset the count
         if process.SINCE_0_2_1:  # which numbers tensors as they are made
             slots = named_slots(program, self._names)
         source = f"{self._file}:{self._line}"
-        self.graph = parse_graph(program, self._name, source, self._names, slots)
+        graph = parse_graph(program, self._name, source, self._names, slots)
+        self.graph = replace(graph, settings=settings)
+
+    @property
+    def dynamic_axes(self) -> list[set[int]]:
+        return [{axis for axis, size in enumerate(shape) if size < 0} for shape in self._shapes]
 
     def arguments(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """A card gets only addresses, so the declared shapes are the ones that count."""

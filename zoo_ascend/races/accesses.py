@@ -54,7 +54,7 @@ class Memory:
             if buffer not in self.written_buffers:
                 return None
         region = _region(operand, address)
-        return region and Access(operand.port, name, buffer, argument, region)
+        return Access(operand.port, name, buffer, argument, region) if region else None
 
 
 class StitchAccesses:

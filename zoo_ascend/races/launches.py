@@ -15,6 +15,7 @@ from zoo_ascend.graph.adapter import process, release
 from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.child import in_the_background, run_in_children, usable_cores
 from zoo_ascend.graph.digest import digest_of
+from zoo_ascend.graph.ir import Graph
 from zoo_ascend.graph.recording import trace, trace_ahead
 from zoo_ascend.lowering import CompiledProgram, compile_job
 from zoo_ascend.races.findings import LaunchCheck
@@ -50,29 +51,33 @@ def checking_calls(calls: Sequence[Call]) -> Iterator[Callable[[], Checks]]:
         yield lambda: pending.finish(outcomes())
 
 
-def remember(call: Call, arguments: LaunchArguments, check: LaunchCheck) -> None:
+def remember(graph: Graph, arguments: LaunchArguments, check: LaunchCheck) -> None:
     """Keep a result by the content of the traced graph, so that no later check compiles for it."""
 
     def write(folder: Path) -> None:
         (folder / _FILE).write_bytes(_FORMAT.dump_json(check))
 
-    with cached(_key(call, arguments), write):
+    with cached(_key(graph, arguments), write):
         pass
+
+
+def recall(graph: Graph, arguments: LaunchArguments) -> LaunchCheck | None:
+    with if_cached(_key(graph, arguments)) as folder:
+        return _FORMAT.validate_json((folder / _FILE).read_bytes()) if folder else None
 
 
 class _Pending:
     def __init__(self, calls: Sequence[Call]) -> None:
         trace_ahead(calls)
         launches = [(call, LaunchArguments.of_call(call)) for call in calls]
-        self._keys = [_key(*launch) for launch in launches]
+        self._keys = [_key(trace(call), arguments) for call, arguments in launches]
         self._results: dict[object, LaunchCheck | ZooError] = {}
         groups = defaultdict(list)
         for key, (call, arguments) in dict(zip(self._keys, launches, strict=True)).items():
-            with if_cached(key) as folder:
-                if folder:
-                    self._results[key] = _FORMAT.validate_json((folder / _FILE).read_bytes())
-                else:
-                    groups[digest_of(trace(call))].append((call, arguments))
+            if known := recall(trace(call), arguments):
+                self._results[key] = known
+            else:
+                groups[digest_of(trace(call))].append((call, arguments))
         self._groups = list(groups.values())
         self.jobs = [
             compile_job(group[0][0], partial(_check_each, [own for _, own in group]))
@@ -82,10 +87,10 @@ class _Pending:
     def finish(self, outcomes: Sequence[Checks | ZooError]) -> Checks:
         for group, outcome in zip(self._groups, outcomes, strict=True):
             checks = [outcome] * len(group) if isinstance(outcome, ZooError) else outcome
-            for launch, check in zip(group, checks, strict=True):
-                self._results[_key(*launch)] = check
+            for (call, arguments), check in zip(group, checks, strict=True):
+                self._results[_key(trace(call), arguments)] = check
                 if isinstance(check, LaunchCheck):
-                    remember(*launch, check)
+                    remember(trace(call), arguments, check)
         return [self._results[key] for key in self._keys]
 
 
@@ -99,8 +104,8 @@ def _check_each(launches: Sequence[LaunchArguments], program: CompiledProgram) -
     return checks
 
 
-def _key(call: Call, arguments: LaunchArguments) -> object:
-    return "races", _checker_identity(), digest_of(trace(call)), arguments.digest
+def _key(graph: Graph, arguments: LaunchArguments) -> object:
+    return "races", _checker_identity(), digest_of(graph), arguments.digest
 
 
 @cache

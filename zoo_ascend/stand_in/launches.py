@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,14 +15,19 @@ from weakref import WeakKeyDictionary
 import pypto
 import torch
 
+from zoo_ascend.arguments import LaunchArguments
 from zoo_ascend.building import build_folder
+from zoo_ascend.compiled_copy import Compiled, CompiledCopies, CompiledCopy
 from zoo_ascend.emu import Emu
 from zoo_ascend.emu.outputs import run_checking_outputs
 from zoo_ascend.emu.program import Program
 from zoo_ascend.graph.adapter import kernels
 from zoo_ascend.graph.call import Call, signature_of
 from zoo_ascend.graph.inline import Recording, tensor_behind
+from zoo_ascend.graph.ir import Graph
+from zoo_ascend.graph.recording import trace
 from zoo_ascend.headers import precompiled_header, write_compiler
+from zoo_ascend.lowering import Toolchain
 from zoo_ascend.stand_in.memory import CardTensor, on_host
 from zoo_ascend.stand_in.stream import STREAM
 from zoo_core.errors import ZooError
@@ -38,10 +43,9 @@ class Launches:
         self.count = 0
         self.compiles = 0
         self._compiled: WeakKeyDictionary[Jit, set[str]] = WeakKeyDictionary()
-        self.functions: set[str] = set()
-        """The names of those that `pypto.function` made, and that have run."""
-        self.before: Callable[[Call], None] = lambda call: None
-        """Sees each launch of a jit kernel, with host tensors, before it runs."""
+        self.watcher: Callable[[Graph, LaunchArguments, Compiled], None] | None = None
+        """Sees each launch before it runs, and may ask for its compile."""
+        self._copies = CompiledCopies()
         self._recording: Recording | None = None
         self._function = pypto.function
 
@@ -77,9 +81,15 @@ class Launches:
             self._compiled[kernel.jit].add(call.specialisation)
             self.compiles += 1
         program = Emu().program(call, self.checks, lenient=True)
-        STREAM.submit(partial(self.before, call))
+        if self.watcher:
+            STREAM.submit(partial(self._watch, call))
         submit = STREAM.submit_unawaited if as_a_card else STREAM.submit
         submit(partial(self.run, program, call.tensors))
+
+    def _watch(self, call: Call) -> None:
+        assert self.watcher
+        compiled = partial(self._copies.of, trace(call), partial(CompiledCopy.of_call, call))
+        self.watcher(trace(call), LaunchArguments.of_call(call), compiled)
 
     @contextmanager
     def _record_function(self, name: str, *args: object) -> Iterator[Any]:
@@ -90,6 +100,12 @@ class Launches:
             return
         self._recording = None
         recording = Recording(name, args, caller.f_code.co_filename, caller.f_lineno)
+        if self.watcher:
+            with suppress(ZooError):  # its launch then says what is missing
+                copy = self._copies.of(recording, CompiledCopy)
+                if copy.is_the_copy:
+                    with copy.compiling(), self._function(name, *args) as function:
+                        yield function
         with recording.of(self._function) as function:
             yield function
         self._recording = recording
@@ -99,8 +115,17 @@ class Launches:
             raise ZooError("there is nothing to run: record it first, with pypto.function")
         tensors = self._recording.arguments([tensor_behind(tensor) for tensor in args])
         STREAM.synchronise("a launch from the host")
-        self.functions.add(self._recording.graph.name)
-        self.run(Program(self._recording.graph, self.checks, lenient=True), tensors)
+        graph = self._recording.graph
+        program = Program(graph, self.checks, lenient=True)
+        if self.watcher:
+            arguments = LaunchArguments.of(graph, tensors, self._recording.dynamic_axes)
+            self.watcher(graph, arguments, partial(self._copies.of, self._recording, _too_late))
+        self.run(program, tensors)
+
+
+def _too_late() -> CompiledCopy:
+    Toolchain.build()  # this names a missing compiler
+    raise ZooError("a pypto.function block is compiled only if it is launched soon after it ends")
 
 
 def _compile(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> None:

@@ -14,7 +14,7 @@ from zoo_core.errors import PACKAGE_FOLDERS, ZooError
 from zoo_runner.cli import terminal
 
 if TYPE_CHECKING:
-    from zoo_runner.profiling.scripts import ScriptProfile
+    from zoo_runner.profiling.scripts import ScriptKernel
 
 # Whatever follows the file or the module belongs to it.
 SETTINGS = {"allow_interspersed_args": False}
@@ -27,7 +27,7 @@ def execute(
     ] = None,
     module: Annotated[bool, Option("-m", help="Run a module, as `python -m` does.")] = False,
     checks: Annotated[
-        bool, Option("--checks", help="Stop at what would go wrong on a real card.")
+        bool, Option("--checks", help="Stop at a race, or whatever else would fail on a card.")
     ] = False,
     profile: Annotated[
         bool, Option("--profile", help="End with each kernel's simulated time on a 910B.")
@@ -39,18 +39,17 @@ def execute(
         raise ZooError(f"there is no file {target}")
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # a real torch-npu would take the name npu
     from zoo_ascend import stand_in
-    from zoo_runner.profiling.scripts import ScriptProfile
+    from zoo_runner.profiling.scripts import ScriptLaunches
 
-    launches, timings = stand_in.install(checks), ScriptProfile()
-    if profile:
-        launches.before = timings.note
+    launches, seen = stand_in.install(checks), ScriptLaunches(refuses_races=checks, timed=profile)
+    if checks or profile:
+        launches.watcher = seen.launching
     if module and not _is_module(target):  # this imports its packages, which may want the card
         raise ZooError(f"there is no module {target}")
     sys.argv = [target, *(arguments or ())]
     try:
         status = _run(target, module)
-        if profile:
-            _show_times(timings, launches.functions)
+        _show(seen.kernels, marks_races=not checks)
     finally:
         sys.stdout.flush()
         if launches.as_a_card:
@@ -94,22 +93,22 @@ def _report(error: Exception) -> None:
     report.print(chain=not ours)
 
 
-def _show_times(timings: "ScriptProfile", functions: set[str]) -> None:
-    with terminal.showing_progress():
-        kernels, errors = timings.timed()
+def _show(kernels: "list[ScriptKernel]", *, marks_races: bool) -> None:
     rows = [
         [
-            *(kernel.name, kernel.source, str(len(kernel.launches))),
-            f"{kernel.microseconds / len(kernel.launches):,.1f}",
-            *(f"{kernel.microseconds:,.1f}", kernel.bound),
+            *(kernel.name, kernel.source, str(len(kernel.profiles))),
+            f"{kernel.microseconds / len(kernel.profiles):,.1f}",
+            *(f"{kernel.microseconds:,.1f}", kernel.longest.bound),
         ]
         for kernel in kernels
+        if kernel.profiles
     ]
     if rows:
         terminal.say("Simulated time on an Ascend 910B, not measured:")
         terminal.table(["kernel", "source", "launches", "mean µs", "total µs", "bound"], rows)
-    for error in errors:
-        terminal.error(str(error))
-    if functions:
-        names = ", ".join(sorted(functions))
-        terminal.warn(f"Only jit kernels can be timed, and pypto.function made these: {names}")
+    for kernel in kernels:
+        races = (str(race) for check in kernel.checks for race in check.races)
+        for race in dict.fromkeys(races) if marks_races else ():
+            terminal.say(f"This time does not count, since the kernel races: {race}", "red")
+        for error in dict.fromkeys(kernel.errors):
+            terminal.warn(f"Races were not checked in kernel {kernel.name}, nor its time: {error}")

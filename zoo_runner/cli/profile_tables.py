@@ -78,7 +78,7 @@ def _show_part(part: LayerProfile, changes: list[float | None] | None) -> None:
     kernels = part.kernels
     items: list[KernelProfile | LayerProfile] = [*kernels, part]
     columns = {
-        "kernel": [*(k.name for k in kernels), "whole"],
+        "kernel": [*(f"{k.name} (races)" if k.races else k.name for k in kernels), "whole"],
         "estimate": [f"{item.estimate_cycles:,}" for item in items],
         "floor": [f"{item.floor_cycles:,}" for item in items],
         "ratio": [f"{item.estimate_cycles / max(item.floor_cycles, 1):,.2f}x" for item in items],
@@ -86,6 +86,7 @@ def _show_part(part: LayerProfile, changes: list[float | None] | None) -> None:
         "moved": [*(size(k.bytes) for k in kernels), ""],
         "cube": [*(f"{k.cube_utilisation:.0%}" for k in kernels), ""],
         "vector": [*(f"{k.vector_utilisation:.0%}" for k in kernels), ""],
+        "workspace": [*(size(k.workspace_bytes) for k in kernels), ""],
         "stitches": [*(f"{k.stitches:,}" for k in kernels), ""],
         "tasks": [*(f"{k.tasks:,}" for k in kernels), ""],
         "edges": [*(f"{k.edges:,}" for k in kernels), ""],
@@ -100,7 +101,9 @@ def _show_part(part: LayerProfile, changes: list[float | None] | None) -> None:
 
 
 def _show_warnings(profiles: Sequence[Profile]) -> None:
-    kernels = (k for profile in profiles for part in profile.parts for k in part.kernels)
+    kernels = [k for profile in profiles for part in profile.parts for k in part.kernels]
+    for race in dict.fromkeys(f"{k.name}: {race}" for k in kernels for race in k.races):
+        say(f"This time does not count, since the launch races. {race}", "red")
     warnings = dict.fromkeys(f"{k.name}, {warning}" for k in kernels for warning in k.warnings)
     if warnings:
         say()

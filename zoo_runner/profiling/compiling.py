@@ -46,13 +46,13 @@ def compile_model(
     jobs = []
     for number, (name, stage, call) in enumerate(calls, start=1):
         own = file_name(number, name, stage)
-        folders = (folder and folder.absolute() / own for folder in (dump_passes, dump_code))
-        jobs.append(CompileJob(call, *folders))
+        passes, code = (folder and folder.absolute() / own for folder in (dump_passes, dump_code))
+        jobs.append(CompileJob(call, passes, code))
     compiled = []
     with closing(compile_all(jobs)) as results:
         for number, (name, stage, call) in enumerate(calls, start=1):
             progress.status(f"Compiling {name} for {stage}: {number} of {len(calls)}")
-            result = next(results)
+            result, _ = next(results)
             ops = [own for own, _ in parts_of(name, call)]
             compiled.append(
                 Compiled(name, stage, result.seconds, result.source, result.buffers, ops)

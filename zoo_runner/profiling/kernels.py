@@ -18,7 +18,7 @@ from zoo_ascend.graph.recording import trace, trace_ahead
 from zoo_ascend.lowering import CompiledProgram, Toolchain, compile_job
 from zoo_ascend.races.findings import LaunchCheck, Race
 from zoo_ascend.races.launches import remember
-from zoo_ascend.stitching import as_dot
+from zoo_ascend.stitching import StitchedLaunch, as_dot
 from zoo_ascend.timing import cost_model
 from zoo_ascend.timing.stitches import (
     EDGE_CYCLES,
@@ -108,9 +108,9 @@ def profile_calls(
             progress.status(f"Timing kernel {kernel}: {number} of {len(jobs)}")
             if isinstance(results := next(outcomes), ZooError):
                 raise results
-            for (key, run), (profile, check) in zip(group.items(), results, strict=True):
-                found[key] = profile
-                remember(run.call, run.arguments, check)
+            for (own, run), (profile, check) in zip(group.items(), results, strict=True):
+                found[own] = profile
+                remember(trace(run.call), run.arguments, check)
     return [
         replace(found[key], name=name, ops=[own for own, _ in parts_of(name, call)])
         for key, (name, call) in zip(keys, launches, strict=True)
@@ -128,20 +128,27 @@ def _profile_runs(
 ) -> list[tuple[KernelProfile, LaunchCheck]]:
     if second_opinion:
         cost_model.disable_drawing(Path.cwd())
-    return [profile_launch(program, run.arguments, run.stem, second_opinion) for run in runs]
+    results = []
+    for _, arguments, stem in runs:
+        launch = program.stitch(arguments, simulate=second_opinion)
+        check = program.check(arguments, launch)
+        if launch.overflowed:
+            check.require_no_race()
+        profile = profile_launch(program, arguments, launch, check)
+        if second_opinion and launch.stitches:
+            profile = replace(profile, pypto_cycles=cost_model.simulated_cycles(program.output))
+        if stem:
+            Path(f"{stem}.dot").write_text(as_dot(launch.stitches))
+            Path(f"{stem}.perfetto.json").write_text(_as_perfetto(profile.name, profile.swimlane))
+        results.append((profile, check))
+    return results
 
 
 def profile_launch(
-    program: CompiledProgram,
-    arguments: LaunchArguments,
-    stem: Path | None = None,
-    second_opinion: bool = False,
-) -> tuple[KernelProfile, LaunchCheck]:
+    program: CompiledProgram, arguments: LaunchArguments, launch: StitchedLaunch, check: LaunchCheck
+) -> KernelProfile:
     """In the child that compiled the program."""
-    graph, launch = program.graph, program.stitch(arguments, simulate=second_opinion)
-    check, stitches = program.check(arguments, launch), launch.stitches
-    if launch.overflowed:
-        check.require_no_race()
+    graph, stitches = program.graph, launch.stitches
     work = least_work(graph, arguments.tensors)
     times = time_stitches(stitches, _costs(program), work.first_touches)
     estimate = LAUNCH_CYCLES + sum(stitch.cycles for stitch in times)
@@ -149,11 +156,7 @@ def profile_launch(
         work.bytes / chip.MEMORY_BYTES_PER_CYCLE, work.multiply_adds / chip.MULTIPLY_ADDS_PER_CYCLE
     )
     swimlane = _swimlane(times)
-    if stem:
-        Path(f"{stem}.dot").write_text(as_dot(stitches))
-        Path(f"{stem}.perfetto.json").write_text(_as_perfetto(graph.name, swimlane))
-    cycles = cost_model.simulated_cycles(program.output) if second_opinion and times else None
-    profile = KernelProfile(
+    return KernelProfile(
         name=graph.name,
         source=graph.source,
         ops=[],
@@ -171,10 +174,8 @@ def profile_launch(
         warnings=single_buffered_tiles(graph),
         workspace_bytes=check.workspace_bytes,
         races=check.races,
-        pypto_cycles=cycles,
         swimlane=swimlane,
     )
-    return profile, check
 
 
 @cache

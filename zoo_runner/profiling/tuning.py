@@ -33,7 +33,7 @@ class Tuned:
     before: float
     after: float
     tried: int
-    refused: int  # by the hardware rules or the compiler, or because it cannot be double-buffered
+    refused: int  # by the hardware rules or the compiler, for a race, or as it is single-buffered
 
 
 def tune(network: Network, kernel: str | None = None, card: Npu | None = None) -> list[Tuned]:
@@ -103,6 +103,8 @@ def _with_tiling(launches: Sequence[Launch], tiling: Tiling) -> list[Launch]:
 
 def _microseconds(launches: Sequence[Launch], card: Npu | None) -> float:
     profiles = profile_calls(launches)  # a compile that fails there cannot spoil this process
+    if races := [race for profile in profiles for race in profile.races]:
+        raise ZooError(str(races[0]))
     if card and all(clocked := [card.microseconds(call) or 0.0 for _, call in launches]):
         return geometric_mean(clocked)  # the stand-in card has no clock
     return geometric_mean(p.estimate_cycles for p in profiles) / CYCLES_PER_MICROSECOND
