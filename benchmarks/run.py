@@ -17,6 +17,7 @@ BENCHMARKS = {
     "replay": "serving:replay",
     "sampling": "serving:sampling",
     "state_prefixes": "serving:state_prefixes",
+    "loading": "loading:many_tensors",
     "w8a8": "w8a8:loss",
     "limits": "calibrate:limits",
     "validation": "validation:named_models",

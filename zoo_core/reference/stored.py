@@ -15,6 +15,8 @@ from zoo_core.reference.int8 import Int8Projection
 from zoo_core.reference.quantized import scaled_blocks, unpacked_fp4
 
 _PIECE_ELEMENTS = 2**21
+_LEAST_MAPPED_BYTES = 2**26
+_MAPPED_BYTES_PER_NAME = 2**14
 _EXPERT = re.compile(r"(.*)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
@@ -27,17 +29,23 @@ class StoredTensors:
         """`rename` maps a stored name, or hides it; `changes` override config.json."""
         self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes()) | changes
         self._files: dict[str, Path] = {}
+        self._open: dict[Path, Any] = {}
+        self._mapped, self._most_mapped = 0, _LEAST_MAPPED_BYTES
         described = sorted(folder.glob("quant_model_description*.json"))
         for shard in _shards(folder, self.config.get("transformers_weights"), bool(described)):
             with safe_open(folder / shard, "pt") as file:
-                self._files |= dict.fromkeys(file.keys(), folder / shard)
+                self._files |= dict.fromkeys(names := file.keys(), folder / shard)
+            self._most_mapped = max(self._most_mapped, _MAPPED_BYTES_PER_NAME * len(names))
         self._names: dict[str | None, str] = {}
         for name in self._files:  # as `from_pretrained` does, let the base's prefix come or go
             other = name.removeprefix("model.") if name.startswith("model.") else f"model.{name}"
             self._names.setdefault(rename(other), name)
         self._names |= {rename(name): name for name in self._files}
         self._types = json.loads(described[0].read_bytes()) if described else None
-        self.is_int8 = bool(described) or any(n.endswith(".weight_scale") for n in self._files)
+        own = (self.config.get("text_config") or {}) | self.config
+        method = (own.get("quantization_config") or {}).get("quant_method")
+        scaled = any(name.endswith(".weight_scale") for name in self._files)
+        self.is_int8 = bool(described) or scaled or method == "compressed-tensors"
         """Whether the checkpoint is already INT8, so that it decides each projection's type."""
 
     def __contains__(self, name: str) -> bool:
@@ -52,7 +60,7 @@ class StoredTensors:
         return None
 
     def _of_expert(self, stored_name: str, expert: int, part: str) -> Tensor:
-        whole = self._read(stored_name)[expert]
+        whole = self._read(stored_name, expert)
         middle = len(whole) // 2
         return {"gate": whole[:middle], "up": whole[middle:], "down": whole}[part]
 
@@ -61,12 +69,18 @@ class StoredTensors:
         if not self.is_int8 or name not in self._names or not name.endswith(".weight"):
             return None
         module = self._names[name].removesuffix("weight")
-        if not any(module + suffix in self._files for suffix in ("weight_scale", "deq_scale")):
+        scales = ("weight_scale", "deq_scale", "scale")
+        if not any(module + suffix in self._files for suffix in scales):
             return None
         kind = "W8A8" if f"{module}input_scale" in self._files else "W8A8_DYNAMIC"
+
+        def tensor(suffix: str) -> Tensor | None:
+            spellings = (suffix, "scale") if suffix == "weight_scale" else (suffix,)
+            found = [module + spelt for spelt in spellings if module + spelt in self._files]
+            return self._read(found[0]) if found else None
+
         return Int8Projection(
-            kind if self._types is None else self._types[f"{module}weight"],
-            lambda suffix: self._read(module + suffix) if module + suffix in self._files else None,
+            kind if self._types is None else self._types[f"{module}weight"], tensor
         )
 
     def __getitem__(self, name: str) -> Tensor:
@@ -100,9 +114,15 @@ class StoredTensors:
             return self._of_expert(*fused)
         return self._read(self._names[name])
 
-    def _read(self, stored_name: str) -> Tensor:
-        with safe_open(self._files[stored_name], "pt") as file:
-            tensor: Tensor = file.get_tensor(stored_name)
+    def _read(self, stored_name: str, expert: int | None = None) -> Tensor:
+        """Opening a file parses its whole header, and only closing it frees its pages."""
+        if (file := self._files[stored_name]) not in self._open:
+            self._open[file] = safe_open(file, "pt")
+        tensor: Tensor = self._open[file].get_tensor(stored_name)
+        tensor = tensor if expert is None else tensor[expert]
+        self._mapped += tensor.nbytes
+        if self._mapped > self._most_mapped:
+            self._open, self._mapped = {}, 0
         return tensor
 
     def _scales_of(self, name: str) -> Tensor | None:

@@ -8,6 +8,7 @@ from zoo_core.errors import ZooError
 from zoo_core.host import progress
 from zoo_core.plugin.layout import Layout, Stored, spellings
 from zoo_runner.checkpoint import int8, quantized
+from zoo_runner.checkpoint.shards import UNDESCRIBED
 
 _NAMES_SHOWN = 3
 _EXPERT = re.compile(r"(.*)\.(\d+)\.(gate|up|down)_proj\.weight")
@@ -83,7 +84,10 @@ def account(where: object, names: Collection[str], layout: Layout) -> Accounts:
         else:
             (unused if _owner(name) in running else found.foreign).append(name)
     if unused:
-        raise ZooError(f"{where} has {_some(unused)}, which the model would not use")
+        message = f"{where} has {_some(unused)}, which the model would not use"
+        if not is_int8 and unused[0].rpartition(".")[2] in int8.SUFFIXES:
+            message += f". {UNDESCRIBED}"
+        raise ZooError(message)
     return found
 
 
@@ -109,8 +113,7 @@ def _beside(place: Place, stored: Stored, names: Collection[str]) -> dict[str, s
     if len(stored.shape) != 2:
         return {}
     if stored.scheme:
-        wanted = {suffix: place.name.removesuffix("weight") + suffix for suffix in int8.SUFFIXES}
-        return {suffix: name for suffix, name in wanted.items() if name in names}
+        return int8.names_beside(place.name, names)
     candidates = quantized.scale_names(place.name, fused=place.expert is not None)
     return next(({"scale": name} for name in candidates if name in names), {})
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from zoo_core.errors import ZooError
+
 FP8 = "F8_E4M3"
 PACKED_FP4 = ("I8", "U8")
 FP4_BLOCK = (1, 32)
@@ -21,6 +23,12 @@ def scale_names(name: str, fused: bool = False) -> list[str]:
 def scale_grid(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
     """Edge blocks can be partial."""
     return tuple(-(-size // edge) for size, edge in zip(shape, block, strict=True))
+
+
+def require_finite(name: str, values: Tensor) -> None:
+    """One bad scale or offset spoils every logit."""
+    if not (finite := values.isfinite()).all():
+        raise ZooError(f"tensor {name} holds {float(values[~finite][0])}, but it must be finite")
 
 
 def dequantize_fp8(codes: Tensor, scales: Tensor, block: tuple[int, int], out: Tensor) -> Tensor:

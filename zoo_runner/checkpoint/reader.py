@@ -8,21 +8,23 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from zoo_core.errors import ZooError
 from zoo_core.plugin.layout import Codes, Layout, Stored
 from zoo_runner.checkpoint import int8, quantized
 from zoo_runner.checkpoint.accounting import Place, account
-from zoo_runner.checkpoint.shards import FLOATS, read_headers
+from zoo_runner.checkpoint.shards import FLOATS, UNDESCRIBED, Shards
 from zoo_runner.checkpoint.synthetic import draw_ids
 
 _INTEGERS = ("I32", "I64")
 
 
 class SafetensorsCheckpoint:
-    """Opening one accounts for its tensors both ways: none missing, and none unused in silence."""
+    """Opening one accounts for its tensors both ways: none missing, and none unused in silence.
+
+    Unless it is `streaming`, what it returns is a copy, which outlasts any change to the files.
+    """
 
     def __init__(
         self,
@@ -32,7 +34,8 @@ class SafetensorsCheckpoint:
         streaming: bool = False,
     ) -> None:
         self.streaming = streaming
-        self._headers = read_headers(folder)
+        self._files = Shards(folder)
+        self._headers = self._files.headers
         self._layout = layout
         self._fp8_block = fp8_block
         self._in_use: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
@@ -44,10 +47,12 @@ class SafetensorsCheckpoint:
             if not layout[name].optional:  # the others are checked if they are read
                 self._check(name)
         for name in accounts.zeros:
-            if self._stored(name).any():
+            if self._files.mapped(name).any():
                 raise ZooError(f"{folder} has the tensor {name}, which the model would not use")
         for name, original in accounts.repeats.items():
-            if not torch.equal(self._stored(name).float(), self._stored(original).float()):
+            if not torch.equal(
+                self._files.mapped(name).float(), self._files.mapped(original).float()
+            ):
                 raise ZooError(f"{folder} has both {name} and {original}, and they differ")
         accounts.announce(folder)
 
@@ -55,7 +60,7 @@ class SafetensorsCheckpoint:
         stored, place, beside = self._layout[name], self._places[name], self._beside[name]
         header, shape = self._headers[place.name], stored.shape
         if stored.scheme:
-            int8.check(place.name, stored, header, {s: self._headers[n] for s, n in beside.items()})
+            self._projection(name).check()
         elif stored.storage == "fp4" and header.dtype in quantized.PACKED_FP4:
             self._check_shape(place, (shape[0], shape[1] // 2))
             self._check_scales(name, quantized.FP4_BLOCK)
@@ -68,6 +73,9 @@ class SafetensorsCheckpoint:
             self._check_scales(name, self._fp8_block)
         else:
             self._check_shape(place, shape)
+            if header.dtype == "I8" and stored.ids_below is None:
+                lacks = UNDESCRIBED if beside else "Its weight_scale is missing"
+                raise ZooError(f"tensor {place.name} is I8, but has no INT8 type. {lacks}")
             header.require_dtype(place.name, FLOATS if stored.ids_below is None else _INTEGERS)
             if beside:
                 raise ZooError(
@@ -102,11 +110,14 @@ class SafetensorsCheckpoint:
         if tensor is None:
             if stored.optional:
                 self._check(name)
-            tensor = self.stack([name], dtype) if self._beside[name] else self._at(place)
+            mapped = not self._beside[name]
+            tensor = self._at(place) if mapped else self.stack([name], dtype)
             bound = stored.ids_below
             if bound is not None and not 0 <= tensor.min() <= tensor.max() < bound:
                 raise ZooError(f"tensor {place.name} holds ids outside 0..{bound - 1}")
-            tensor = self._in_use[place, dtype] = tensor.to(dtype)
+            tensor = self._in_use[place, dtype] = tensor.to(
+                dtype, copy=mapped and not self.streaming
+            )
         return tensor
 
     def stack(self, names: Sequence[str], dtype: torch.dtype) -> Tensor:
@@ -121,7 +132,8 @@ class SafetensorsCheckpoint:
             if not self._beside[name]:
                 rows.copy_(stored)
                 continue
-            scales = self._at(replace(place, name=self._beside[name]["scale"]))
+            scales = self._at(replace(place, name=self._beside[name]["scale"])).float()
+            quantized.require_finite(self._beside[name]["scale"], scales)
             if stored.is_floating_point():
                 assert self._fp8_block
                 quantized.dequantize_fp8(stored, scales, self._fp8_block, rows)
@@ -130,27 +142,17 @@ class SafetensorsCheckpoint:
         return stacked
 
     def codes(self, names: Sequence[str]) -> Codes:
-        return int8.stacked([self._codes(name) for name in names])
+        return int8.stacked([self._projection(name).read() for name in names])
 
-    def _codes(self, name: str) -> Codes:
+    def _projection(self, name: str) -> int8.Projection:
         own = {**self._beside[name], "weight": self._places[name].name}
         if bias := self._places.get(name.removesuffix("weight") + "bias"):
             own["bias"] = bias.name
-        return int8.read(
-            own["weight"], self._layout[name], lambda s: self._stored(own[s]) if s in own else None
-        )
+        return int8.Projection(self._layout[name], own, self._files)
 
     def _at(self, place: Place) -> Tensor:
-        tensor = self._stored(place.name)
-        if place.expert is not None:
-            tensor = tensor[place.expert]
+        tensor = self._files.mapped(place.name, place.expert)
         return tensor if place.half is None else tensor.chunk(2)[place.half]
-
-    def _stored(self, name: str) -> Tensor:
-        # Opened each time: a file's pages then leave memory with the tensors that use them.
-        with safe_open(self._headers[name].file, "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
 
 
 class ShapesOnly:

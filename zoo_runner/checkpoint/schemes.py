@@ -7,6 +7,7 @@ from typing import Any
 from zoo_core.errors import ZooError
 from zoo_core.plugin.layout import Scheme
 from zoo_core.plugin.quantization import int8_config
+from zoo_runner.checkpoint import compressed_tensors
 from zoo_runner.checkpoint.files import read_json
 from zoo_runner.checkpoint.shards import DESCRIPTIONS
 
@@ -30,7 +31,7 @@ def with_stored_types(
     if description := _description_in(folder):
         found = _modelslim(description)
     elif isinstance(settings, Mapping) and settings.get("quant_method") == "compressed-tensors":
-        found = _compressed_tensors(settings, names)
+        found = int8_config(compressed_tensors.schemes_of(settings, names))
     else:
         return config
     if isinstance(text, Mapping):
@@ -58,80 +59,20 @@ def _modelslim(path: Path) -> dict[str, Any]:
             raise refuse(f"{key} is {description[key]!r}, but caches and attention stay in float")
     if isinstance(metadata := description.get("metadata"), Mapping) and metadata.get("quarot"):
         raise refuse("metadata.quarot asks for an online rotation, which is not supported")
+    grouped = _is_grouped(path, description)
     types = {name: kind for name, kind in description.items() if "." in name}
     for name, kind in types.items():
         if kind != "FLOAT" and not (isinstance(kind, str) and kind in _MODELSLIM):
             raise refuse(f"{name} is {kind}, which is not supported")
-        if name.endswith("_second") or (
-            name.endswith(".weight") and _is_grouped(description, kind)
-        ):
+        if name.endswith("_second") or (grouped and kind == "W4A8_DYNAMIC"):
             raise refuse(f"{name} is {kind} with a group_size, but scales must be by channel")
     weights = {n: kind for n, kind in types.items() if n.endswith(".weight") and kind != "FLOAT"}
     biases = [name for name in types if name.endswith(".bias")]
     return int8_config({name: _MODELSLIM[kind] for name, kind in weights.items()}, biases)
 
 
-def _is_grouped(description: Mapping[str, Any], kind: str) -> bool:
+def _is_grouped(path: Path, description: Mapping[str, Any]) -> bool:
     size = description.get("group_size")
-    return kind == "W4A8_DYNAMIC" and isinstance(size, int) and size > 0
-
-
-def _compressed_tensors(
-    settings: Mapping[str, Any], list_names: Callable[[], Collection[str]]
-) -> dict[str, Any]:
-    """The groups say which schemes there are. A module's own tensors say which one it has."""
-    _require("format", settings.get("format"), "int-quantized", "mixed-precision")
-    _require("kv_cache_scheme", settings.get("kv_cache_scheme"), None)
-    _require("transform_config", settings.get("transform_config") or None, None)
-    for key in ("sparsity_config", "moe_sparsity_config"):
-        _require(f"{key}.format", _section(settings, key).get("format", "dense"), "dense")
-    groups = _section(settings, "config_groups")
-    if not groups:
-        raise ZooError("config.json: compressed-tensors needs config_groups")
-    statics = {_is_static(f"config_groups.{key}", _section(groups, key)) for key in groups}
-    names = set(list_names())
-    schemes: dict[str, Scheme] = {}
-    for module in (n.removesuffix(".weight_scale") for n in names if n.endswith(".weight_scale")):
-        static = f"{module}.input_scale" in names
-        if static not in statics:
-            has, every = ("has an", "dynamic") if static else ("has no", "static")
-            raise ZooError(f"{module} {has} input_scale, but config_groups are all {every}")
-        schemes[f"{module}.weight"] = "W8A8" if static else "W8A8_DYNAMIC"
-    return int8_config(dict(sorted(schemes.items())))
-
-
-def _is_static(where: str, group: Mapping[str, Any]) -> bool:
-    weights, inputs = _section(group, "weights"), _section(group, "input_activations")
-    scheme = f"W{weights.get('num_bits', 16)}A{inputs.get('num_bits', 16)}"
-    _require(f"{where}'s scheme", scheme, "W8A8", "W4A8")
-    _require(f"{where}.format", group.get("format") or "int-quantized", "int-quantized")
-    _require(f"{where}.output_activations", group.get("output_activations"), None)
-    for side, settings in (("weights", weights), ("input_activations", inputs)):
-        _require(f"{where}.{side}.type", settings.get("type", "int"), "int")
-    by_channel = "group" if (weights.get("group_size") or 0) > 0 else "channel"
-    _require(
-        f"{where}.weights.strategy", weights.get("strategy") or by_channel, "channel", "tensor"
-    )
-    _require(f"{where}.weights.symmetric", weights.get("symmetric", True), True)
-    _require(f"{where}.input_activations.dynamic", inputs.get("dynamic", False), True, False)
-    dynamic = inputs.get("dynamic", False)
-    strategy = "token" if dynamic else "tensor"
-    _require(f"{where}.input_activations.strategy", inputs.get("strategy") or "tensor", strategy)
-    if dynamic:
-        _require(f"{where}.input_activations.symmetric", inputs.get("symmetric", True), True)
-    return not dynamic
-
-
-def _section(settings: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    section = settings.get(key) or {}
-    if not isinstance(section, Mapping):
-        raise ZooError(f"config.json: in quantization_config, {key} is {section!r}, not an object")
-    return section
-
-
-def _require(what: str, value: object, *supported: object) -> None:
-    if value not in supported:
-        raise ZooError(
-            f"config.json: compressed-tensors' {what} is {value!r}, "
-            f"and zoo runs only {' or '.join(map(repr, supported))}"
-        )
+    if size is not None and type(size) is not int:
+        raise ZooError(f"{path}: group_size is {size!r}, but it should be a whole number")
+    return size is not None and size > 0

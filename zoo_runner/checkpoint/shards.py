@@ -1,12 +1,15 @@
-"""Find a checkpoint's safetensors files, and read their headers."""
+"""Find a checkpoint's safetensors files, and read their headers and tensors."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from zoo_core.errors import ZooError, first_line
 from zoo_runner.checkpoint.files import check_present, read_json
@@ -21,6 +24,12 @@ _MODELSLIM_ENTRIES = (
     "quant_model_weight*.safetensors",
 )
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
+UNDESCRIBED = (
+    "An INT8 checkpoint needs ModelSlim's quant_model_description.json, "
+    "or compressed-tensors' quantization_config in config.json"
+)
+_LEAST_MAPPED_BYTES = 2**26
+_MAPPED_BYTES_PER_NAME = 2**14  # copying them takes longer than parsing one name in a header
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,9 @@ def entry_file(where: object, present: Collection[str], config: Mapping[str, Any
     """The one file of weights, or the index of several."""
     # ModelSlim's come first: it can leave a copy of the original model's index beside them.
     described = any(fnmatchcase(name, DESCRIPTIONS) for name in present)
+    weights = sorted(name for name in present if name.endswith(".safetensors"))
+    if not described and weights and all(fnmatchcase(n, _MODELSLIM_ENTRIES[1]) for n in weights):
+        raise ZooError(f"{where} has {weights[0]}, but no quant_model_description.json")
     for pattern in (*_MODELSLIM_ENTRIES * described, SINGLE_FILE, INDEX_FILE):
         if pattern == SINGLE_FILE and (named := config.get("transformers_weights")) is not None:
             endings = ".safetensors", ".safetensors.index.json"
@@ -87,6 +99,43 @@ def entry_in(folder: Path) -> Path:
 
 def tensor_names(entry: Path) -> Collection[str]:
     return weight_map(entry) if entry.suffix == ".json" else _headers_of(entry)
+
+
+class Shards:
+    """A checkpoint's files. A page of one stays in memory for as long as the file is open.
+
+    So they are closed now and then, but not for each tensor, since opening parses the whole header.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.headers = read_headers(folder)
+        counts = Counter(header.file for header in self.headers.values())
+        self._versions = {file: _version(file) for file in counts}
+        most = max(counts.values(), default=0)
+        self._most_bytes = max(_LEAST_MAPPED_BYTES, _MAPPED_BYTES_PER_NAME * most)
+        self._open: dict[Path, Any] = {}
+        self._bytes = 0
+
+    def mapped(self, name: str, index: int | None = None) -> Tensor:
+        """A tensor, or one entry of its first axis. It shares the file's memory."""
+        file = self.headers[name].file
+        if _version(file) != self._versions[file]:
+            raise ZooError(f"{file} changed or went while it was read, at the tensor {name}")
+        if file not in self._open:
+            self._open[file] = safe_open(file, "pt")
+        tensor: Tensor = self._open[file].get_tensor(name)
+        tensor = tensor if index is None else tensor[index]
+        self._bytes += tensor.nbytes
+        if self._bytes > self._most_bytes:
+            self._open, self._bytes = {}, 0
+        return tensor
+
+
+def _version(file: Path) -> object:
+    with suppress(OSError):
+        status = file.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
 
 
 def read_headers(folder: Path) -> dict[str, Header]:

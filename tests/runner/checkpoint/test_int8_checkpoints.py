@@ -294,7 +294,7 @@ def test_a_bad_tensor_is_named(edited, name, tensor, message):
         ({"config_groups": {"a": group() | {"input_activations": None}}}, "'W8A16'"),
         ({"config_groups": {"a": group(strategy="group", group_size=32)}}, "strategy is 'group'"),
         ({"config_groups": {"a": group(symmetric=False)}}, "symmetric is False"),
-        ({"config_groups": {"a": group(static=True)}}, "has no input_scale"),
+        ({"config_groups": {"a": group(static=True)}}, "input_scale is missing"),
     ],
 )
 def test_compressed_tensors_other_schemes_are_refused_by_name(folder, changes, message):
