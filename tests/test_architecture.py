@@ -33,7 +33,8 @@ def test_plugins_import_only_public_names():
     private = []
     for path in [
         *PLUGINS,
-        *EXAMPLE.glob("zoo_*/*.py"),
+        *ROOT.glob("plugins/*/tests/*.py"),
+        *EXAMPLE.glob("*/*.py"),
         *ROOT.glob("zoo_runner/**/package/*.py.in"),
     ]:
         for node in ast.walk(ast.parse(path.read_text().replace("$", ""))):
@@ -56,7 +57,8 @@ def test_every_plugin_has_the_same_files_and_tests_that_stand_alone():
     for package in [*ROOT.glob("plugins/*/zoo_*"), EXAMPLE / "zoo_gpt2"]:
         files = {path.stem for path in package.glob("*.py")}
         assert files >= {"__init__", "published", "config", "model", "reference"}, package
-    assert matching(r"(from|import) support", sorted(ROOT.glob("plugins/*/tests/*.py"))) == []
+    tests = sorted(ROOT.glob("plugins/*/tests/*.py"))
+    assert matching(r"(from|import) (support|zoo_runner|zoo_ascend)", tests) == []
 
 
 def test_the_example_is_short():

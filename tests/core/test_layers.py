@@ -1,7 +1,7 @@
 """What follows from a Module's declarations, and the blocks for models that are not Llama."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +13,7 @@ import zoo_core
 from zoo_ascend.platforms import select_platform
 from zoo_core import ZooError, layers, ops
 from zoo_core.layers import Module, weight
+from zoo_core.ops import definition
 from zoo_core.plugin import Cache, Chunk, GroupedQueryConfig, Ranks, Spec, Step, matrix, scale
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.launcher import BoundKernels
@@ -95,6 +96,14 @@ def test_equal_layers_share_their_kernels_and_kind_and_others_do_not():
     assert decoder.kernels().keys() - todays(True).kernels().keys() == {"qk_rope_2"}
     kinds = map(decoder.runner(None).layer_kind, range(3))
     assert list(kinds) == ["decoder", "decoder 2", "decoder"]
+
+
+def test_a_kernels_name_does_not_depend_on_when_it_was_made():
+    first = todays(True)
+    definition._kernel.cache_clear()
+    again = replace(first, layers=[*first.layers, *todays(True).layers])
+    assert again.layers[0].mlp_norm.kernels() != again.layers[1].mlp_norm.kernels()
+    assert again.kernels().keys() == first.kernels().keys()
 
 
 def test_released_blocks_with_the_same_names_keep_their_own_weights(platform):

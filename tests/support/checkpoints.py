@@ -3,13 +3,13 @@
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from zoo_core.testing import synthetic_checkpoint
 from zoo_runner.testing import saved
 from zoo_runner.testing.saved import (  # noqa: F401
     edit_json,
     edit_tensors,
     quantize_fp8,
     random_ids,
-    save_published,
     transformers_greedy,
     transformers_logits,
 )
@@ -50,6 +50,18 @@ TINY_QWEN3_5 = {
 
 def save_checkpoint(folder, config=TINY_QWEN3, **options):
     return saved.save_checkpoint(folder, config, **options)
+
+
+def save_published(folder, config, *, quantized=True, speculative=None, **changes):
+    """Synthetic weights in one file, in the layout that the plugin declares."""
+    config = {**config, **changes}
+    if quantized:
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    synthetic_checkpoint(folder, config, speculative=speculative)
+    (shard,) = folder.glob("*.safetensors")
+    shard.rename(folder / "model.safetensors")
+    (folder / "model.safetensors.index.json").unlink()
+    return folder
 
 
 def save_byte_tokenizer(folder, chat_template=None):

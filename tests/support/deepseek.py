@@ -1,59 +1,8 @@
-"""Small DeepSeek configs. Indexers have 32 heads: with few, ReLU makes exact ties common."""
+"""The small DeepSeek configs of the plugins' own tests."""
 
-YARN = {"type": "yarn", "original_max_position_embeddings": 64, "beta_fast": 32, "beta_slow": 1}
-TINY_V32 = {
-    "model_type": "deepseek_v32",
-    "vocab_size": 256,
-    "hidden_size": 128,
-    "intermediate_size": 192,
-    "moe_intermediate_size": 32,
-    "num_hidden_layers": 3,
-    "first_k_dense_replace": 1,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
-    "q_lora_rank": 96,
-    "kv_lora_rank": 64,
-    "qk_nope_head_dim": 32,
-    "qk_rope_head_dim": 16,
-    "v_head_dim": 48,
-    "index_n_heads": 32,
-    "index_head_dim": 32,
-    "index_topk": 16,
-    "n_routed_experts": 16,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 3,
-    "n_group": 4,
-    "topk_group": 2,
-    "routed_scaling_factor": 2.5,
-    "max_position_embeddings": 2560,
-    "rope_theta": 10000,
-    "rope_scaling": {**YARN, "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0},
-}
-TINY_V4 = {
-    "model_type": "deepseek_v4",
-    "vocab_size": 256,
-    "hidden_size": 128,
-    "moe_intermediate_size": 32,
-    "num_hidden_layers": 4,
-    "compress_ratios": [0, 4, 128, 4, 0],
-    "num_hash_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 1,
-    "head_dim": 64,
-    "qk_rope_head_dim": 16,
-    "q_lora_rank": 96,
-    "o_groups": 2,
-    "o_lora_rank": 48,
-    "sliding_window": 16,
-    "index_n_heads": 32,
-    "index_head_dim": 32,
-    "index_topk": 8,
-    "n_routed_experts": 8,
-    "num_experts_per_tok": 3,
-    "routed_scaling_factor": 1.5,
-    "swiglu_limit": 1.0,
-    "max_position_embeddings": 1024,
-    "rope_theta": 10000,
-    "compress_rope_theta": 160000,
-    "rope_scaling": {**YARN, "factor": 16},
-}
+import json
+from pathlib import Path
+
+PLUGINS = Path(__file__).parents[2] / "plugins"
+TINY_V32 = json.loads((PLUGINS / "deepseek_v3_2/tests/tiny.json").read_text())
+TINY_V4 = json.loads((PLUGINS / "deepseek_v4/tests/tiny.json").read_text())

@@ -1,6 +1,7 @@
 """Checkpoints for tests."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from zoo_runner.checkpoint.files import read_json
 from zoo_runner.checkpoint.synthetic import write_synthetic
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.network import Network
+from zoo_runner.execution.source import resolve
+from zoo_runner.profiling.describing import describe
 
 
 def synthetic_checkpoint(
@@ -27,6 +30,11 @@ def synthetic_checkpoint(
     folder.mkdir(parents=True, exist_ok=True)
     write_synthetic(folder, config, network.layout, 0, network.config.fp8_block)
     return folder
+
+
+def model_info(name: str) -> dict[str, Any]:
+    """A listed model's sizes, under the names of the fields of `zoo info --json`."""
+    return asdict(describe(resolve(name), Build()))
 
 
 def plain_logits(folder: Path, tokens: list[int], stand_in: Any) -> torch.Tensor | None:

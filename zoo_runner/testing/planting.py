@@ -11,7 +11,10 @@ import pytest
 def plant(
     monkeypatch: pytest.MonkeyPatch, folder: Path, target: str, right: str, wrong: str
 ) -> None:
-    """Replace the function or class "module:name", wherever it is imported, by an edited copy."""
+    """Replace the function or class "module:name", wherever it is imported, by an edited copy.
+
+    The copy has the text `wrong` in place of `right`, and is written to `folder`.
+    """
     module_name, name = target.split(":")
     module = importlib.import_module(module_name)
     original = getattr(module, name)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from zoo_runner.testing.checkpoints import synthetic_checkpoint
+from zoo_runner.api import load
 
 _PROJECTIONS = re.compile(r"\.(\w*(?<!weights)_proj\w*|w[qko]\w*|w[123])\.weight$")
 
@@ -47,25 +47,6 @@ def save_checkpoint(
     return folder
 
 
-def save_published(
-    folder: Path,
-    config: Mapping[str, Any],
-    *,
-    quantized: bool = True,
-    speculative: str | None = None,
-    **changes: Any,
-) -> Path:
-    """Synthetic weights in one file, in the layout that the plugin declares."""
-    config = {**config, **changes}
-    if quantized:
-        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    synthetic_checkpoint(folder, config, speculative=speculative)
-    (shard,) = folder.glob("*.safetensors")
-    shard.rename(folder / "model.safetensors")
-    (folder / "model.safetensors.index.json").unlink()
-    return folder
-
-
 def transformers_logits(folder: Path, token_ids: Sequence[int], **options: Any) -> Any:
     """FP32 logits by transformers' own loader, and not by zoo's reference."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
@@ -88,6 +69,27 @@ def transformers_greedy(
     return results
 
 
+def assert_agrees_with_transformers(
+    folder: Path,
+    tokens: int = 150,
+    prompts: Sequence[int] = (),
+    *,
+    plain: Path | None = None,
+    platform: str = "auto",
+) -> None:
+    """Compare a checkpoint's FP32 logits for random `tokens` with those of `from_pretrained`.
+
+    For a prompt of each length in `prompts`, four greedy tokens must be equal too.
+    transformers reads `plain`, if that folder holds the same values in another format.
+    """
+    model, ids = load(folder, platform=platform, dtype="float32"), random_ids(tokens)
+    expected = transformers_logits(plain or folder, ids)
+    torch.testing.assert_close(model.logits(ids), expected, atol=1e-3, rtol=0)
+    if texts := [random_ids(length, seed=length) for length in prompts]:
+        ours = [one.token_ids for one in model.generate(texts, max_tokens=4, ignore_eos=True)]
+        assert ours == transformers_greedy(plain or folder, texts, 4)
+
+
 def random_ids(length: int, seed: int = 0, vocabulary: int = 256) -> list[int]:
     """Seeded token ids from 2 up, since small configs give 0 and 1 special meanings."""
     generator = torch.Generator().manual_seed(seed)
@@ -102,10 +104,11 @@ def edit_json(path: Path, *, drop: Collection[str] = (), **changes: Any) -> None
 
 def edit_tensors(folder: Path, edit: Callable[[dict[str, Tensor]], object]) -> None:
     """Let `edit` change the tensors of a checkpoint that is one file."""
-    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    (file,) = folder.glob("model*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     edit(tensors)
-    (folder / "model.safetensors").unlink()
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    file.unlink()
+    save_file(tensors, file, metadata={"format": "pt"})
 
 
 def quantize_fp8(

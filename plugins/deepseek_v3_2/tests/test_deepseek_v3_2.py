@@ -1,60 +1,26 @@
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 import zoo_core
 import zoo_deepseek_v3_2.model  # so that planted bugs reach its imports
-from zoo_ascend.platforms import Emu
-from zoo_core.testing import Conformance
-from zoo_runner.execution.build import Build
-from zoo_runner.execution.network import Network
-from zoo_runner.execution.source import resolve
-from zoo_runner.profiling.describing import describe
-from zoo_runner.testing.calls import captured_calls
-from zoo_runner.testing.naive import assert_ops_agree
-from zoo_runner.testing.planting import plant
-from zoo_runner.testing.saved import (
-    edit_json,
+from zoo_core.testing import (
+    Conformance,
+    assert_agrees_with_transformers,
+    assert_ops_agree,
     edit_tensors,
+    model_info,
+    plant,
     quantize_fp8,
-    random_ids,
     save_checkpoint,
-    transformers_greedy,
-    transformers_logits,
 )
 
 PLUGIN = zoo_deepseek_v3_2.__name__
 # The indexer has 32 heads: with few, ReLU makes exact ties common.
-YARN = {"type": "yarn", "original_max_position_embeddings": 64, "beta_fast": 32, "beta_slow": 1}
-TINY = {
-    "model_type": "deepseek_v32",
-    "vocab_size": 256,
-    "hidden_size": 128,
-    "intermediate_size": 192,
-    "moe_intermediate_size": 32,
-    "num_hidden_layers": 3,
-    "first_k_dense_replace": 1,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
-    "q_lora_rank": 96,
-    "kv_lora_rank": 64,
-    "qk_nope_head_dim": 32,
-    "qk_rope_head_dim": 16,
-    "v_head_dim": 48,
-    "index_n_heads": 32,
-    "index_head_dim": 32,
-    "index_topk": 16,
-    "n_routed_experts": 16,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 3,
-    "n_group": 4,
-    "topk_group": 2,
-    "routed_scaling_factor": 2.5,
-    "max_position_embeddings": 2560,
-    "rope_theta": 10000,
-    "rope_scaling": {**YARN, "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0},
-}
+TINY = json.loads(Path(__file__).with_name("tiny.json").read_text())
 GEOMETRIES = {
     "tiny": {},
     "all experts, odd sizes": {
@@ -115,13 +81,7 @@ def fp8(tmp_path_factory):
 def test_agrees_with_transformers_in_fp32(tmp_path, platform, geometry, storage):
     folder = save_checkpoint(tmp_path / "model", TINY, **GEOMETRIES[geometry])
     plain = quantize_fp8(folder) if storage == "fp8" else folder
-    model, ids = zoo_core.load(folder, platform=platform, dtype="float32"), random_ids(140)
-    torch.testing.assert_close(
-        model.logits(ids), transformers_logits(plain, ids), atol=1e-3, rtol=0
-    )
-    prompts = [random_ids(length, seed=length) for length in (1, 15, 127)]
-    completions = model.generate(prompts, max_tokens=4, ignore_eos=True)
-    assert [c.token_ids for c in completions] == transformers_greedy(plain, prompts, 4)
+    assert_agrees_with_transformers(folder, 140, (1, 15, 127), plain=plain, platform=platform)
 
 
 def test_each_op_agrees_with_its_naive_version(tmp_path, platform):
@@ -135,23 +95,6 @@ def test_a_top_k_of_more_than_one_tile(tmp_path, platform):
     save_checkpoint(tmp_path, TINY, num_hidden_layers=1, index_topk=520)
     report = zoo_core.validate(tmp_path, None, platform, "float32", prompt_len=600, batch=1)
     assert report.verdict == "pass", report.first_failure
-
-
-@torch.inference_mode()
-def test_attention_reads_only_the_selected_positions(fp8):
-    source = resolve(fp8)
-    calls = captured_calls(
-        Network(source.plugin, source.config, Build("float32"), Emu()), fp8, [100]
-    )
-    call = next(call for name, call in calls if name == "sparse_attention")
-    _, cache, _, _, selected, out = call.tensors
-    Emu().run(call)
-    expected, unselected = out.clone(), torch.ones(len(cache), dtype=torch.bool)
-    unselected[selected[0]] = False
-    cache[unselected] = torch.nan
-    Emu().run(call)
-    assert unselected[:101].sum() == 101 - 16
-    assert torch.equal(out, expected)
 
 
 def test_a_true_near_tie_passes(fp8, tmp_path, platform):
@@ -225,9 +168,10 @@ def test_the_mtp_layer_is_accounted_for(fp8, tmp_path):
     edit_tensors(folder, lambda t: t.update({"model.layers.2.enorm.weight": torch.ones(128)}))
     with pytest.warns(UserWarning, match=r"Skipping the tensor model\.layers\.2\.enorm\.weight"):
         zoo_core.load(folder)
-    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
     assert zoo_core.load(folder).logits([1]).shape == (1, 256)
 
 
 def test_published_size():
-    assert describe(resolve("deepseek-v3.2"), Build()).parameters == 671_877_944_064
+    assert model_info("deepseek-v3.2")["parameters"] == 671_877_944_064

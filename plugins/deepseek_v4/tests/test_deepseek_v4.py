@@ -1,4 +1,6 @@
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,54 +8,23 @@ import torch
 import zoo_core
 import zoo_deepseek_v4.model  # so that planted bugs reach its imports
 from zoo_core.plugin import Spec
-from zoo_core.testing import Conformance
+from zoo_core.testing import (
+    Conformance,
+    assert_agrees_with_transformers,
+    assert_op_agrees,
+    assert_ops_agree,
+    edit_tensors,
+    model_info,
+    plant,
+    save_checkpoint,
+    synthetic_checkpoint,
+)
 from zoo_deepseek_v4.config import DeepseekV4Config
 from zoo_deepseek_v4.kernels.hyper import sinkhorn
-from zoo_runner.execution.build import Build
-from zoo_runner.execution.source import resolve
-from zoo_runner.profiling.describing import describe
-from zoo_runner.testing.naive import assert_op_agrees, assert_ops_agree
-from zoo_runner.testing.planting import plant
-from zoo_runner.testing.saved import (
-    edit_tensors,
-    random_ids,
-    save_checkpoint,
-    save_published,
-    transformers_greedy,
-    transformers_logits,
-)
 
 PLUGIN = zoo_deepseek_v4.__name__
 # The indexer has 32 heads: with few, ReLU makes exact ties common.
-YARN = {"type": "yarn", "original_max_position_embeddings": 64, "beta_fast": 32, "beta_slow": 1}
-TINY = {
-    "model_type": "deepseek_v4",
-    "vocab_size": 256,
-    "hidden_size": 128,
-    "moe_intermediate_size": 32,
-    "num_hidden_layers": 4,
-    "compress_ratios": [0, 4, 128, 4, 0],
-    "num_hash_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 1,
-    "head_dim": 64,
-    "qk_rope_head_dim": 16,
-    "q_lora_rank": 96,
-    "o_groups": 2,
-    "o_lora_rank": 48,
-    "sliding_window": 16,
-    "index_n_heads": 32,
-    "index_head_dim": 32,
-    "index_topk": 8,
-    "n_routed_experts": 8,
-    "num_experts_per_tok": 3,
-    "routed_scaling_factor": 1.5,
-    "swiglu_limit": 1.0,
-    "max_position_embeddings": 1024,
-    "rope_theta": 10000,
-    "compress_rope_theta": 160000,
-    "rope_scaling": {**YARN, "factor": 16},
-}
+TINY = json.loads(Path(__file__).with_name("tiny.json").read_text())
 GEOMETRIES = {
     "flash's order": {},
     "pro's order, odd sizes": {
@@ -88,20 +59,15 @@ class TestConformance(Conformance):
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("v4")
-    return save_published(folder, TINY, num_hidden_layers=3, speculative="mtp")
+    config = TINY | {"num_hidden_layers": 3, "quantization_config": {"quant_method": "fp8"}}
+    return synthetic_checkpoint(tmp_path_factory.mktemp("v4"), config, speculative="mtp")
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_what_transformers_saves_agrees_with_it_in_fp32(tmp_path, platform, geometry):
     save_checkpoint(tmp_path, TINY, **GEOMETRIES[geometry])
-    model, ids = zoo_core.load(tmp_path, platform=platform, dtype="float32"), random_ids(270)
-    expected = transformers_logits(tmp_path, ids)
-    torch.testing.assert_close(model.logits(ids), expected, atol=1e-3, rtol=0)
     # Decoding crosses the first group, the window, and the first and second heavy groups.
-    prompts = [random_ids(length, seed=length) for length in (1, 14, 125, 253)]
-    completions = model.generate(prompts, max_tokens=4, ignore_eos=True)
-    assert [c.token_ids for c in completions] == transformers_greedy(tmp_path, prompts, 4)
+    assert_agrees_with_transformers(tmp_path, 270, (1, 14, 125, 253), platform=platform)
 
 
 def test_each_op_agrees_with_its_naive_version(tmp_path, platform):
@@ -119,10 +85,8 @@ def test_the_published_layout_validates_with_its_mtp_layer(published, platform):
 
 def test_the_published_layout_means_what_it_does_to_transformers(tmp_path, platform):
     """By its own loader, so the names and their meaning are checked by a third route."""
-    save_published(tmp_path, TINY, quantized=False, num_hidden_layers=3)
-    ids = random_ids(140)
-    logits = zoo_core.load(tmp_path, platform=platform, dtype="float32").logits(ids)
-    torch.testing.assert_close(logits, transformers_logits(tmp_path, ids), atol=1e-3, rtol=0)
+    synthetic_checkpoint(tmp_path, TINY | {"num_hidden_layers": 3})
+    assert_agrees_with_transformers(tmp_path, 140, platform=platform)
 
 
 @pytest.mark.parametrize("rounds", [1, 2, 20])
@@ -132,11 +96,11 @@ def test_sinkhorn_runs_every_round(platform, rounds):
 
 
 def test_state_does_not_grow_with_the_context():
-    info = describe(resolve("deepseek-v4-flash"), Build())
-    assert describe(resolve("deepseek-v4-flash-0731"), Build()).parameters == info.parameters
+    info = model_info("deepseek-v4-flash")
+    assert model_info("deepseek-v4-flash-0731")["parameters"] == info["parameters"]
     sparse, heavy = (512 + 128) * 2 / 4, 512 * 2 / 128
-    assert info.cache_bytes_per_token == 21 * sparse + 20 * heavy
-    assert info.layers == {
+    assert info["cache_bytes_per_token"] == 21 * sparse + 20 * heavy
+    assert info["layers"] == {
         "window/hash": 2,
         "sparse/hash": 1,
         "heavy/learned": 20,

@@ -3,13 +3,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import zoo_core
-from zoo_core.testing import Conformance
-from zoo_runner.testing.planting import plant
-from zoo_runner.testing.saved import (
+from zoo_core.testing import (
+    Conformance,
+    assert_agrees_with_transformers,
     edit_tensors,
-    random_ids,
+    plant,
     save_checkpoint,
-    transformers_logits,
 )
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,17 +46,14 @@ class TestConformance(Conformance):
 )
 def test_agrees_with_transformers_in_fp32(tmp_path, platform, changes):
     save_checkpoint(tmp_path, TINY, **changes)
-    ids = random_ids(150)
-    logits = zoo_core.load(tmp_path, platform=platform, dtype="float32").logits(ids)
-    torch.testing.assert_close(logits, transformers_logits(tmp_path, ids), atol=1e-3, rtol=0)
+    assert_agrees_with_transformers(tmp_path, platform=platform)
 
 
 def test_an_old_checkpoint_that_stores_rope_frequencies(tmp_path, platform):
-    expected = transformers_logits(save_checkpoint(tmp_path, TINY), [3, 4, 5])
+    save_checkpoint(tmp_path, TINY)
     stale = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.zeros(8)}
     edit_tensors(tmp_path, lambda tensors: tensors.update(stale))
-    logits = zoo_core.load(tmp_path, platform=platform, dtype="float32").logits([3, 4, 5])
-    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+    assert_agrees_with_transformers(tmp_path, 3, platform=platform)
 
 
 @pytest.mark.hub

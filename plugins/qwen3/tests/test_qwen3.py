@@ -2,19 +2,15 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 import zoo_core
-from zoo_core.testing import Conformance
-from zoo_runner.execution.build import Build
-from zoo_runner.execution.source import resolve
-from zoo_runner.profiling.describing import describe
-from zoo_runner.testing.naive import assert_ops_agree
-from zoo_runner.testing.saved import (
+from zoo_core.testing import (
+    Conformance,
+    assert_agrees_with_transformers,
+    assert_ops_agree,
+    model_info,
     quantize_fp8,
-    random_ids,
     save_checkpoint,
-    transformers_logits,
 )
 
 TINY = {
@@ -86,10 +82,7 @@ class TestConformance(Conformance):
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_agrees_with_transformers_in_fp32(tmp_path, platform, geometry):
     save_checkpoint(tmp_path, TINY, **GEOMETRIES[geometry])
-    ids = random_ids(270)
-    logits = zoo_core.load(tmp_path, platform=platform, dtype="float32").logits(ids)
-    assert logits.dtype == torch.float32
-    torch.testing.assert_close(logits, transformers_logits(tmp_path, ids), atol=1e-3, rtol=0)
+    assert_agrees_with_transformers(tmp_path, 270, platform=platform)
 
 
 def test_each_op_agrees_with_its_naive_version(tmp_path, platform):
@@ -98,15 +91,13 @@ def test_each_op_agrees_with_its_naive_version(tmp_path, platform):
 
 def test_an_fp8_release(tmp_path, platform):
     folder = save_checkpoint(tmp_path / "fp8", TINY)
-    plain, ids = quantize_fp8(folder), random_ids(40)
-    logits = zoo_core.load(folder, platform=platform, dtype="float32").logits(ids)
-    torch.testing.assert_close(logits, transformers_logits(plain, ids), atol=1e-3, rtol=0)
+    assert_agrees_with_transformers(folder, 40, plain=quantize_fp8(folder), platform=platform)
     assert zoo_core.validate(folder, platform=platform, prompt_len=20, batch=1).verdict == "pass"
 
 
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_published_sizes(name):
-    assert describe(resolve(name), Build()).parameters == PARAMETERS[name]
+    assert model_info(name)["parameters"] == PARAMETERS[name]
 
 
 @pytest.mark.slow
