@@ -55,10 +55,10 @@ def test_what_does_not_exist_is_named(zoo_exec, arguments):
 
 
 def test_an_op_that_the_stand_in_lacks_is_named_with_the_scripts_line(zoo_exec):
-    status, _, err = zoo_exec("script.py", script="torch_npu.npu_fusion_attention()")
+    status, _, err = zoo_exec("script.py", script="torch_npu.npu_rotary_mul()")
     assert status == 1
     assert 'script.py", line 8' in err
-    assert "stand-in card has no torch_npu.npu_fusion_attention" in err
+    assert "stand-in card has no torch_npu.npu_rotary_mul" in err
     assert err.count("File ") == 1
 
 
