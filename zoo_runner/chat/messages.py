@@ -132,7 +132,7 @@ class Chat(Constrained):
 
     @property
     def template_arguments(self) -> Json:
-        implied: Json = Field({})
+        implied: Json = {}
         if (effort := self.reasoning_effort) is not None:
             implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         if self.enable_thinking is not None:
