@@ -8,8 +8,8 @@ from zoo_core.host.cache import scratch_dir
 from zoo_core.ops.chip import CYCLES_PER_MICROSECOND
 from zoo_runner.cli.profile_tables import show_sweep
 from zoo_runner.execution.build import Build
+from zoo_runner.execution.dry_run import Phase, dry_network
 from zoo_runner.execution.source import resolve
-from zoo_runner.profiling.launches import Phase, dry_network
 from zoo_runner.profiling.profiling import Profile, Workload, profile_steps, sweep_of
 
 DENSE = ["qwen3-14b", "qwen3-32b"]

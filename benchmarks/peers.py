@@ -25,11 +25,11 @@ from zoo_ascend.graph.call import Call
 from zoo_core.ops.attention import Softmax, decode_attention
 from zoo_core.plugin.step import pages_for
 from zoo_runner.execution.build import Build
+from zoo_runner.execution.dry_run import DryStep, Phase, dry_network
 from zoo_runner.execution.fusion import fuse
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import resolve
 from zoo_runner.profiling.kernels import profile_calls
-from zoo_runner.profiling.launches import DryStep, Phase, dry_network
 
 Pair = tuple[str, Call, Call]  # a shape, ours and theirs
 

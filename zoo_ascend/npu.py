@@ -59,7 +59,7 @@ def _torch_npu() -> Any:
 
 
 class Npu(Platform):
-    name = "npu"
+    name, is_card = "npu", True
 
     # PyPTO's state and the card's context belong to the process.
     _compiled: ClassVar[WeakKeyDictionary[Jit, set[str]]] = WeakKeyDictionary()

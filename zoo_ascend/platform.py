@@ -22,6 +22,10 @@ def poison(dtype: torch.dtype) -> float:
 class Platform(ABC):
     name: str
     device = torch.device("cpu")
+    is_card = False
+    """Whether kernels run on an Ascend card, or its stand-in, in memory that is not the host's."""
+    is_dry = False
+    """Whether it computes nothing, so that its tensors have only shapes."""
 
     def launch(self, kernel: Kernel, *args: object, checks: bool = False, **kwargs: object) -> None:
         call = Call.bind(kernel, *args, **kwargs)

@@ -36,7 +36,7 @@ class ModelHooks:
         self._builder = builder
 
     def _model(self, spec: Spec) -> _Model:
-        model: _Model = resolve_name(self._builder)(spec)
+        model: _Model = spec.built(resolve_name(self._builder))
         return model
 
     @hookimpl

@@ -34,7 +34,10 @@ class TopKeys(Module):
     def forward(self, queries: Tensor, head_weights: Tensor, key_cache: Tensor) -> Tensor:
         step, ratio = self.step, self.tokens_per_key
         visible = step.visible_keys(ratio)
-        width = round_up(max(step.context // ratio, 1), keys_per_round(self.count))
+        each = keys_per_round(self.count)
+        width = step.derived(
+            ("key width", ratio, each), lambda: round_up(max(step.context // ratio, 1), each)
+        )
         scores = self.launch.blank([len(queries), width], torch.float32)
         by_head = queries.flatten(0, 1), head_weights.view(-1, 1)
         self.index_scores(*by_head, key_cache, step.block_table, visible, scores)

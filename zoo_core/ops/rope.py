@@ -25,7 +25,10 @@ _SHORTEST_TABLE = 1024
 
 def rope_table(rope: Rope, step: Step) -> torch.Tensor:
     """[positions, 1, 2 * dim] in FP32, long enough for the step: what `rotate` multiplies by."""
-    return _table(rope, max(_SHORTEST_TABLE, 1 << (step.context - 1).bit_length()), step.device)
+    length = step.derived(
+        "rope length", lambda: 1 << (max(step.context, _SHORTEST_TABLE) - 1).bit_length()
+    )
+    return _table(rope, length, step.device)
 
 
 def rope_angles(rope: Rope, step: Step) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """config.json, checked: the keys that decoders share."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import pydantic
@@ -22,6 +23,7 @@ Count = Annotated[int, pydantic.Field(gt=0, le=1024, strict=True)]
 """The type of a config's number of layers, heads or experts: from 1 to 1024."""
 _LONGEST_CONTEXT = 2**24  # FP32 holds every position up to here
 Config = TypeVar("Config", bound=pydantic.BaseModel)
+Model = TypeVar("Model")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,17 @@ class Spec:
     def projection_dtype(self) -> torch.dtype:
         """What to read a projection's weights in: a rounding before INT8's would move codes."""
         return torch.float32 if self.int8 else self.dtype
+
+    def built(self, build: Callable[["Spec"], Model]) -> Model:
+        """`build(spec)`, which runs once for this spec, however many hooks ask for the model."""
+        if build not in self._models:
+            self._models[build] = build(self)
+        model: Model = self._models[build]
+        return model
+
+    @cached_property
+    def _models(self) -> dict[object, Any]:
+        return {}
 
     def parse(self, schema: type[Config]) -> Config:
         """The config as a pydantic model; an error names each bad key and its value."""

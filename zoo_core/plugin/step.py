@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial, wraps
 from itertools import accumulate
 from typing import Any, TypeAlias, TypeVar
 
@@ -38,6 +38,10 @@ class Chunk:
         return self.start + len(self.token_ids)
 
 
+def _once_a_step(make: Callable[["Step"], Tensor]) -> Callable[["Step"], Tensor]:
+    return wraps(make)(lambda step: step.derived(make, partial(make, step)))
+
+
 class Step(StepCompat):
     """One forward pass over several sequences' new tokens, packed row after row.
 
@@ -58,7 +62,11 @@ class Step(StepCompat):
         return torch.tensor(values, dtype=torch.int32).to(self.device)
 
     def derived(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
-        """Bookkeeping that is worked out once a step, and shared by all layers."""
+        """Bookkeeping that is worked out once a step, and shared by all layers.
+
+        Read `chunks`, `first_rows` and `context`, and call `table`, only within a `make`. A
+        replayed step then runs those functions alone, and none of the model's `forward`.
+        """
         if key not in self._derived:
             self._derived[key] = make()
         value: Derived = self._derived[key]
@@ -66,9 +74,8 @@ class Step(StepCompat):
 
     def clear_new_sequences(self, state: Tensor, rows_per_sequence: int) -> None:
         """Zero the rows of each sequence that starts, or starts again, in this step."""
-        for chunk in self.chunks:
-            if chunk.start == 0:
-                state.narrow(0, chunk.slot * rows_per_sequence, rows_per_sequence).zero_()
+        for slot in self.derived("new slots", lambda: [c.slot for c in self.chunks if not c.start]):
+            state.narrow(0, slot * rows_per_sequence, rows_per_sequence).zero_()
 
     def in_rings(self, ring_pages: int, most_tokens: int) -> list[tuple[slice, "Step"]]:
         """This step for a cache in which each sequence goes round a ring of pages.
@@ -87,23 +94,26 @@ class Step(StepCompat):
                     chunks.append(Chunk(tokens, chunk.start + skip, pages, chunk.slot))
             return self._with(chunks)
 
-        firsts = range(0, self.first_rows[-1] + len(self.chunks[-1].token_ids), most_tokens)
-        return self.derived(
-            ("in_rings", ring_pages, most_tokens),
-            lambda: [(slice(first, first + most_tokens), wave(first)) for first in firsts],
-        )
+        def waves() -> list[tuple[slice, Step]]:
+            firsts = range(0, self.first_rows[-1] + len(self.chunks[-1].token_ids), most_tokens)
+            return [(slice(first, first + most_tokens), wave(first)) for first in firsts]
 
-    @cached_property
+        return self.derived(("in_rings", ring_pages, most_tokens), waves)
+
+    @property
+    @_once_a_step
     def token_ids(self) -> Tensor:
         """[tokens]."""
         return self.table([token for chunk in self.chunks for token in chunk.token_ids])
 
-    @cached_property
+    @property
+    @_once_a_step
     def positions(self) -> Tensor:
         """[tokens]: each token's place in its sequence."""
         return self.table([p for chunk in self.chunks for p in range(chunk.start, chunk.end)])
 
-    @cached_property
+    @property
+    @_once_a_step
     def slot_mapping(self) -> Tensor:
         """[1, tokens]: the cache row that each token is written to."""
         slots = [
@@ -113,7 +123,8 @@ class Step(StepCompat):
         ]
         return self.table([slots])
 
-    @cached_property
+    @property
+    @_once_a_step
     def block_table(self) -> Tensor:
         """[chunks, pages]: each sequence's pages in order, padded with page 0."""
         width = self._width
@@ -129,7 +140,8 @@ class Step(StepCompat):
 
         return self.derived(("visible_keys", tokens_per_key), make)
 
-    @cached_property
+    @property
+    @_once_a_step
     def decode_tiles(self) -> Tensor:
         """A tile for each chunk of one token: its row, token count, chunk and position."""
         return self._tiles(1, lambda tokens: tokens == 1)

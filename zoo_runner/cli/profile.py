@@ -59,8 +59,8 @@ def profile(
     from zoo_ascend.platforms import Npu
     from zoo_runner.choice import choose
     from zoo_runner.cli import profile_tables
+    from zoo_runner.execution.dry_run import dry_network
     from zoo_runner.profiling.baseline import read_baseline
-    from zoo_runner.profiling.launches import dry_network
     from zoo_runner.profiling.profiling import FORMAT_VERSION, Workload, profile_steps, sweep_of
 
     if plot:

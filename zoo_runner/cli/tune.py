@@ -41,10 +41,10 @@ def tune(
     """Search for quicker tilings, validate the best, and write them for the plugin to ship."""
     from zoo_ascend.platforms import Npu
     from zoo_runner.choice import Choice, choose
+    from zoo_runner.execution.dry_run import dry_network
     from zoo_runner.execution.kernels import with_tiles
     from zoo_runner.execution.tiles import Tiles, tiles_file
     from zoo_runner.profiling import tuning
-    from zoo_runner.profiling.launches import dry_network
 
     source, build, target = choose(
         model,
@@ -81,7 +81,7 @@ def tune(
 
 
 def _validate(chosen: "Choice", results: "list[Tuned]") -> None:
-    from zoo_runner.profiling.launches import dry_network
+    from zoo_runner.execution.dry_run import dry_network
     from zoo_runner.validation.cases.settings import Settings
     from zoo_runner.validation.run import run_validation
 

@@ -12,7 +12,7 @@ from zoo_core.plugin.step import Chunk
 from zoo_runner.engine.executor import Executor
 from zoo_runner.engine.request import Request, mask_deadline
 from zoo_runner.engine.sampler import logprobs_of
-from zoo_runner.execution.passes import Outputs
+from zoo_runner.execution.worker import Outputs
 
 SCORED_ROWS = 128  # the most of a prompt's logits that are held at once
 _NOT_FINITE = "the model's logits are not finite: --validate finds the layer at fault"
@@ -25,9 +25,11 @@ class Decoding:
 
     def run(self, chunks: dict[Request, Chunk]) -> None:
         executor = self._executor
-        batch = executor.batch([(request.group, chunk) for request, chunk in chunks.items()])
+        batch, first_rows = executor.batch(
+            [(request.group, chunk) for request, chunk in chunks.items()]
+        )
         # A request's position p is row offsets[request] + p.
-        offsets = {r: row - r.cached for r, row in zip(chunks, batch.first_rows, strict=True)}
+        offsets = {r: row - r.cached for r, row in zip(chunks, first_rows, strict=True)}
         # The rows that predict a token: the last known one's, and the draft's.
         predicting = [(r, p) for r, c in chunks.items() for p in range(r.length - 1, c.end)]
         outputs = executor.run(executor.plan(batch, [offsets[r] + p for r, p in predicting]))
@@ -104,9 +106,9 @@ class Decoding:
             )
             for r, c in chunks.items()
         ]
-        batch = executor.batch(shifted)
-        sources, last_rows = [0] * batch.rows, []
-        for (r, chunk), row in zip(chunks.items(), batch.first_rows, strict=True):
+        batch, first_rows = executor.batch(shifted)
+        sources, last_rows = [0] * sum(batch.rows), []
+        for (r, chunk), row in zip(chunks.items(), first_rows, strict=True):
             followed = range(offsets[r] + chunk.start, offsets[r] + chunk.end)
             sources[row : row + len(followed)] = followed
             last_rows.append(row + r.cached - chunk.start - 1)

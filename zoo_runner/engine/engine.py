@@ -44,7 +44,6 @@ class Engine:
     def __init__(self, network: Network, folder: Path, enforce_eager: bool = False) -> None:
         self.network, self.folder = network, folder
         self.context_limit = network.config.context_limit
-        self._on_a_card = network.platform.device.type != "cpu"
         self._page_bytes = max(network.cache_bytes(1, 0), 1)
         family, vocabulary = network.plugin.family, network.config.vocab_size
         self._format = format_of(family)
@@ -97,7 +96,7 @@ class Engine:
     def pages_to_hold(self, needs: Sequence[int]) -> int:
         """The size of a cache for requests that each need so many pages."""
         pages = min(sum(needs), _POOL_BYTES // self._page_bytes)
-        return max(self._card_pages if self._on_a_card else pages, *needs, 0)
+        return max(self._card_pages if self.network.platform.is_card else pages, *needs, 0)
 
     @cached_property
     def _card_pages(self) -> int:
@@ -107,7 +106,10 @@ class Engine:
 
     def reserve_for(self, needs: Sequence[int]) -> None:
         """Caches for one call's requests. Those that do not fit together take turns."""
-        self.reserve(self.pages_to_hold(needs), _CARD_SEQUENCES if self._on_a_card else len(needs))
+        self.reserve(
+            self.pages_to_hold(needs),
+            _CARD_SEQUENCES if self.network.platform.is_card else len(needs),
+        )
 
     def reserve(self, pages: int, requests: int) -> None:
         """While idle, make each group's caches this large or more. Growing them empties them."""

@@ -2,23 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
 
 from torch import Tensor
 
 from zoo_core.host import progress
 from zoo_core.plugin.layout import Checkpoint, Part
 from zoo_core.plugin.step import Chunk, Tensors
-from zoo_runner.engine.parallel import new_passes
+from zoo_runner.engine.parallel import new_graph_runner
+from zoo_runner.execution.forward_batch import ForwardBatch, bucket, pad_sequences, tokens_in
+from zoo_runner.execution.graph_runner import GraphRunner
 from zoo_runner.execution.network import Network
-from zoo_runner.execution.passes import Batch, Outputs, Pass, Passes
-from zoo_runner.execution.passes.batch import bucket
+from zoo_runner.execution.worker import Outputs, Worker
+
+
+class _Allocation(NamedTuple):
+    graph_runner: GraphRunner
+    padding: Chunk
 
 
 class Executor:
-    passes: Passes
-    filler: Chunk
-    """Pads a batch. It has a page and a slot of its own, beyond those that were asked for."""
-
     def __init__(
         self,
         network: Network,
@@ -36,30 +41,44 @@ class Executor:
             self._weights[layer] = network.weights(checkpoint, layer)
         for tensors in self._weights.values():
             network.keep_constant(tensors)
-        self.caches: list[Tensors] = []
-        # A card records a graph slowly and runs a filler for free. On a CPU it is the reverse.
-        self.pads = network.platform.device.type != "cpu"
+        self._allocated: _Allocation | None = None
+        # A card captures a graph slowly and runs padding for free. On a CPU it is the reverse.
+        self.pads = network.platform.is_card
         self._row_shape: Sequence[int] = ()
         if network.build.world_size > 1:
             step = network.step([Chunk([0], 0, [0])])
-            self._row_shape = network.runner.embed(self._weights["embedding"], step).shape[1:]
+            self._row_shape = tuple(
+                network.runner.embed(self._weights["embedding"], step).shape[1:]
+            )
+
+    @property
+    def graph_runner(self) -> GraphRunner:
+        assert self._allocated, "the caches are not allocated"
+        return self._allocated.graph_runner
+
+    @property
+    def padding(self) -> Chunk:
+        """It has a page and a slot of its own, beyond those that were asked for."""
+        assert self._allocated, "the caches are not allocated"
+        return self._allocated.padding
+
+    @property
+    def caches(self) -> list[Tensors]:
+        return [*self.graph_runner.worker.caches.values()]
 
     def allocate(self, pages: int, slots: int) -> None:
         """Caches of this size for each data-parallel group."""
         self.release()  # so that the old and the new are never held together
-        self._allocate(pages, slots)
+        network = self.network
+        caches = {n: network.new_caches(n, pages + 1, slots + 1) for n in network.all_layers}
+        # Padding is not a sequence's first token, for which a runner may do more.
+        padding = Chunk([0], 1, [pages], slots)
+        graph_runner = new_graph_runner(Worker(network, self._weights, caches))
+        self._allocated = _Allocation(graph_runner, padding)
 
     def release(self) -> None:
         """Give up the caches, and the graphs that use them."""
-        self.caches = []
-        vars(self).pop("passes", None)
-
-    def _allocate(self, pages: int, slots: int) -> None:
-        network = self.network
-        self.caches = [network.new_caches(n, pages + 1, slots + 1) for n in network.all_layers]
-        self.passes = new_passes(network, self._weights, dict(enumerate(self.caches)))
-        # It is not a sequence's first token, for which a runner may do more.
-        self.filler = Chunk([0], 1, [pages], slots)
+        self._allocated = None
 
     def copy_state(self, group: int, source: int, target: int) -> None:
         self.network.copy_state(self.caches, source, target, group)
@@ -67,12 +86,12 @@ class Executor:
     @contextmanager
     def own_caches(self, pages: int) -> Iterator[None]:
         """New caches for one sequence. Those of the running requests are back afterwards."""
-        held = dict(vars(self))
+        running = self._allocated
         try:
-            self._allocate(pages, 1)
+            self.allocate(pages, 1)
             yield
         finally:
-            self.__dict__ = held
+            self._allocated = running
 
     @contextmanager
     def naming_faults(self) -> Iterator[None]:
@@ -83,25 +102,41 @@ class Executor:
             self.network.platform.synchronize()
             raise
 
-    def batch(self, chunks: Sequence[tuple[int, Chunk]], replay: bool = True) -> Batch:
-        """Each chunk comes with its data-parallel group."""
-        decode_tokens = 1 + self.network.spec.drafting if replay and self.replay else 0
-        groups = self.network.build.data_parallel_size
-        return Batch(chunks, groups, self.filler, decode_tokens, self.pads)
+    def batch(
+        self, chunks: Sequence[tuple[int, Chunk]], replay: bool = True
+    ) -> tuple[ForwardBatch, list[int]]:
+        """Each chunk comes with its data-parallel group. Also returns the row where each starts."""
+        network = self.network
+        groups: list[list[Chunk]] = [[] for _ in range(network.build.data_parallel_size)]
+        places, filled = [], [0] * len(groups)
+        for group, chunk in chunks:
+            places.append((group, filled[group]))
+            filled[group] += len(chunk.token_ids)
+            groups[group].append(chunk)
+        decodes = all(c.start and len(c.token_ids) <= 1 + network.spec.drafting for _, c in chunks)
+        capturable = decodes and replay and self.replay
+        if capturable and self.pads:
+            pad_sequences(groups, self.padding)
+        # An idle group's experts still serve the other groups.
+        groups = [own or [self.padding] for own in groups]
+        batch = ForwardBatch(groups, network.layers, self.candidates, self._row_shape, capturable)
+        starts = [*accumulate(batch.rows, initial=0)]
+        return batch, [starts[group] + row for group, row in places]
 
     def plan(
-        self, batch: Batch, predicting: Sequence[int] = (), sources: Sequence[int] | None = None
-    ) -> Pass:
-        """The model's layers or, with `sources`, the MTP layer."""
-        network = self.network
-        layers = network.layers if sources is None else network.all_layers[-1:]
-        if batch.padded:
+        self,
+        batch: ForwardBatch,
+        predicting: Sequence[int] = (),
+        sources: Sequence[int] | None = None,
+    ) -> ForwardBatch:
+        """The batch for the model's layers or, with `sources`, for the MTP layer."""
+        if batch.capturable and self.pads:
             predicting = [*predicting, *[0] * (bucket(len(predicting)) - len(predicting))]
-        shared = batch.recurs, tuple(self._row_shape), self.candidates
-        return Pass(batch.groups, layers, *shared, predicting, sources)
+        layers = batch.layers if sources is None else self.network.all_layers[-1:]
+        return replace(batch, layers=layers, predicting=predicting, sources=sources)
 
-    def run(self, work: Pass, earlier: Tensor | None = None) -> Outputs:
-        return self.passes.run(work, earlier)
+    def run(self, batch: ForwardBatch, earlier: Tensor | None = None) -> Outputs:
+        return self.graph_runner.run(batch, earlier)
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Run one step in the first group, and return the last layer's output."""
@@ -115,7 +150,7 @@ class Executor:
         return self.network.runner.logits(hidden, self._weights[head])
 
     def _eagerly(self, chunks: Sequence[Chunk], earlier: Tensor | None) -> Tensor:
-        batch = self.batch([(0, chunk) for chunk in chunks], replay=False)
-        rows = sum(len(chunk.token_ids) for chunk in chunks)
-        sources = None if earlier is None else [*range(rows), *[0] * (batch.rows - rows)]
+        batch, _ = self.batch([(0, chunk) for chunk in chunks], replay=False)
+        rows = tokens_in(chunks)
+        sources = None if earlier is None else [*range(rows), *[0] * (sum(batch.rows) - rows)]
         return self.run(self.plan(batch, (), sources), earlier).hidden[:rows]

@@ -9,7 +9,7 @@ from zoo_runner.execution.network import Network
 def require_room(network: Network, size: int, doing: str, remedy: str) -> None:
     """`size` is what one rank takes. Ranks on a CPU share the host's memory."""
     platform = network.platform
-    if platform.device.type == "cpu":
+    if not platform.is_card:
         require_memory(size * ranks_on_this_host(network.build.world_size), doing)
     elif size > (free := platform.free_memory()):
         raise ZooError(

@@ -1,13 +1,13 @@
 """Bind a model's named kernels to a platform."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DisableTorchFunction
 
 from zoo_ascend.graph.call import Call, Parameter, Signature, signature_of
 from zoo_ascend.platform import poison
@@ -15,8 +15,7 @@ from zoo_ascend.platforms import Platform
 from zoo_core.errors import KernelError, ZooError
 from zoo_core.ops.tiles import tile_rows_for
 from zoo_core.plugin.kernel import Kernel
-from zoo_runner.execution.deferral import Deferral
-from zoo_runner.execution.fusion import Launch, fuse_stage
+from zoo_runner.execution.recorder import Recorder
 from zoo_runner.execution.tiles import Tiles
 
 _Output = tuple[list[int], torch.dtype]
@@ -41,17 +40,6 @@ class Observer:
         """The runner reported what a stage adds to the residual."""
 
 
-class LaunchLog(Observer):
-    """Keeps every launch, in order."""
-
-    def __init__(self, fused: bool = False) -> None:
-        self.fused = fused
-        self.launches: list[tuple[str, Call]] = []
-
-    def launching(self, name: str, call: Call) -> None:
-        self.launches.append((name, call))
-
-
 class BoundKernels:
     """The `Launcher` that runners are given."""
 
@@ -63,8 +51,8 @@ class BoundKernels:
         self.platform = platform
         self._observer = Observer()
         self._known: dict[object, tuple[Call, list[_Output]]] = {}
-        self._deferral: Deferral | None = None
-        self._unchecked: list[tuple[Signature, Parameter, Tensor]] = []
+        self._unchecked: dict[int, tuple[Signature, Parameter, Tensor]] = {}
+        self.recorder = Recorder(self._run, skips_collectives=platform.is_dry)
 
     @property
     def observer(self) -> Observer:
@@ -78,55 +66,47 @@ class BoundKernels:
         finally:
             self._observer = outer
 
+    def fused_stages(self, fused: bool) -> AbstractContextManager[None]:
+        """Within it, stages are fused or not, whatever the platform, and nothing observes them."""
+        observer = Observer()
+        observer.fused = fused
+        return self.observed_by(observer)
+
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        fused = self._observer.fused
-        if self._deferral or not (self.platform.device.type == "npu" if fused is None else fused):
-            yield
-            return
-        self._deferral = deferral = Deferral(partial(self._run_fused, name))
+        fused = self.platform.is_card if self._observer.fused is None else self._observer.fused
         try:
-            with deferral:
+            with self.recorder.fusing(name) if fused else nullcontext():
                 yield
-            deferral.flush()
-        finally:
-            self._deferral, self._unchecked = None, []
+        except BaseException:
+            self._unchecked.clear()
+            raise
 
     def __call__(self, name: str, *tensors: Tensor, **options: object) -> Any:
         # Checking a call takes longer than running a small one, and every layer makes the same.
-        key = name, *[(t.shape, t.dtype, t.is_contiguous()) for t in tensors], repr(options)
-        if key not in self._known:
-            if len(self._known) >= _CALLS_REMEMBERED:
-                self._known.clear()
-            self._known[key] = self._bind(name, tensors, options)
+        with DisableTorchFunction():
+            key = name, *[(t.shape, t.dtype, t.is_contiguous()) for t in tensors], repr(options)
+            if key not in self._known:
+                if len(self._known) >= _CALLS_REMEMBERED:
+                    self._known.clear()
+                self._known[key] = self._bind(name, tensors, options)
         like, wanted = self._known[key]
         outputs = [self.blank(*output) for output in wanted]
+        if self._observer.checks:
+            for parameter, output in zip(
+                like.signature.tensors[len(tensors) :], outputs, strict=True
+            ):
+                self._unchecked[id(output)] = like.signature, parameter, output
         arguments = [*tensors, *outputs]
         call = Call(like.kernel, like.signature, arguments, like.options, like.specialisation)
-        if self._deferral and call.kernel.op:
-            self._deferral.add(name, call)
-            self._note(call, outputs)
-        else:
-            if self._deferral:
-                self._deferral.flush()
-            self._note(call, outputs)
-            self._run([(name, call)])
+        self.recorder.launch(name, call)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def _note(self, call: Call, outputs: list[Tensor]) -> None:
-        if self._observer.checks:
-            pairs = zip(call.signature.tensors[::-1], outputs[::-1], strict=False)
-            self._unchecked += [(call.signature, *pair) for pair in pairs]
-
-    def _run_fused(self, name: str, launches: list[Launch]) -> None:
-        self._run(fuse_stage(name, launches))
-
-    def _run(self, launches: list[Launch]) -> None:
-        unchecked, self._unchecked = self._unchecked, []
-        for name, call in launches:
-            self._observer.launching(name, call)
-            self.platform.run(call, self._observer.checks)
-        for output in unchecked:
+    def _run(self, name: str, call: Call) -> None:
+        outputs = [self._unchecked.pop(id(tensor), None) for tensor in call.tensors]
+        self._observer.launching(name, call)
+        self.platform.run(call, self._observer.checks)
+        for output in filter(None, outputs):
             _require_written(*output)
 
     def _bind(
@@ -145,8 +125,8 @@ class BoundKernels:
         return replace(call, tensors=()), wanted
 
     def selected(self, name: str, indices: Tensor) -> None:
-        if self._deferral and type(self._observer).selected is not Observer.selected:
-            self._deferral.flush()
+        if type(self._observer).selected is not Observer.selected:
+            self.recorder.flush()
         self._observer.selected(name, indices)
 
     def added(self, branch: Tensor) -> None:

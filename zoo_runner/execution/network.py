@@ -21,9 +21,6 @@ from zoo_runner.execution.build import DTYPES, Build
 from zoo_runner.execution.kernels import kernels_of
 from zoo_runner.execution.launcher import BoundKernels
 
-Held = Mapping[int, tuple[Tensors, Tensors]]
-"""Layers in order, each with its weights and caches."""
-
 
 class Network:
     """A plugin's model, built for one config and bound to a platform.
@@ -32,6 +29,9 @@ class Network:
     keeps none of them.
     """
 
+    spec: Spec
+    layout: Layout
+
     def __init__(
         self,
         plugin: Plugin,
@@ -39,6 +39,7 @@ class Network:
         build: Build,
         platform: Platform,
         ranks: Ranks | None = None,
+        like: "Network | None" = None,
     ) -> None:
         """Without `ranks` it is the first of the build's, with no others to talk to."""
         build.require_support(plugin)
@@ -48,16 +49,16 @@ class Network:
         ranks = ranks or Ranks(0, build.tensor_parallel_size)
         if ranks.groups.count != build.data_parallel_size:
             ranks = replace(ranks, groups=Groups(0, build.data_parallel_size))
-        self.spec = Spec(
-            config,
-            DTYPES[build.dtype],
-            drafting=build.speculative is not None,
-            int8=build.quantization is not None or is_int8(config),
-            ranks=ranks,
-        )
-        self.layout: Layout = plugin.call("checkpoint_layout", spec=self.spec)
-        kernels, tiles = kernels_of(plugin, self.spec)
-        self.launch = BoundKernels(kernels, platform, tiles)
+        if like:
+            self.spec, self.layout = like.spec, like.layout
+            kernels, tiles = like.launch.kernels, like.launch.tiles
+        else:
+            int8 = build.quantization is not None or is_int8(config)
+            drafting = build.speculative is not None
+            self.spec = Spec(config, DTYPES[build.dtype], drafting, int8, ranks)
+            self.layout = plugin.call("checkpoint_layout", spec=self.spec)
+            kernels, tiles = kernels_of(plugin, self.spec)
+        self.launch: BoundKernels = BoundKernels(kernels, platform, tiles)
         self.runner: Runner = plugin.call("runner_for", spec=self.spec, launch=self.launch)
         self.config = self.runner.config
         self.layers = range(self.config.num_hidden_layers)
@@ -71,6 +72,10 @@ class Network:
         self.ends: list[Part] = ["embedding", "head"]
         if self.spec.drafting:
             self.ends += ["draft", "draft_head"]
+
+    def on(self, platform: Platform) -> "Network":
+        """This rank's model on another platform, with the same spec and kernels."""
+        return Network(self.plugin, self.spec.config, self.build, platform, like=self)
 
     def open(self, folder: Path, *, streaming: bool = False) -> Checkpoint:
         try:
@@ -151,12 +156,6 @@ class Network:
     def stages(self, layer: int) -> Mapping[str, Stage]:
         return self.runner.stages(layer)
 
-    def run_layers(self, held: Held, hidden: torch.Tensor, step: Step) -> torch.Tensor:
-        for layer, (weights, caches) in held.items():
-            for stage in self.runner.stages(layer).values():
-                hidden = stage(hidden, weights, caches, step)
-        return hidden
-
     def check_alive(self) -> None:
         """Raise if no step can ever run again."""
         self.platform.check_alive()
@@ -169,3 +168,7 @@ class Network:
         for layer in self.all_layers:
             kinds.setdefault(self.runner.layer_kind(layer), []).append(layer)
         return kinds
+
+    def one_of_each_kind(self, layers: Sequence[int]) -> list[int]:
+        """The first of each kind among these layers."""
+        return sorted({self.runner.layer_kind(n): n for n in reversed(layers)}.values())

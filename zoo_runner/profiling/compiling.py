@@ -8,10 +8,10 @@ from zoo_ascend.graph.call import Call
 from zoo_ascend.lowering import CompileJob, compile_all
 from zoo_core.host import progress
 from zoo_runner.execution.build import Build
+from zoo_runner.execution.dry_run import DryStep, Phase, dry_network
 from zoo_runner.execution.fusion import parts_of
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import Source
-from zoo_runner.profiling.launches import DryStep, Phase, dry_network
 from zoo_runner.profiling.outputs import file_name, prepare_folder
 
 _CONTEXT = 8192

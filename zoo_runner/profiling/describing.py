@@ -10,9 +10,9 @@ from zoo_core.host.arguments import whole_number
 from zoo_core.plugin.layout import stored_elements
 from zoo_core.plugin.step import PAGE_SIZE, pages_for
 from zoo_runner.execution.build import MOST_RANKS, Build
+from zoo_runner.execution.dry_run import dry_network
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import Source
-from zoo_runner.profiling.launches import dry_network
 
 _PLANNED_TOKENS = 32_768
 _MOST_SEQUENCES = 2**20

@@ -9,10 +9,11 @@ from zoo_ascend.platforms import Npu
 from zoo_ascend.timing.stitches import HOST_MICROSECONDS_PER_LAUNCH
 from zoo_core.errors import ZooError
 from zoo_core.host import progress
+from zoo_runner.execution.dry_run import DryStep, Phase
 from zoo_runner.execution.fusion import Launch, parts_of
 from zoo_runner.execution.network import Network
+from zoo_runner.execution.recorder import Collective
 from zoo_runner.profiling.kernels import KernelProfile, profile_calls
-from zoo_runner.profiling.launches import Collective, DryStep, Phase
 from zoo_runner.profiling.outputs import prepare_folder
 
 FORMAT_VERSION = 2  # version 1 has the same fields, but fewer, and in another measure

@@ -13,11 +13,11 @@ from zoo_ascend.platforms import Npu
 from zoo_core.errors import ZooError
 from zoo_core.host import progress
 from zoo_core.ops.chip import CYCLES_PER_MICROSECOND
+from zoo_runner.execution.dry_run import DryStep
 from zoo_runner.execution.fusion import Launch
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.tiles import Case, Tiling, retiled
 from zoo_runner.profiling.kernels import profile_calls
-from zoo_runner.profiling.launches import DryStep
 from zoo_runner.profiling.profiling import SWEEPS, Workload, sweep_of
 
 _WORTH_KEEPING = 0.99  # of the best time so far

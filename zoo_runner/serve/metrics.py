@@ -16,7 +16,7 @@ class Metrics(Collector):
     def __init__(self, engine: Engine, backlog: Callable[[], int]) -> None:
         """`backlog` counts the waiting requests that the scheduler does not have yet."""
         self._backlog = backlog
-        self._scheduler, self._passes = engine.scheduler, engine.executor.passes
+        self._scheduler, self._graph_runner = engine.scheduler, engine.executor.graph_runner
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         self._requests = Counter("zoo_requests", "Ended requests.", ["outcome"], registry=registry)
@@ -33,8 +33,12 @@ class Metrics(Collector):
         yield GaugeMetricFamily("zoo_cache_pages", "In all.", pool.size)
         yield GaugeMetricFamily("zoo_cache_pages_used", "By requests.", pool.size - pool.free)
         yield CounterMetricFamily("zoo_preemptions", "For want of pages.", scheduler.preemptions)
-        yield CounterMetricFamily("zoo_graphs_recorded", "Of decode steps.", self._passes.recorded)
-        yield CounterMetricFamily("zoo_graph_replays", "Of decode steps.", self._passes.replayed)
+        yield CounterMetricFamily(
+            "zoo_graphs_recorded", "Of decode steps.", self._graph_runner.captured
+        )
+        yield CounterMetricFamily(
+            "zoo_graph_replays", "Of decode steps.", self._graph_runner.replayed
+        )
 
     def ended(self, request: Request) -> None:
         outcome = "error" if request.error else request.finish_reason or "cancelled"

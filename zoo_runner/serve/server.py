@@ -102,8 +102,8 @@ def _try_a_request(engine: Engine) -> None:
         engine.step()
     if request.error:
         raise request.error
-    passes = engine.executor.passes
-    if passes.obstacle and not passes.recorded:
+    graph_runner = engine.executor.graph_runner
+    if graph_runner.obstacle and not graph_runner.captured:
         progress.notice(
-            f"Decode steps are not replayed, because the model's runner {passes.obstacle}"
+            f"Decode steps are not replayed, because the model's runner {graph_runner.obstacle}"
         )

@@ -23,10 +23,10 @@ from zoo_runner.api import validate
 from zoo_runner.engine.executor import Executor
 from zoo_runner.engine.exercise import first_chunks
 from zoo_runner.execution.build import Build
+from zoo_runner.execution.dry_run import dry_network
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import resolve
 from zoo_runner.profiling.compiling import compile_model
-from zoo_runner.profiling.launches import dry_network
 from zoo_runner.testing.calls import assert_sound, captured_calls
 from zoo_runner.testing.checkpoints import plain_logits, synthetic_checkpoint
 

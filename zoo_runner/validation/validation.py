@@ -89,13 +89,13 @@ class Validation:
         wrong = (c for c in self.checks if not c.passed and not c.stage.endswith("logits"))
         return next(wrong, None)
 
-    def _sweep(self) -> list[shape_sweep.Launch]:
+    def _sweep(self) -> list[shape_sweep.LayerLaunch]:
         """Every specialisation that the whole, published model can launch."""
         progress.status("Tracing the kernels")
         whole = twin.with_depth(flattened(self.model.spec.config), len(self.network.layers))
         same = whole == flattened(self.network.spec.config)
         same &= self.network.layers_by_kind().keys() == self.model.layers_by_kind().keys()
-        published = ShapeSweep(self._source, self.network if same else self.model)
+        published = ShapeSweep(self.network if same else self.model)
         find = published.trace_ahead if self._settings.is_default else published.launches
         launches = find(shape_sweep.SERVING)
         if published.problem:
@@ -107,7 +107,7 @@ class Validation:
             self._tracker.may_launch(launch.name, launch.call)
         return launches
 
-    def _enforce_rules(self, launches: list[shape_sweep.Launch]) -> None:
+    def _enforce_rules(self, launches: list[shape_sweep.LayerLaunch]) -> None:
         """For the specialisations that only a long context, or all the experts, would launch."""
         for launch in launches:
             graph = trace(launch.call)
@@ -119,7 +119,7 @@ class Validation:
                 self.checks.append(self._broken_rule(launch, error))
                 return
 
-    def _broken_rule(self, launch: shape_sweep.Launch, error: KernelError) -> Check:
+    def _broken_rule(self, launch: shape_sweep.LayerLaunch, error: KernelError) -> Check:
         stages = (check.stage for check in self.checks if launch.name in check.kernels)
         return Check(
             layer=launch.layer,
@@ -139,7 +139,7 @@ class Validation:
             shapes = [Shape(shape.batch, shape.prompt_len, shape.prompt_len)]
             shapes += [Shape(shape.batch, shape.prompt_len + 1)] if shape.decode_steps else []
             if not case.only:
-                ShapeSweep(self._source, case.network).trace_ahead(shapes)
+                ShapeSweep(case.network).trace_ahead(shapes)
             with self._reference_of_the_model(case) as reference:
                 self._compare(case, reference)
 
@@ -163,7 +163,7 @@ class Validation:
         with ExitStack() as held:
             reference = None
             with self._unless_the_twin_is_refused():
-                ShapeSweep(self._source, network).trace_ahead(shape_sweep.SERVING)
+                ShapeSweep(network).trace_ahead(shape_sweep.SERVING)
                 case = held.enter_context(
                     setup.twin_case(self._source, network, plan, self._settings)
                 )

@@ -108,6 +108,7 @@ class SparseLatentAttention(Module):
         queries = self.mla_queries(self.q_up(q_latent), key_up, angles).view(-1, latents.shape[1])
         selected = self.indexer(x, q_latent)
         paged = latents, step.block_table, step.visible_keys()
-        tile = attention_tile(self.config.index_topk, step.context)
+        top_k = self.config.index_topk
+        tile = step.derived(("tile", top_k), lambda: attention_tile(top_k, step.context))
         mixed = self.sparse_attention(queries, *paged, selected, tile=tile)
         return self.o_proj(self.value_up(mixed.view(len(x), -1), value_up), residual)

@@ -1,5 +1,6 @@
 """The three kinds of attention: a window alone, or with selected entries, or with all of them."""
 
+import sys
 from typing import TypeAlias
 
 from torch import Tensor
@@ -122,7 +123,7 @@ class HeavilyCompressedAttention(WindowedAttention):
     def beyond_the_window(self, x: Tensor, q_latent: Tensor) -> Beyond:
         every = self.step.derived(("every entry", self.ratio), self._every_entry)
         entries = [self.heavy(x), self.step.block_table, every]
-        return self.heavy_attention, self.ratio, self.step.context, entries
+        return self.heavy_attention, self.ratio, sys.maxsize, entries
 
     def _every_entry(self) -> Tensor:
         """Each token's visible entries in order, padded to whole tiles with its last."""

@@ -71,4 +71,4 @@ def reference_forward(
 def _decoder(spec: Spec) -> Decoder:
     from zoo_deepseek_v4.model import decoder
 
-    return decoder(spec)
+    return spec.built(decoder)

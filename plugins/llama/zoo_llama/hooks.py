@@ -62,4 +62,4 @@ def reference_forward(
 def _decoder(spec: Spec) -> Decoder:
     from zoo_llama.model import decoder
 
-    return decoder(spec)
+    return spec.built(decoder)

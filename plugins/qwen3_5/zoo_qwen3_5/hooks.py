@@ -67,4 +67,4 @@ def reference_forward(
 def _decoder(spec: Spec) -> Decoder:
     from zoo_qwen3_5.model import decoder
 
-    return decoder(spec)
+    return spec.built(decoder)

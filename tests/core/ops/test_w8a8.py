@@ -12,9 +12,9 @@ from zoo_ascend.lowering import compile_fully
 from zoo_ascend.platforms import Emu
 from zoo_core.ops import int8
 from zoo_runner.execution.build import Build
+from zoo_runner.execution.dry_run import DryStep, dry_network
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import resolve
-from zoo_runner.profiling.launches import DryStep, dry_network
 from zoo_runner.testing.calls import assert_sound, captured_calls
 
 W8A8 = Build(quantization="w8a8")

@@ -23,8 +23,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 import zoo_core
 from zoo_core.plugin import GroupedQueryConfig, Spec
 from zoo_runner.execution.build import Build
+from zoo_runner.execution.dry_run import dry_network
 from zoo_runner.execution.source import resolve
-from zoo_runner.profiling.launches import dry_network
 
 IDS = random_ids(12)
 LLAMA = TINY_QWEN3 | {"model_type": "llama", "num_hidden_layers": 1}

@@ -58,7 +58,7 @@ def test_two_groups_equal_one_rank_until_a_rank_dies(tmp_path, config, ranks, op
         requests = finish(engine, PROMPTS[::-1], 10, **SAMPLING)
         assert_same(requests, expected[::-1])
         assert [request.group for request in requests] == [0, 1, 0]
-        assert engine.executor.passes.replayed > 0
+        assert engine.executor.graph_runner.replayed > 0
         # Each group then works while the other is idle. A prompt goes where its prefix is.
         engine.reserve(4, 3)
         assert [r.group for r in finish(engine, [[1], PROMPTS[0]], 1)] == [0, 1]

@@ -53,7 +53,11 @@ def test_a_step_has_one_upload_and_one_synchronisation(tiny, eager):
             STREAM.uploads = STREAM.synchronisations = 0
             engine.step()
             costs.append((STREAM.uploads, STREAM.synchronisations))
-        return [request.new_tokens for request in requests], costs, engine.executor.passes.replayed
+        return (
+            [request.new_tokens for request in requests],
+            costs,
+            engine.executor.graph_runner.replayed,
+        )
 
     tokens, costs, replayed = on_the_stand_in(job)
     assert tokens == transformers_greedy(tiny, prompts, 6)
@@ -70,9 +74,9 @@ def test_deepseek_v4_is_captured_too(tmp_path):
         engine = zoo_core.load(tmp_path, None, platform, "float32", speculative="mtp")._engine
         engine.reserve(4, 4)
         for _ in range(3):  # until every pass has its record
-            STREAM.uploads = STREAM.synchronisations = engine.executor.passes.replayed = 0
+            STREAM.uploads = STREAM.synchronisations = engine.executor.graph_runner.replayed = 0
             requests = finish(engine, prompts, 8, temperature=2, seed=1)
-        counts = STREAM.uploads, STREAM.synchronisations, engine.executor.passes.replayed
+        counts = STREAM.uploads, STREAM.synchronisations, engine.executor.graph_runner.replayed
         return [(request.tokens, request.accepted) for request in requests], counts
 
     tokens, (uploads, synchronisations, replayed) = on_the_stand_in(lambda: run("npu"))
@@ -104,9 +108,12 @@ def test_a_fault_in_a_replay_ends_the_model(tiny):
         model.generate([[5]], 4, ignore_eos=True)
         engine.scheduler.add(request := engine.request([5], Sampling(max_tokens=9)))
         engine.step()
-        request.tokens[-1], before = 10**6, engine.executor.passes.replayed  # past the embedding
+        request.tokens[-1], before = (
+            10**6,
+            engine.executor.graph_runner.replayed,
+        )  # past the embedding
         engine.step()
-        assert engine.executor.passes.replayed == before + 1
+        assert engine.executor.graph_runner.replayed == before + 1
         assert isinstance(request.error, KernelError)
         with pytest.raises(ZooError, match=r"no more kernels, since .* faulted on device 0"):
             engine.network.check_alive()
@@ -162,7 +169,7 @@ def test_after_a_rank_dies_in_a_collective_another_model_can_load(tmp_path, monk
     def job():
         model = load(folder, data_parallel_size=2, tensor_parallel_size=2)
         generated = [c.token_ids for c in model.generate(prompts, 5, ignore_eos=True)]
-        assert model._engine.executor.passes.replayed > 0
+        assert model._engine.executor.graph_runner.replayed > 0
         with pytest.raises(ZooError, match="close any other such model"):
             load(folder, tensor_parallel_size=2)
         rank = min(psutil.Process().children(), key=lambda process: process.cmdline()[-1])

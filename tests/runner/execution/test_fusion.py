@@ -11,10 +11,11 @@ from zoo_core.ops.norm import rms_norm
 from zoo_core.plugin import Ranks
 from zoo_runner.execution import fusion
 from zoo_runner.execution.build import Build
-from zoo_runner.execution.launcher import BoundKernels, LaunchLog
+from zoo_runner.execution.dry_run import DryStep, dry_network
+from zoo_runner.execution.launcher import BoundKernels
+from zoo_runner.execution.recorder import launches_in
 from zoo_runner.execution.source import resolve
 from zoo_runner.execution.tiles import Case, Tiles, tiles_file
-from zoo_runner.profiling.launches import DryStep, dry_network
 from zoo_runner.testing.checkpoints import synthetic_checkpoint
 
 FP32 = torch.float32
@@ -25,9 +26,10 @@ def staged(between, platform=None):
     """norm, `between`, projection. Returns the result, and the ops of each launch."""
     kernels = {"norm": rms_norm(64, 1e-6, FP32), "proj": linear(64, 64, FP32)}
     launch = BoundKernels(kernels, platform or Emu())
-    with launch.observed_by(log := LaunchLog(fused=True)), launch.stage("a stage"):
+    events = []
+    with launch.fused_stages(True), launch.recorder.recording(events.append), launch.stage("s"):
         y = launch("proj", between(launch("norm", X, SCALE)), WEIGHT)
-    return y, [[name for name, _ in fusion.parts_of(*one)] for one in log.launches]
+    return y, [[name for name, _ in fusion.parts_of(*one)] for one in launches_in(events)]
 
 
 def doubled_across_ranks(x):
@@ -56,7 +58,7 @@ def test_a_stage_is_one_launch_unless_torch_needs_a_value_within_it(between, lau
 
 def test_an_input_is_not_overwritten_before_its_launch():
     x, launch = X.clone(), BoundKernels({"proj": linear(64, 64, FP32)}, Emu())
-    with launch.observed_by(LaunchLog(fused=True)), launch.stage("a stage"):
+    with launch.fused_stages(True), launch.stage("a stage"):
         y = launch("proj", x, WEIGHT)
         x.zero_()
     torch.testing.assert_close(y, X @ WEIGHT.T)
@@ -109,9 +111,9 @@ def test_shipped_tiles_reach_the_launches_of_their_height_alone(tmp_path):
     launch = BoundKernels({"proj": kernel}, Emu(), Tiles.read(file))
     weight = torch.randn(300, 64)
     for x, columns in ((X, None), (torch.randn(70, 64), 128)):
-        with launch.observed_by(log := LaunchLog()):
+        with launch.recorder.recording((events := []).append):
             torch.testing.assert_close(launch("proj", x, weight), x @ weight.T)
-        assert log.launches[0][1].kernel.op.sizes["task_columns"] == columns
+        assert launches_in(events)[0][1].kernel.op.sizes["task_columns"] == columns
     stale = Tiles({Case.of(kernel, 1): {"task_columns": 7}})
     assert stale.applied_to(kernel, 1) is kernel
     file.write_text('{"format_version": 2, "tiles": []}')

@@ -7,9 +7,9 @@ from support.variants import save_variant
 import zoo_core
 from zoo_core import ZooError
 from zoo_runner.choice import choose
+from zoo_runner.execution.dry_run import DryStep, dry_network
 from zoo_runner.execution.fusion import parts_of
 from zoo_runner.execution.launcher import Observer
-from zoo_runner.profiling.launches import DryStep, dry_network
 
 SIZES = {"only": "0:mlp", "batch": 2, "prompt_len": 19, "decode_steps": 1}
 

@@ -11,11 +11,11 @@ from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.recording import trace
 from zoo_core import ZooError
 from zoo_runner.execution.build import Build
+from zoo_runner.execution.dry_run import DryStep, dry_network
 from zoo_runner.execution.source import resolve
 from zoo_runner.profiling import floor
 from zoo_runner.profiling.floor import least_work
 from zoo_runner.profiling.kernels import profile_calls
-from zoo_runner.profiling.launches import DryStep, dry_network
 
 # isort: split
 import pypto

@@ -14,9 +14,9 @@ from support.checkpoints import TINY_QWEN3
 from support.deepseek import TINY_V4, TINY_V32
 
 from zoo_runner.execution.build import Build
+from zoo_runner.execution.dry_run import DryStep, dry_network
 from zoo_runner.execution.source import resolve
 from zoo_runner.profiling.kernels import profile_calls
-from zoo_runner.profiling.launches import DryStep, dry_network
 
 RECORDED = Path(__file__).parents[2] / "data/cycles.json"
 # The estimate of a small kernel is mostly its launch, which would hide a change in these.

@@ -6,16 +6,15 @@ from typing import Any
 
 from zoo_ascend.platforms import Platform
 from zoo_core.discovery.registry import Plugin
-from zoo_core.plugin.layout import Part
-from zoo_core.plugin.step import Tensors
 from zoo_runner.engine.parallel.follower import follow_if_launched
-from zoo_runner.engine.parallel.lead import LeadNetwork, LeadPasses
+from zoo_runner.engine.parallel.lead import LeadGraphRunner, LeadNetwork
 from zoo_runner.engine.parallel.link import launched_rank
 from zoo_runner.execution.build import Build
+from zoo_runner.execution.graph_runner import GraphRunner
 from zoo_runner.execution.network import Network
-from zoo_runner.execution.passes import Passes
+from zoo_runner.execution.worker import Worker
 
-__all__ = ["follow_if_launched", "new_network", "new_passes", "ranks_on_this_host"]
+__all__ = ["follow_if_launched", "new_graph_runner", "new_network", "ranks_on_this_host"]
 
 
 def ranks_on_this_host(count: int) -> int:
@@ -29,9 +28,6 @@ def new_network(
     return kind(plugin, config, build, platform)
 
 
-def new_passes(
-    network: Network, weights: Mapping[Part, Tensors], caches: Mapping[int, Tensors]
-) -> Passes:
-    if isinstance(network, LeadNetwork):
-        return LeadPasses(network, weights, caches)
-    return Passes(network, weights, caches)
+def new_graph_runner(worker: Worker) -> GraphRunner:
+    kind = LeadGraphRunner if isinstance(worker.network, LeadNetwork) else GraphRunner
+    return kind(worker)

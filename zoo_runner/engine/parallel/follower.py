@@ -27,9 +27,11 @@ from zoo_runner.engine.parallel.link import (
     ranks_of,
 )
 from zoo_runner.execution.build import Build
+from zoo_runner.execution.forward_batch import ForwardBatch
+from zoo_runner.execution.graph_runner import GraphRunner
 from zoo_runner.execution.launcher import Observer
 from zoo_runner.execution.network import Network
-from zoo_runner.execution.passes import Pass, Passes
+from zoo_runner.execution.worker import Worker
 
 LOST_A_PEER = 3
 _SIZES = "--tensor-parallel-size times --data-parallel-size"
@@ -107,7 +109,7 @@ class Follower:
         self._checkpoint = self._network.open(given.folder, streaming=given.streaming)
         self._held: dict[int, Any] = {}
         store.set(f"ready/{index}", "")
-        self._link: Link = Link(store, index, given.build, platform.device, local)
+        self._link: Link = Link(store, index, given.build, platform, local)
 
     def obey(self) -> None:
         while (command := self._link.receive()) is not None:
@@ -131,13 +133,13 @@ class Follower:
     def copy_state(self, numbers: Sequence[int], source: int, target: int, group: int) -> None:
         self._network.copy_state([self._held[number] for number in numbers], source, target, group)
 
-    def new_passes(self, number: int, layers: Mapping[int, tuple[int, int]]) -> None:
+    def new_graph_runner(self, number: int, layers: Mapping[int, tuple[int, int]]) -> None:
         weights: dict[Part, Tensors] = {layer: self._held[w] for layer, (w, _) in layers.items()}
         caches = {layer: self._held[c] for layer, (_, c) in layers.items()}
-        self._held[number] = Passes(self._network, weights, caches)
+        self._held[number] = GraphRunner(Worker(self._network, weights, caches))
 
-    def run_pass(self, number: int, work: Pass) -> None:
-        self._held[number].run(work)
+    def run_batch(self, number: int, batch: ForwardBatch) -> None:
+        self._held[number].run(batch)
 
     def run_stage(
         self,

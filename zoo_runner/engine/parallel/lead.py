@@ -24,9 +24,11 @@ from zoo_runner.engine.parallel.follower import Assignment, SharedSelections
 from zoo_runner.engine.parallel.link import Disconnected, ranks_of
 from zoo_runner.engine.parallel.team import Team
 from zoo_runner.execution.build import Build
+from zoo_runner.execution.forward_batch import ForwardBatch
+from zoo_runner.execution.graph_runner import GraphRunner
+from zoo_runner.execution.graphs import npu
 from zoo_runner.execution.network import Network
-from zoo_runner.execution.passes import Outputs, Pass, Passes
-from zoo_runner.execution.passes.graphs import npu
+from zoo_runner.execution.worker import Outputs, Worker
 
 
 class _Numbered(dict[str, Any]):
@@ -66,7 +68,7 @@ class LeadNetwork(Network):
             folder=folder.absolute(),
             streaming=streaming,
         )
-        self._team, self._ended = Team(assignment, device), None
+        self._team, self._ended = Team(assignment, self.platform), None
         self._stop = weakref.finalize(self, _dismiss, self._team)
         return checkpoint
 
@@ -106,7 +108,7 @@ class LeadNetwork(Network):
             raise
 
     def _wait_for_the_card(self) -> None:
-        if self.platform.device.type == "cpu":
+        if not self.platform.is_card:
             return
         with npu().device(self.platform.device):
             (reached := npu().Event()).record()
@@ -152,24 +154,23 @@ class LeadNetwork(Network):
             return self.runner.stages(layer)[name](hidden, weights, caches, step)
 
 
-class LeadPasses(Passes):
-    """Every other rank has passes of its own, and runs the same work."""
+class LeadGraphRunner(GraphRunner):
+    """Every other rank has a graph runner of its own, and runs the same batches."""
 
-    def __init__(
-        self,
-        network: LeadNetwork,
-        weights: Mapping[Part, Tensors],
-        caches: Mapping[int, Tensors],
-    ) -> None:
+    def __init__(self, worker: Worker) -> None:
+        network = worker.network
+        assert isinstance(network, LeadNetwork)
         self._together, self._number = network._together, next(network._numbers)
-        layers = {layer: (_number(weights[layer]), _number(held)) for layer, held in caches.items()}
-        with self._together("new_passes", self._number, layers):
-            super().__init__(network, weights, caches)
+        layers = {
+            n: (_number(worker.weights[n]), _number(held)) for n, held in worker.caches.items()
+        }
+        with self._together("new_graph_runner", self._number, layers):
+            super().__init__(worker)
         weakref.finalize(self, network._released.append, self._number)
 
-    def run(self, work: Pass, earlier: Tensor | None = None) -> Outputs:
-        with self._together("run_pass", self._number, work):
-            return super().run(work, earlier)
+    def run(self, batch: ForwardBatch, earlier: Tensor | None = None) -> Outputs:
+        with self._together("run_batch", self._number, batch):
+            return super().run(batch, earlier)
 
 
 def _dismiss(team: Team) -> None:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from zoo_ascend.platform import Platform
 from zoo_core.errors import ZooError, first_line
 from zoo_core.plugin.ranks import Groups, Ranks
 from zoo_runner.execution.build import Build
@@ -37,8 +38,8 @@ def launchers_store() -> dist.Store:
     return dist.PrefixStore("zoo", store)
 
 
-def require_a_free_process_group(device: torch.device) -> None:
-    if device.type != "cpu" and dist.is_initialized():
+def require_a_free_process_group(platform: Platform) -> None:
+    if platform.is_card and dist.is_initialized():
         raise ZooError(
             "a model on several cards needs torch.distributed's default process group, which "
             "is in use: close any other such model in this process first"
@@ -49,7 +50,7 @@ class Link:
     """Rank `index` of a build's. Neighbours make up a data-parallel group."""
 
     def __init__(
-        self, store: dist.Store, index: int, build: Build, device: torch.device, local: bool
+        self, store: dist.Store, index: int, build: Build, platform: Platform, local: bool
     ) -> None:
         world, size = range(build.world_size), build.tensor_parallel_size
         groups = [world[first : first + size] for first in world[::size]]
@@ -66,7 +67,7 @@ class Link:
             return backend(*place, options)
 
         self._commands = gloo("commands", world, _IDLE)
-        self._over_hccl = device.type != "cpu"
+        self._over_hccl = platform.is_card
         if not self._over_hccl:
             self._tensors = gloo("tensors", world, _COLLECTIVE)
         else:

@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 import torch
 import torch.distributed as dist
 
+from zoo_ascend.platform import Platform
 from zoo_core.errors import KernelError, ZooError
 from zoo_core.host import progress
 from zoo_core.host.cache import scratch_dir
@@ -31,8 +32,8 @@ _LAST_WORDS_SECONDS = 3
 
 
 class Team:
-    def __init__(self, assignment: Assignment, device: torch.device) -> None:
-        require_a_free_process_group(device)
+    def __init__(self, assignment: Assignment, platform: Platform) -> None:
+        require_a_free_process_group(platform)
         self._count = assignment.build.world_size
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._cleanup = ExitStack()
@@ -42,7 +43,7 @@ class Team:
             self._store = self._spawn() if local else launchers_store()
             self._store.set("assignment", pickle.dumps(assignment))
             self._await_ready()
-            self.link = Link(self._store, 0, assignment.build, device, local)
+            self.link = Link(self._store, 0, assignment.build, platform, local)
         except BaseException:
             self.close()
             raise

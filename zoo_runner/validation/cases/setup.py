@@ -79,14 +79,14 @@ def twin_network(source: Source, model: Network, plan: Plan) -> Network:
     make = partial(new_network, model.plugin, build=build, platform=model.platform)
 
     def depth(network: Network) -> int:
-        return max(ShapeSweep(source, network).layers_needed(), plan.least_layers)
+        return max(ShapeSweep(network).layers_needed(), plan.least_layers)
 
     return twin.twin_network(source, model, make, depth, "quantization" not in plan.build)
 
 
 @contextmanager
 def twin_case(source: Source, network: Network, plan: Plan, settings: Settings) -> Iterator[Case]:
-    config, layers, sweep = network.config, len(network.layers), ShapeSweep(source, network)
+    config, layers, sweep = network.config, len(network.layers), ShapeSweep(network)
     only = _target(settings.only, network, layers)
     context = min(plan.context or sweep.context_needed(), config.context_limit)
     work = plan.workload(context, config.vocab_size, settings.seed)

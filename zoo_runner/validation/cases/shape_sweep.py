@@ -1,7 +1,7 @@
 """What a model can launch, found by running its runner on shapes alone."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 
@@ -10,9 +10,8 @@ from zoo_ascend.graph.recording import trace, trace_ahead
 from zoo_core.errors import first_line
 from zoo_core.plugin.config import flattened
 from zoo_core.plugin.kernel import Kernel
+from zoo_runner.execution.dry_run import DryPlatform, DryStep
 from zoo_runner.execution.network import Network
-from zoo_runner.execution.source import Source
-from zoo_runner.profiling.launches import DryStep, dry_network
 from zoo_runner.validation.cases.edges import LAST_CHUNK, SHORTEST_REACH
 from zoo_runner.validation.cases.twin import LONGEST_REACH, thresholds
 from zoo_runner.validation.coverage.tracker import Tracker
@@ -35,7 +34,7 @@ SERVING += [Shape(1, 32768), Shape(1, 32768, 3)]
 
 
 @dataclass(frozen=True)
-class Launch:
+class LayerLaunch:
     layer: int | None
     name: str
     call: Call
@@ -44,20 +43,19 @@ class Launch:
 class ShapeSweep:
     """It launches the network's own kernels, so what it traces need not be traced again."""
 
-    def __init__(self, source: Source, network: Network) -> None:
-        self._dry = dry_network(replace(source, config=network.spec.config), network.build)
-        self._dry.launch.kernels = network.launch.kernels
+    def __init__(self, network: Network) -> None:
+        self._dry = network.on(DryPlatform())
         self.problem: str | None = None
         """Why some step could not be followed."""
 
-    def launches(self, shapes: Iterable[Shape]) -> list[Launch]:
+    def launches(self, shapes: Iterable[Shape]) -> list[LayerLaunch]:
         """The first launch of each specialisation."""
-        distinct: dict[object, Launch] = {}
+        distinct: dict[object, LayerLaunch] = {}
         for launch in (launch for shape in shapes for launch in self._step(shape)):
             distinct.setdefault((launch.name, launch.call.specialisation), launch)
         return list(distinct.values())
 
-    def trace_ahead(self, shapes: Iterable[Shape]) -> list[Launch]:
+    def trace_ahead(self, shapes: Iterable[Shape]) -> list[LayerLaunch]:
         launches = self.launches(shapes)
         trace_ahead(launch.call for launch in launches)
         return launches
@@ -109,20 +107,20 @@ class ShapeSweep:
             for layer, *_ in self._dry.layers_by_kind().values()
         }
 
-    def _step(self, shape: Shape, *, ends: bool = True) -> Iterator[Launch]:
+    def _step(self, shape: Shape, *, ends: bool = True) -> Iterator[LayerLaunch]:
         try:
             yield from self._launches_of(shape, ends)
         except Exception as error:  # a runner may read values, and shapes have none
             self.problem = first_line(error)
 
-    def _launches_of(self, shape: Shape, ends: bool) -> Iterator[Launch]:
+    def _launches_of(self, shape: Shape, ends: bool) -> Iterator[LayerLaunch]:
         network = self._dry
         context = min(shape.context, network.config.context_limit)
         new = min(shape.new, context)
         step = DryStep(network, "decode", shape.batch, context, new)
         for layer, *_ in network.layers_by_kind().values():
-            yield from (Launch(layer, *launch) for launch in step.layer(layer))
+            yield from (LayerLaunch(layer, *launch) for launch in step.layer(layer))
         if ends:
             joining = step.draft_input() if network.spec.drafting else []
             outside = [*step.embedding, *joining, *step.head(shape.batch * new)]
-            yield from (Launch(None, *launch) for launch in outside)
+            yield from (LayerLaunch(None, *launch) for launch in outside)

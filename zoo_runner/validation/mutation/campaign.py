@@ -92,7 +92,7 @@ def run_campaign(source: Source, build: Build, count: int, seed: int) -> Outcome
     settings, emu = Settings(build, seed=seed), _MutableEmu()
     model = Network(source.plugin, source.config, build, emu)
     network = setup.twin_network(source, model, LOGIC)
-    ShapeSweep(source, network).trace_ahead(SERVING)
+    ShapeSweep(network).trace_ahead(SERVING)
     with (
         setup.twin_case(source, network, LOGIC, settings) as case,
         twin.small_arithmetic(),

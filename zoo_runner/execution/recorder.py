@@ -1,0 +1,213 @@
+"""The one place that sees a forward pass: its launches, its collectives and its torch calls."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.overrides import TorchFunctionMode
+
+from zoo_ascend.graph.call import Call
+from zoo_ascend.graph.recording import trace
+from zoo_core.plugin.ranks import all_reduce_
+from zoo_runner.execution.fusion import Launch, fuse_stage, parts_of
+
+_MOST_OPS = 48  # bounds a compile, and the weights that queued launches keep in memory
+
+_READS_NO_VALUE = {
+    *("__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size", "stride"),
+    *("storage_offset", "untyped_storage", "is_floating_point", "empty_like", "zeros_like"),
+    *("chunk", "narrow", "split", "squeeze", "unflatten", "unsqueeze", "view", "view_as"),
+}
+_VIEWS_IF_CONTIGUOUS = {"contiguous", "flatten", "reshape"}
+_READS_ON_THE_HOST = {
+    *("tolist", "item", "numpy", "cpu", "equal", "nonzero", "masked_select", "unique"),
+    *("__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"),
+}
+_UPLOADS = {"tensor", "as_tensor", "new_tensor", "asarray"}
+_RESHAPES_IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "set_"}
+
+
+@dataclass
+class TorchCall:
+    """A call of a torch function. An all-reduce across the ranks is one, of `all_reduce_`."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    result: Any = None
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "")
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*tensors_in((self.args, self.kwargs))]
+
+    @property
+    def touches_values(self) -> bool:
+        if self.name == "__getitem__":
+            return self._is_indexed_by(Tensor, list)
+        if self.name in _VIEWS_IF_CONTIGUOUS:
+            return not self.args[0].is_contiguous()
+        return self.name not in _READS_NO_VALUE
+
+    @property
+    def writes(self) -> bool:
+        """Also `data_ptr`, through which a collective may write."""
+        in_place = self.name.endswith("_") and not self.name.endswith("__")
+        return (
+            in_place or self.name.startswith(("__i", "__set", "data_ptr")) or "out" in self.kwargs
+        )
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why a captured graph cannot hold this call, if it cannot."""
+        if (name := self.name) in _READS_ON_THE_HOST:
+            return f"reads a tensor on the host ({name})"
+        if name in _RESHAPES_IN_PLACE:
+            return f"changes a tensor's shape in place ({name})"
+        if name in ("__getitem__", "__setitem__"):
+            uploads = self._is_indexed_by(list, range)
+        elif name == "to":
+            devices = (isinstance(argument, torch.device | str) for argument in self.args)
+            uploads = "device" in self.kwargs or any(devices)
+        else:
+            uploads = name in _UPLOADS
+        return f"uploads values without Step.table ({name})" if uploads else None
+
+    def _is_indexed_by(self, *kinds: type) -> bool:
+        index = self.args[1] if isinstance(self.args[1], tuple) else (self.args[1],)
+        return any(isinstance(part, kinds) for part in index)
+
+
+Event = Launch | TorchCall
+
+
+@dataclass(frozen=True)
+class Collective:
+    """An all-reduce across the ranks."""
+
+    op: str  # sum or max
+    bytes: int  # of one rank's tensor
+
+
+def launches_in(events: Iterable[Event]) -> list[Launch]:
+    return [event for event in events if not isinstance(event, TorchCall)]
+
+
+def collectives_in(events: Iterable[Event]) -> list[Collective]:
+    calls = (e for e in events if isinstance(e, TorchCall) and e.function is all_reduce_)
+    return [Collective(call.args[1], call.args[0].nbytes) for call in calls]
+
+
+def variants_in(events: Iterable[Event]) -> set[Hashable]:
+    """The ops that run, fused or not, each as PyPTO would specialise it."""
+    calls = (call for launch in launches_in(events) for _, call in parts_of(*launch))
+    return {(call.kernel, call.specialisation) for call in calls}
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(part)
+
+
+class Recorder(TorchFunctionMode):
+    """Stands between a runner and its platform, and reports events in the order that they run.
+
+    In a fused stage, launches wait in a queue until the stage ends or a torch call needs them.
+    """
+
+    def __init__(self, execute: Callable[[str, Call], None], *, skips_collectives: bool) -> None:
+        super().__init__()
+        self._execute, self._skips_collectives = execute, skips_collectives
+        self._listener: Callable[[Event], None] | None = None
+        self._stage: str | None = None
+        self._queue: list[Launch] = []
+        self._queued_buffers: set[object] = set()
+
+    @contextmanager
+    def recording(self, listener: Callable[[Event], None]) -> Iterator[None]:
+        """Pass each event to `listener`, such as a list's `append`, once it has run."""
+        self._listener = listener
+        try:
+            with self:
+                yield
+        finally:
+            self._listener = None
+
+    @contextmanager
+    def fusing(self, stage: str) -> Iterator[None]:
+        if self._stage is not None:  # a stage within a stage joins it
+            yield
+            return
+        self._stage = stage
+        try:
+            with nullcontext() if self._listener else self:
+                yield
+            self.flush()
+        finally:
+            self._stage, self._queue, self._queued_buffers = None, [], set()
+
+    def launch(self, name: str, call: Call) -> None:
+        with DisableTorchFunction():  # the emulator's own torch calls are part of the launch
+            if self._stage is None or not call.kernel.op:
+                self.flush()
+                self._run(name, call)
+                return
+            if len(self._queue) == _MOST_OPS or any(_repeats(call, c) for _, c in self._queue):
+                self.flush()
+            self._queue.append((name, call))
+            self._queued_buffers.update(tensor.untyped_storage() for tensor in call.tensors)
+
+    def flush(self) -> None:
+        queue, self._queue, self._queued_buffers = self._queue, [], set()
+        if queue:
+            with DisableTorchFunction():
+                for launch in fuse_stage(self._stage or "", queue):
+                    self._run(*launch)
+
+    def _run(self, name: str, call: Call) -> None:
+        self._execute(name, call)
+        if self._listener:
+            self._listener((name, call))
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = TorchCall(function, args, kwargs or {})
+        if self._queue and self._needs_the_queue(call):
+            self.flush()
+        if not (function is all_reduce_ and self._skips_collectives):
+            call.result = call.run()
+        if self._listener:
+            self._listener(call)
+        return call.result
+
+    def _needs_the_queue(self, call: TorchCall) -> bool:
+        if not call.touches_values:
+            return False
+        shared = {tensor.untyped_storage() for tensor in call.tensors} & self._queued_buffers
+        if not shared or call.writes:
+            return bool(shared)
+        return any(
+            queued.tensors[index].untyped_storage() in shared
+            for _, queued in self._queue
+            for index in trace(queued).written_arguments()
+        )
+
+
+def _repeats(call: Call, earlier: Call) -> bool:
+    """Whether only the tables differ, as in a runner's loop. Each count of its iterations would
+    otherwise be another kernel to compile.
+    """
+    pairs = zip(call.tensors, earlier.tensors, strict=True)
+    return call.kernel == earlier.kernel and all(a is b or a.dtype == torch.int32 for a, b in pairs)
