@@ -4,6 +4,7 @@ import json
 
 import pydantic
 
+from support import other_formats as others
 from support.chats import (
     CLOCK,
     DEEPSEEK_TAGS,
@@ -21,16 +22,21 @@ from zoo_runner.chat.stream import TextStream
 from zoo_runner.checkpoint.tokenizer import Tokenizer
 
 FORMATS = {"qwen3": QWEN3, "qwen3.5": QWEN3_5, "v3.2": V32, "v4": V4}
+FORMATS |= {"glm": others.GLM, "r1": others.R1}
+MORE_FORMATS = {"harmony": others.HARMONY, "call_field": others.RESPONSE_TEMPLATE}
+MORE_FORMATS |= {"v4-0731": V4.variants[0]}
 MARKINGS = ["special", "added", "text"]
 ASK = [{"role": "user", "content": "Q"}]
 
 
 class Family:
     def __init__(self, folder, name, marked):
-        own = {} if "qwen" in name else {"tags": DEEPSEEK_TAGS, "template": None}
+        own = {"tags": DEEPSEEK_TAGS, "template": None} if name.startswith("v") else {}
+        if name in others.TOKENS:
+            own = {"tags": others.TOKENS[name]}
         save_chat_tokenizer(folder, marked=marked, **own)
         self.tokenizer = Tokenizer(folder)
-        self.encoder = ChatEncoder(self.tokenizer, FORMATS[name])
+        self.encoder = ChatEncoder(self.tokenizer, (FORMATS | MORE_FORMATS)[name])
 
     def encode(self, messages=ASK, **fields):
         return self.encoder.encode(Chat.model_validate({"messages": messages, **fields}))
@@ -79,6 +85,12 @@ TWO_CALLS = {
     "</function>\n</tool_call>\n<tool_call>\n<function=clock>\n</function>\n</tool_call>",
     "v3.2": dsml("function_calls"),
     "v4": dsml("tool_calls"),
+    "glm": "<tool_call>f<arg_key>text</arg_key><arg_value>  7\n</arg_value><arg_key>count</arg_key>"
+    '<arg_value>7</arg_value><arg_key>place</arg_key><arg_value>{"x": [true]}</arg_value>'
+    "</tool_call><tool_call>clock</tool_call>",
+    "r1": f"{others.CALLS}{others.CALL}function{others.SEP}f\n```json\n"
+    f'{{"text": "  7\\n", "count": 7, "place": {{"x": [true]}}}}\n```{others.END_CALL}\n'
+    f"{others.CALL}function{others.SEP}clock\n```json\n{{}}\n```{others.END_CALL}{others.END_CALLS}",
 }
 ARGUMENTS = {"text": "  7\n", "count": 7, "place": {"x": [True]}}
 

@@ -1,5 +1,6 @@
 """`zoo serve` on a free loopback port."""
 
+import json
 import os
 import re
 import socket
@@ -70,6 +71,13 @@ def in_a_process(*arguments):
             yield process, Client(found[0])
         finally:
             process.kill()
+
+
+def raw_request(route="completions", **body):
+    data = json.dumps(body)
+    headers = [f"Authorization: Bearer {KEY}", f"Content-Length: {len(data)}"]
+    headers += ["Host: zoo", "Content-Type: application/json"]
+    return "\r\n".join([f"POST /v1/{route} HTTP/1.1", *headers, "", data]).encode()
 
 
 def finish(engine, prompts, max_tokens, **settings):

@@ -67,7 +67,7 @@ def _compiled(
     """`lark` may refer to the content's own grammar, which is of this kind, as `@content`."""
     grammars: list[dict[str, Any]] = [{"lark_grammar": lark}]
     if kind == "regex":
-        kind, text = "grammar", f"start: /{llguidance.regex_to_lark(text)}/"
+        kind, text = "grammar", f"start: /{llguidance.regex_to_lark(text, use_ascii='dw')}/"
     if kind == "grammar":
         grammars.append(
             {"name": "content", "lark_grammar": llguidance.grammar_from("grammar", text)}

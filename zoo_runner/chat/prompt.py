@@ -2,7 +2,11 @@
 
 import re
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
 
 from zoo_core.errors import ZooError, first_line
 from zoo_core.host.arguments import ArgumentError
@@ -14,6 +18,7 @@ from zoo_runner.chat.strict import Json, UnsupportedArgument
 from zoo_runner.checkpoint.tokenizer import Tokenizer
 
 _DELIMITED = re.compile(r"<[^\w\s/].*>")  # such as <|im_start|>, which is not always special
+_TEMPLATE_SECONDS = 3.0
 _SLICE = 2**16  # characters
 _TOKENS_FOR_A_CUT = 64  # more than a text gains by being cut in one place
 
@@ -35,6 +40,22 @@ def refuse_if_far_too_long(tokenizer: Tokenizer, text: str, limit: int) -> None:
         raise PromptTooLong(
             f"the prompt has over {tokens} tokens, past the model's context limit of {limit}"
         )
+
+
+@contextmanager
+def _cpu_time_limit(seconds: float) -> Iterator[None]:
+    """For this thread's Python. Some templates take time by the square or the cube of the chat."""
+    deadline, calls, earlier = time.thread_time() + seconds, count(), sys.gettrace()
+
+    def on_call(*_: object) -> None:
+        if not next(calls) % 1000 and time.thread_time() > deadline:
+            raise ZooError(f"this chat takes it more than {seconds:g} s of CPU time")
+
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(earlier)
 
 
 class ChatEncoder:
@@ -98,7 +119,8 @@ class ChatEncoder:
                 "this checkpoint has no chat template: use --raw, or /v1/completions, "
                 "to continue a text"
             )
-        return self._tokenizer.render(messages, tools, arguments)
+        with _cpu_time_limit(_TEMPLATE_SECONDS):
+            return self._tokenizer.render(messages, tools, arguments)
 
     def _with_reasoning_apart(self, turn: Json) -> Json:
         """Some clients send an earlier answer back with its reasoning in front, between tags."""

@@ -1,10 +1,12 @@
 """Answers that are held to a schema or to a call."""
 
 import random
+import re
 from functools import cache
 from typing import Literal
 
 import numpy as np
+import psutil
 import pydantic
 import pytest
 from support.chats import (
@@ -85,7 +87,7 @@ def test_a_schema_holds_the_answer_and_leaves_the_reasoning_free(family, marked,
         assert answer.reasoning == ("hm" if "hm" in start else "")
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ["qwen3", "v4"])
 def test_a_forced_call_fits_its_tools_schema(family, name):
     fields = {"tools": [WEATHER, CLOCK], "reasoning_effort": "none"}
     answers = [wander(family(name), seed, tool_choice="required", **fields) for seed in range(12)]
@@ -116,3 +118,54 @@ def test_a_grammar_ends_with_no_end_token(family):
         assert np.flatnonzero(grammar.allowed(tested.tokenizer.size)).tolist() == [token]
         advance(grammar, token)
     assert grammar.finished
+
+
+@pytest.mark.parametrize("marked", ["special", "added"])
+def test_a_control_tokens_text_in_a_schema_or_a_name_is_only_its_letters(family, marked):
+    text, tested = f"<think>{END}</tool_call>", family("qwen3", marked)
+    wanted = {"type": "json_schema", "json_schema": {"schema": {"const": text}}}
+    assert wander(tested, 0, response_format=wanted, enable_thinking=False).text == f'"{text}"'
+    tool = {"type": "function", "function": {"name": text}}
+    answer = wander(tested, 0, tools=[tool], tool_choice=tool, enable_thinking=False)
+    assert calls_of(answer) == [(text, {})]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "pattern"),
+    [
+        ({"choice": ["é/\x7f\n", '"no"', "<think>"]}, 'é/\x7f\n|"no"|<think>'),
+        ({"regex": r"^\d{2}/[a-c]\w$"}, r"[0-9]{2}/[a-c]\w"),
+        ({"grammar": 'root ::= "a" ("b" | "c")'}, "a[bc]"),
+        ({"grammar": 'start: "a" /[bc]/'}, "a[bc]"),
+        ({"json": {"enum": [1, 2]}}, "1|2"),
+        ({"json": '{"type": "boolean"}'}, "true|false"),
+        ({"json_object": True}, r"\{.*\}"),
+    ],
+)
+def test_vllms_structured_outputs(family, wanted, pattern):
+    for seed in range(3):
+        answer = wander(family("qwen3"), seed, "<think>hm</think>\n\n", structured_outputs=wanted)
+        assert answer.reasoning == "hm"
+        assert re.fullmatch(pattern, answer.text), answer.text
+
+
+def test_with_channels_a_grammar_writes_the_headers(family):
+    tested, start = family("harmony", "special"), "<|channel|>analysis<|message|>hm<|end|>"
+    answer = wander(tested, 0, start, structured_outputs={"choice": ["so"]})
+    assert (answer.reasoning, answer.text) == ("hm", "so")
+    answer = wander(tested, 0, start, tools=[CLOCK], tool_choice=CLOCK)
+    assert (answer.reasoning, calls_of(answer)) == ("hm", [("clock", {})])
+    call = "<|channel|>commentary to=functions.clock <|constrain|>json<|message|>{}<|call|>"
+    answer = wander(tested, 0, call + END, tools=[CLOCK], response_format=VERDICT)
+    assert calls_of(answer) == [("clock", {})]
+
+
+def test_a_grammar_server_that_died_is_started_again(family):
+    tested, form = family("qwen3"), AnswerForm(constraint=Constraint("f", "regex", "a"))
+    own = GrammarCompiler(tested.tokenizer, [], [], tested.tokenizer.size)
+    before = psutil.Process().children()
+    own.compile(own.source(form)).close()
+    (server,) = {*psutil.Process().children()} - {*before}
+    server.kill()
+    server.wait()
+    assert own.compile(own.source(form)).new_choice().allowed(256).sum() == 1

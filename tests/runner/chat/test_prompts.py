@@ -1,6 +1,7 @@
 """From a chat to its prompt."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,8 @@ from support.families import (
 
 from zoo_core import ZooError
 from zoo_core.plugin import ChatFormat
+from zoo_deepseek_v4.published import MODELS as V4_MODELS
+from zoo_runner.chat.formats import variant_for
 from zoo_runner.chat.messages import Chat
 from zoo_runner.chat.prompt import ChatEncoder
 from zoo_runner.checkpoint.tokenizer import Tokenizer
@@ -36,7 +39,7 @@ def test_with_sentencepiece_an_escaped_token_gains_no_space(pieces):
 
 
 @pytest.mark.parametrize("marked", ["special", "added"])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "v3.2", "v4"])
 def test_no_text_of_a_users_becomes_a_control_token(family, name, marked):
     tested = family(name, marked)
 
@@ -154,3 +157,92 @@ def test_deepseeks_tools_and_effort(family):
 def test_orders_of_roles_that_deepseek_cannot_answer(family, name, roles, message):
     with pytest.raises(ZooError, match=message):
         family(name).encode([TURNS[role] for role in roles])
+
+
+@pytest.mark.parametrize(
+    ("name", "preambles"),
+    [
+        ("v4", ["", "", "", "Absolute", "Absolute"]),
+        ("v4-0731", ["", "", *["Absolute"] * 2, "Beyond"]),
+    ],
+)
+def test_each_release_of_v4_has_its_own_levels_of_effort(family, name, preambles):
+    efforts = ("low", "medium", "high", "xhigh", "max")
+    prompts = [family(name).prompt(reasoning_effort=effort) for effort in efforts]
+    assert ["".join(re.findall(r"Effort: (\w+) maximum", p)) for p in prompts] == preambles
+
+
+def test_the_format_follows_the_template_and_the_config():
+    xml, as_json = "<tool_call>\\n<function=example>", '{\\"name\\": N, \\"arguments\\": A}'
+    for own, default in ((FORMATS["qwen3"], "hermes"), (FORMATS["qwen3.5"], "qwen3_coder")):
+        chosen = [variant_for(own, t, {}).name for t in (xml, {"tool_use": xml}, as_json, None)]
+        assert chosen == ["qwen3_coder", "qwen3_coder", "hermes", default]
+    names = {model.name: variant_for(FORMATS["v4"], None, model.config).name for model in V4_MODELS}
+    assert names.pop("deepseek-v4-flash-0731") == "deepseek_v4_0731"
+    assert set(names.values()) == {"deepseek_v4"}
+
+
+def test_a_plugin_can_reshape_the_history_for_its_template(family):
+    assert '"arguments": "{}"' in family("r1").prompt([TURNS[role] for role in "uc12"])
+
+
+def called(**function):
+    return {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", **function}}]}
+
+
+NO_ARGUMENTS, CUT = called(arguments="{}"), '{"path": "/tm'
+MARKED = {"cache_control": {"type": "ephemeral"}}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "v3.2", "v4"])
+@pytest.mark.parametrize(
+    ("replayed", "plain"),
+    [
+        *((called(arguments=nothing), NO_ARGUMENTS) for nothing in (None, "", " ", "null")),
+        *(
+            (called(arguments=bad), called(arguments=json.dumps({"arguments": bad})))
+            for bad in (CUT, "[1]", '{"a": "\\ud83d"}', "[" * 999)
+        ),
+        ({"role": "assistant", "function_call": {"name": "f"}}, None),
+        (NO_ARGUMENTS | {"provider_specific_fields": {"refusal": None}, **MARKED}, NO_ARGUMENTS),
+        (NO_ARGUMENTS | {"function_call": None, "audio": None, "images": []}, NO_ARGUMENTS),
+        (NO_ARGUMENTS | {"thinking_blocks": [], "reasoning_details": [{}], "id": 3}, NO_ARGUMENTS),
+        (called(parsed_arguments={}), NO_ARGUMENTS),
+        (NO_ARGUMENTS | {"refusal": "No."}, NO_ARGUMENTS | {"content": "No."}),
+        (
+            NO_ARGUMENTS
+            | {
+                "content": [
+                    {"type": "thinking", "thinking": "R", "signature": "s"},
+                    {"type": "text", "text": "A", **MARKED},
+                    {"type": "tool_use", "id": "1"},
+                ]
+            },
+            NO_ARGUMENTS | {"content": "A", "reasoning_content": "R"},
+        ),
+    ],
+)
+def test_history_as_clients_replay_it_gives_the_plain_prompt(family, name, replayed, plain):
+    def prompt(answer, role, tool):
+        messages = [*ASK, answer, {"role": role, "content": "one"}]
+        return family(name).prompt(messages, tools=[tool], enable_thinking=True)
+
+    expected = prompt(plain or NO_ARGUMENTS, "tool", CLOCK)
+    assert prompt(replayed, "tool" if plain else "function", CLOCK | MARKED) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "joined"), [("qwen3", "a\nb"), ("qwen3.5", "ab"), ("v4", "a\n\nb")]
+)
+def test_the_parts_of_a_result_are_joined_as_the_makers_join_them(family, name, joined):
+    result = {"role": "tool", "content": [{"type": "text", "text": text} for text in "ab"]}
+    assert f">{joined}</tool_res" in family(name).prompt([*ASK, NO_ARGUMENTS, result])
+
+
+def test_a_template_that_would_run_for_long_is_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr("zoo_runner.chat.prompt._TEMPLATE_SECONDS", 0.05)
+    loops = "{% for m in messages %}" * 5 + "{% if m.name %}{% endif %}" + "{% endfor %}" * 5
+    save_chat_tokenizer(tmp_path, template=loops)
+    encoder = ChatEncoder(Tokenizer(tmp_path), ChatFormat())
+    with pytest.raises(ZooError, match="of CPU time"):
+        encoder.encode(Chat.model_validate({"messages": ASK * 999}))

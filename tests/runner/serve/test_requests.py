@@ -1,6 +1,7 @@
 """What real clients send: evaluation harnesses, reasoning, tools and sampling settings."""
 
 import json
+import shutil
 from itertools import cycle
 from typing import Literal
 
@@ -11,6 +12,7 @@ from support.chats import (
     CLOCK,
     END,
     START,
+    TEMPLATE,
     WEATHER,
     save_chat_tokenizer,
     save_sentencepiece_tokenizer,
@@ -20,7 +22,9 @@ from support.serving import in_a_thread, load_tiny
 
 import zoo_core
 from zoo_runner.engine import decoding
+from zoo_runner.engine.model import Model
 from zoo_runner.serve.schemas import ChatBody, CompletionBody, checkpoint_defaults
+from zoo_runner.serve.server import Server
 
 ASK = [{"role": "user", "content": "Hi"}]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
@@ -261,6 +265,67 @@ def test_tool_calls_go_to_the_client_and_come_back_with_their_results(server, mo
         assert (last.message.content, last.finish_reason) == ("Cold.", "stop")
         assert CALL.replace("\n", "") * 2 + END in prompts[-1]
         assert prompts[-1].startswith(json.dumps(call["tools"], ensure_ascii=False))
+
+
+XML_CALL = "<tool_call><function=weather><parameter=hot>true</parameter></function></tool_call>"
+
+
+def test_a_qwen3_whose_template_asks_for_xml_calls_in_xml(checkpoint, tmp_path, platform, says):
+    save_chat_tokenizer(
+        shutil.copytree(checkpoint, tmp_path / "c"), template="<function=" + TEMPLATE
+    )
+    says(XML_CALL)
+    (completion,) = load_tiny(tmp_path / "c", platform).generate([ASK], 200, tools=[WEATHER])
+    assert [call["function"]["arguments"] for call in completion.tool_calls] == ['{"hot": true}']
+
+
+@pytest.mark.slow
+def test_an_option_overrides_the_chat_format(zoo, checkpoint, says, monkeypatch):
+    def run(server, listener):
+        says(XML_CALL)
+        calls.extend(
+            Model(server.worker.engine).generate([ASK], 200, tools=[WEATHER])[0].tool_calls
+        )
+
+    calls = []
+    monkeypatch.setattr(Server, "compile_every_variant", lambda _: None)
+    monkeypatch.setattr(Server, "run", run)
+    options = ("--port", 0, "--platform", "emu", "--dtype", "float32", "--cache-tokens", 1024)
+    assert zoo("serve", checkpoint, *options, "--tool-call-parser", "qwen3_coder")[0] == 0
+    assert [call["function"]["name"] for call in calls] == ["weather"]
+
+
+def test_a_seed_of_minus_one_is_no_seed(server):
+    answers = [
+        complete(server, prompt="a", seed=-1, max_tokens=8, ignore_eos=True) for _ in range(2)
+    ]
+    assert answers[0]["choices"] != answers[1]["choices"]
+
+
+def test_min_tokens_puts_off_end_tokens_and_stop_strings(server, engine):
+    (end,), (a,) = engine.tokenizer.encode(END), engine.tokenizer.encode("a")
+
+    def tokens(**more):
+        return complete(server, prompt="a", temperature=0, **more)["choices"][0]["token_ids"]
+
+    assert tokens(logit_bias={end: 100, a: 50}, min_tokens=3) == [a, a, a, end]
+    assert tokens(logit_bias={a: 50}, min_tokens=3, stop="a") == [a] * 4
+    assert tokens(structured_outputs={"choice": ["a"]}, min_tokens=3) == [a]
+
+
+def test_enable_thinking_at_the_top_level(server, prompts):
+    call = {"model": "tiny", "max_tokens": 1, "messages": ASK}
+    for enabled in (True, False):
+        server.api.chat.completions.create(**call, extra_body={"enable_thinking": enabled})
+    assert prompts[1] == prompts[0] + "<think>\n\n</think>\n\n"
+
+
+def test_openais_stream_helper_gets_one_logprob_for_each_token(server):
+    call = {"model": "tiny", "messages": ASK, "n": 2, "logprobs": True, "max_tokens": 3, "seed": 0}
+    with server.api.chat.completions.stream(**call) as stream:
+        list(stream)
+        choices = stream.current_completion_snapshot.choices
+    assert [len(choice.logprobs.content) for choice in choices] == [3, 3]
 
 
 class Mood(pydantic.BaseModel):

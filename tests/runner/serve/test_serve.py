@@ -11,7 +11,7 @@ import openai
 import pytest
 from support.chats import CLOCK
 from support.checkpoints import save_byte_tokenizer, save_checkpoint
-from support.serving import KEY, in_a_process, in_a_thread, load_tiny
+from support.serving import KEY, in_a_process, in_a_thread, load_tiny, raw_request
 
 from zoo_runner.serve import connection
 
@@ -174,13 +174,6 @@ def raw_client(server):
         yield client
 
 
-def raw_request(**body):
-    data = json.dumps(body)
-    headers = [f"Authorization: Bearer {KEY}", f"Content-Length: {len(data)}"]
-    headers += ["Host: zoo", "Content-Type: application/json"]
-    return "\r\n".join(["POST /v1/completions HTTP/1.1", *headers, "", data]).encode()
-
-
 @pytest.mark.parametrize(("sent", "answer"), [(0, b""), (30, b""), (-3, b"HTTP/1.1 408")])
 def test_a_request_that_does_not_arrive_is_given_up(server, monkeypatch, sent, answer):
     monkeypatch.setattr(connection, "READ_SECONDS", 0.2)
@@ -264,6 +257,7 @@ def test_a_port_in_use_and_bad_options(zoo, checkpoint):
         status, _, err = zoo("serve", checkpoint, "--port", taken.getsockname()[1])
     assert (status, "Address already in use" in err) == (2, True)
     assert f"to 2147483648, not {10**20}" in zoo("serve", "a/b", "--cache-tokens", 10**20)[2]
+    assert "have deepseek_v32, " in zoo("serve", checkpoint, "--chat-format", "xml")[2]
     assert "--api-key must be" in zoo("serve", checkpoint, "--api-key", "")[2]
 
 
