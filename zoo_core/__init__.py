@@ -9,7 +9,7 @@ from zoo_core.errors import ZooError
 from zoo_core.hookspecs import hookimpl
 
 if TYPE_CHECKING:
-    from zoo_runner.api import compile, launch, load, profile, races, torch_op, validate
+    from zoo_runner.api import compile, launch, load, profile, races, relaunch, torch_op, validate
 
 __all__ = [
     "Family",
@@ -23,6 +23,7 @@ __all__ = [
     "load",
     "profile",
     "races",
+    "relaunch",
     "torch_op",
     "validate",
 ]

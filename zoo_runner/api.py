@@ -19,6 +19,7 @@ from zoo_runner.execution.source import PathOrName
 from zoo_runner.profiling.kernels import KernelProfile, profile_kernel
 from zoo_runner.profiling.outputs import prepare_folder
 from zoo_runner.validation.cases.settings import Settings
+from zoo_runner.validation.diagnosis.dump import relaunch_dump
 from zoo_runner.validation.report import Report
 from zoo_runner.validation.run import run_validation
 
@@ -109,6 +110,14 @@ def validate(
         build, *sizes, seed, only, _path(save_data), _path(golden_data), twin, dump=_path(dump)
     )
     return run_validation(source, target, settings)
+
+
+def relaunch(folder: PathOrName) -> list[str]:
+    """Launch the op in a `--dump` folder again on `emu`, as its source is now.
+
+    Returns a sentence for each output that still differs from the naive version's.
+    """
+    return relaunch_dump(Path(folder).expanduser())
 
 
 def _path(path: PathOrName | None) -> Path | None:

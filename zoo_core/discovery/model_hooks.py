@@ -66,7 +66,7 @@ class FamilyHooks(ModelHooks):
 
     def __init__(self, family: Family, *, model: str, reference: str) -> None:
         super().__init__(model)
-        self._family, self._reference = family, reference
+        self._family, self.reference = family, reference
 
     @hookimpl
     def list_models(self) -> Family:
@@ -81,7 +81,7 @@ class FamilyHooks(ModelHooks):
         next_tokens: Sequence[Sequence[int]] | None,
         int8: bool,
     ) -> Any:
-        reference = resolve_name(self._reference)
+        reference = resolve_name(self.reference)
         given = {
             "folder": folder,
             "sequences": sequences,

@@ -93,6 +93,7 @@ def verdict(report: Report) -> str:
     scope = f" for {report.only} alone" if report.only else ""
     if not report.inputs.prompt_lengths:
         scope, caveats = f"{scope} on the thin twin", {}
+    caveats["reference outputs from an earlier run"] = report.reference_cached or report.golden_data
     counted = "1 check within its limit" if judged == 1 else f"{judged} checks within their limits"
     text = f"PASS{scope}: {counted} on {report.platform}"
     *others, last = [name for name, applies in caveats.items() if applies] or [""]

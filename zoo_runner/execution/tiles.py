@@ -90,6 +90,14 @@ def retiled(kernel: Kernel, tiling: Tiling) -> Kernel:
     return replace(kernel.op.kernel_for(**{**kernel.op.sizes, **tiling}), naive=kernel.naive)
 
 
+def tiling_of(kernel: Kernel) -> Tiling:
+    """The tiling options of its op that are not at their defaults."""
+    if not ((op := kernel.op) and op.kernel_for):
+        return {}
+    declared = inspect.signature(op.kernel_for).parameters
+    return {name: op.sizes[name] for name in op.tilings if op.sizes[name] != declared[name].default}
+
+
 def tiles_file(plugin: Plugin) -> Path:
     """Beside the module that its entry point names."""
     return _folder(plugin.distribution, plugin.entry_point) / "tiles.json"

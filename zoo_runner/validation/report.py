@@ -162,6 +162,8 @@ class Report:
     """None on a platform other than `emu`, where ops cannot be watched."""
     warnings: list[str] = field(default_factory=list)
     """Reasons to trust the verdict less."""
+    reference_cached: bool = False
+    """Whether any of the reference's outputs were kept from an earlier run."""
 
     @property
     def first_failure(self) -> Check | None:

@@ -53,6 +53,7 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
         golden_data=str(settings.golden_data) if settings.golden_data else None,
         overrides=overrides_of(source.plugin),
         wrong_op=validation.wrong_op,
+        reference_cached=validation.reference_cached,
         twins=validation.twins,
         coverage=validation.coverage(),
         warnings=validation.warnings,

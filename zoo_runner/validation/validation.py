@@ -43,7 +43,7 @@ class Validation:
         self.twins: list[Twin] = []
         self.warnings: list[str] = []
         self.wrong_op: WrongOp | None = None
-        self.trained = False
+        self.trained = self.reference_cached = False
         self._longest = 0
         self._twin_networks = self._plan_twins()
         short = self._twin_networks and source.weights is None
@@ -154,8 +154,14 @@ class Validation:
             goldens.save(folder, case, self.shape.decode_steps, reference)
             yield reference
         else:
-            with case.reference() as reference:
+            with self._reference(case) as reference:
                 yield reference
+
+    @contextmanager
+    def _reference(self, case: Case) -> Iterator[Reference]:
+        with case.reference() as (reference, is_earlier):
+            self.reference_cached |= is_earlier
+            yield reference
 
     def _run_twin(self, plan: Plan, network: Network) -> None:
         assert plan.twin
@@ -168,7 +174,7 @@ class Validation:
                     setup.twin_case(self._source, network, plan, self._settings)
                 )
                 held.enter_context(twin.small_arithmetic())
-                reference = held.enter_context(case.reference())
+                reference = held.enter_context(self._reference(case))
             if reference is None:
                 return
             self._compare(case, reference)

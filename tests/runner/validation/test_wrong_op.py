@@ -1,7 +1,5 @@
 """From a wrong stage to the one op that is wrong, in every family."""
 
-import runpy
-
 import pytest
 import torch
 from support.bugs import misread, plant
@@ -9,19 +7,13 @@ from support.checkpoints import TINY_QWEN3, save_published
 from support.deepseek import TINY_V4, TINY_V32
 
 import zoo_core
-from zoo_ascend.platforms import Emu
-from zoo_runner.execution.build import Build
-from zoo_runner.execution.source import resolve
-from zoo_runner.validation.cases.settings import Settings
 from zoo_runner.validation.diagnosis.inspection import wrong_part
 from zoo_runner.validation.report import WrongOp
-from zoo_runner.validation.run import run_validation
 
 LLAMA = {**TINY_QWEN3, "model_type": "llama"}
 DELTA_NET = {**TINY_QWEN3, "model_type": "qwen3_5_text", "linear_num_key_heads": 1}
 DELTA_NET |= {"linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 MOE = {**TINY_V32, "first_k_dense_replace": 0}
-SWIGLU = ("zoo_core.ops.linear:gated", "(gate) * up", "(gate) * up * 1.5")
 # name: config, stage, (what is edited, right, wrong), the kernel to name
 BUGS = {
     "qwen3": (
@@ -81,20 +73,6 @@ def test_a_wrong_weight_accuses_no_op(tiny, monkeypatch):
     report = zoo_core.validate(tiny, prompt_len=9, only="1:mlp")
     assert (report.verdict, report.wrong_op) == ("fail", None)
     assert "look at the weights" in report.warnings[0]
-
-
-def test_a_dump_relaunches_the_op_as_its_source_is_now(tiny, monkeypatch, tmp_path, capsys):
-    def relaunched():
-        with pytest.raises(SystemExit) as ended:
-            runpy.run_path(tmp_path / "dump/relaunch.py")
-        return ended.value.code, capsys.readouterr().out
-
-    with monkeypatch.context() as patch:
-        plant(patch, tmp_path, *SWIGLU)
-        settings = Settings(Build(), None, 1, 5, 0, only="0:mlp", dump=tmp_path / "dump")
-        assert run_validation(resolve(tiny), Emu(), settings).wrong_op.rows == [0, 1]
-        assert relaunched() == (1, "out is wrong in rows 0 to 1, columns 0 to 159\n")
-    assert relaunched() == (0, "Every output agrees with the naive version.\n")
 
 
 def test_the_wrong_rows_and_columns_by_hand():

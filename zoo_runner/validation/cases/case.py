@@ -18,7 +18,7 @@ from zoo_runner.execution.network import Network
 from zoo_runner.validation.cases.plan import Plan
 from zoo_runner.validation.cases.workload import Workload
 from zoo_runner.validation.expected import stored
-from zoo_runner.validation.expected.provenance import reference_identity
+from zoo_runner.validation.expected.provenance import ReferenceCode
 
 
 @dataclass(frozen=True)
@@ -77,14 +77,21 @@ class Case:
             return self.run_transformers(whole=whole)
 
     @contextmanager
-    def reference(self) -> Iterator[Reference]:
-        """Kept between runs, so that a kernel's author waits for transformers only once."""
-        code = reference_identity(self.network.plugin) if self.cache_key else None
+    def reference(self) -> Iterator[tuple[Reference, bool]]:
+        """And whether it is from an earlier run, so that a kernel's author did not wait for it."""
+        code = ReferenceCode(self.network.plugin).identity() if self.cache_key else None
         if code is None:
-            yield self.fresh_reference()
+            yield self.fresh_reference(), False
             return
         spec, last = self.network.spec, self.only and self.only.layer
         inputs = self.cache_key, self.workload.texts, self.plan.twin
         key = code, inputs, self.layers, last, spec.int8, spec.drafting
-        with cached(key, lambda folder: stored.keep(folder, self.fresh_reference())) as folder:
-            yield stored.read_kept(folder)
+        is_earlier = True
+
+        def make(folder: Path) -> None:
+            nonlocal is_earlier
+            is_earlier = False
+            stored.keep(folder, self.fresh_reference())
+
+        with cached(key, make) as folder:
+            yield stored.read_kept(folder), is_earlier

@@ -1,6 +1,7 @@
 """`--dump`: the wrong op's arguments and outputs, with a script that launches it on them again."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
@@ -18,6 +19,7 @@ from zoo_runner.checkpoint.files import read_json
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.kernels import overrides_of, with_overrides
 from zoo_runner.execution.network import Network
+from zoo_runner.execution.tiles import retiled, tiling_of
 from zoo_runner.validation.diagnosis.inspection import Finding, wrong_part
 from zoo_runner.validation.report import WrongOp
 
@@ -30,10 +32,11 @@ def write_dump(folder: Path, finding: Finding, network: Network) -> None:
     launch = {
         "format_version": FORMAT_VERSION,
         "plugin": network.plugin.distribution,
-        "overrides": overrides_of(network.plugin),
+        "overrides": [_located(text, [Path.cwd()]) for text in overrides_of(network.plugin)],
         "config": dict(network.spec.config),
         "build": asdict(network.build),
         "kernel": finding.op.kernel,
+        "tiling": tiling_of(call.kernel),
         "arguments": names,
         "options": dict(call.options),
     }
@@ -56,10 +59,32 @@ def read_dump(folder: Path) -> tuple[Kernel, dict[str, Tensor], dict[str, Any]]:
     plugin = Registry().only(launch["plugin"]).serving(launch["config"]["model_type"])
     built = launch["config"], Build(**launch["build"]), Emu()
     kernels = Network(plugin, *built).launch.kernels
-    kernels = Network(with_overrides(plugin, launch["overrides"], kernels), *built).launch.kernels
+    # An earlier release stored an override's file as it was typed.
+    overrides = [
+        _located(text, [Path.cwd(), *folder.absolute().parents]) for text in launch["overrides"]
+    ]
+    kernels = Network(with_overrides(plugin, overrides, kernels), *built).launch.kernels
     inputs = load_file(folder / "inputs.safetensors")
     arguments = {name: inputs[name].clone() for name in launch["arguments"]}
-    return kernels[launch["kernel"]], arguments, launch["options"]
+    return (
+        retiled(kernels[launch["kernel"]], launch.get("tiling", {})),
+        arguments,
+        launch["options"],
+    )
+
+
+def _located(override: str, folders: Iterable[Path]) -> str:
+    """The override with its file's whole path, in the first of the folders that has the file."""
+    target, _, place = override.partition("=")
+    file, _, name = place.rpartition(":")
+    paths = (folder / Path(file).expanduser() for folder in folders)
+    return f"{target}={next(filter(Path.is_file, paths), file)}:{name}"
+
+
+def relaunch_dump(folder: Path) -> list[str]:
+    kernel, arguments, options = read_dump(folder)
+    Emu().launch(kernel, *arguments.values(), checks=True, **options)
+    return differences(arguments, load_file(folder / "expected.safetensors"))
 
 
 def differences(arguments: dict[str, Tensor], expected: dict[str, Tensor]) -> list[str]:

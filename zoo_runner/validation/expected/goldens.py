@@ -86,7 +86,7 @@ def save(folder: Path, case: Case, decode_steps: int, reference: Reference) -> N
                 "format_version": FORMAT_VERSION,
                 "transformers": version("transformers"),
                 "fingerprint": identity,
-                "reference": _reference_digest(case),
+                "reference_code": _reference_digest(case),
                 **stored.write(new, reference),
                 "files": {path.name: _digest_of(path) for path in sorted(new.iterdir())},
             }
@@ -139,12 +139,12 @@ def warnings(folder: Path, case: Case) -> list[str]:
     manifest, found = _manifest(folder), []
     if (then := manifest.get("transformers")) != (now := version("transformers")):
         found.append(f"The goldens were saved with transformers {then}, and this is {now}.")
-    if "reference" not in manifest:
+    if "reference_code" not in manifest:
         found.append("The goldens do not record the plugin's reference, which may have changed.")
-    elif manifest["reference"] != _reference_digest(case):
+    elif manifest["reference_code"] != _reference_digest(case):
         found.append("The plugin's reference has changed since the goldens were saved.")
     return [f"{warning} Save them again to be sure." for warning in found]
 
 
 def _reference_digest(case: Case) -> str:
-    return provenance.digest_of_sources(provenance.reference_files(case.network.plugin))
+    return provenance.digest_of_sources(provenance.ReferenceCode(case.network.plugin).own_files)

@@ -96,7 +96,7 @@ def run_campaign(source: Source, build: Build, count: int, seed: int) -> Outcome
     with (
         setup.twin_case(source, network, LOGIC, settings) as case,
         twin.small_arithmetic(),
-        case.reference() as reference,
+        case.reference() as (reference, _),
     ):
         comparison = Comparison(case, reference, Tracker())
         emu.target = lambda: comparison.observer.target
