@@ -63,13 +63,13 @@ def edit_loop() -> None:
     variant = """
 from zoo_core.ops import linear
 from dataclasses import replace
-from zoo_core.ops.tiles import tuned
+from zoo_core.ops.tiles import jit_options
 from zoo_core.ops.definition import op
 
 @op
 def swiglu(inputs, outputs, dtype):
     original = linear.swiglu(inputs, outputs, dtype).op
-    return replace(original, jit_options=tuned(cube_batch={edit}))
+    return replace(original, jit_options=jit_options(cube_batch={edit}))
 """
     commands = ["run qwen3-0.6b --validate --only 0:mlp", "profile qwen3-0.6b --kernel mlp_swiglu"]
     with scratch_dir() as folder:

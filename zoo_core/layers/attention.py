@@ -8,7 +8,7 @@ from torch import Tensor
 
 from zoo_core.layers.declarations import cache, weight
 from zoo_core.layers.linear import ColumnParallelLinear, RowParallelLinear
-from zoo_core.layers.module import Module
+from zoo_core.layers.module import InlineModule, Module
 from zoo_core.layers.norm import offset_scale
 from zoo_core.ops.attention import (
     PREFILL_TOKENS,
@@ -66,14 +66,12 @@ class QKVLinear(ColumnParallelLinear):
         return super().forward(x, residual).view(len(x), -1, self.dim)
 
 
-class QKRope(Module):
+class QKRope(InlineModule):
     """`QKVLinear`'s result -> queries [tokens, query, dim] and keys [tokens, kv, dim].
 
     With `norm_eps`, each head goes through an RMSNorm first, whose weights are `q_norm` and
     `k_norm` in the parent module, stored less `norm_offset`. With no `rope`, nothing is rotated.
     """
-
-    _stored_name = ""
 
     def __init__(
         self,
@@ -100,7 +98,7 @@ class QKRope(Module):
         return queries, keys
 
 
-class PagedAttention(Module):
+class PagedAttention(InlineModule):
     """Caches the step's keys and values, and attends to each sequence's.
 
     `forward` takes the queries and keys, and `QKVLinear`'s result for its values. It returns
@@ -113,8 +111,6 @@ class PagedAttention(Module):
     | `softcap` | A score s becomes softcap * tanh(s / softcap). |
     | `sinks` | The parent module stores `sinks`: a score for each head, which has no value. |
     """
-
-    _stored_name = ""
 
     def __init__(
         self,

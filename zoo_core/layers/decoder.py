@@ -132,15 +132,15 @@ class Decoder:
 
     def _quantized(self, parts: dict[Part, tuple[Module, str]]) -> dict[Part, tuple[Module, str]]:
         """As an INT8 checkpoint stores them. Layers that it stores alike stay one object."""
-        if not (config := self._quant_config):
+        if not (quant := self._quant_config):
             return parts
         # The ends run in float. And the draft runs the head's kernels, with weights of its own.
-        ends = replace(config, schemes={}, biases=() if self.spec.drafting else config.biases)
+        ends = replace(quant, schemes={}, biases=() if self.spec.drafting else quant.biases)
         alike: dict[object, Module] = {}
         quantized = {}
         for part, (module, prefix) in parts.items():
             names = module.layout(prefix)
-            own = replace(config if isinstance(part, int) else ends, declared=names)
+            own = replace(quant if isinstance(part, int) else ends, declared=names)
             key = module, *[(own.activation_scheme(n), own.has_bias(n)) for n in names]
             if key not in alike:
                 alike[key] = module.with_quant_config(own, prefix)
@@ -160,9 +160,9 @@ class Decoder:
                 # They are accounted for even when they do not run.
                 optional = stored.optional or not self.spec.drafting
                 layout.setdefault(name, replace(stored, optional=optional))
-        if config := self._quant_config:
+        if quant := self._quant_config:
             matrices = (name for name, stored in layout.items() if len(stored.shape) == 2)
-            layout |= {n: replace(layout[n], scheme=s) for n in matrices if (s := config.scheme(n))}
+            layout |= {n: replace(layout[n], scheme=s) for n in matrices if (s := quant.scheme(n))}
         return layout | skipped(*self.skip)
 
     def weights(self, checkpoint: Checkpoint, part: Part) -> Tensors:

@@ -5,21 +5,19 @@ from dataclasses import replace
 from torch import Tensor
 
 from zoo_core.layers.declarations import weight
-from zoo_core.layers.module import Module
+from zoo_core.layers.module import InlineModule, Module
 from zoo_core.layers.norm import RMSNorm
 from zoo_core.ops.linear import linear
 from zoo_core.ops.vocabulary import embedding
 from zoo_core.plugin import DecoderConfig, Spec, matrix
 
 
-class Embedding(Module):
+class Embedding(InlineModule):
     """The step's tokens -> their rows of the table `name`, times `scale`, in FP32.
 
     `positions` names a table of learned positions to add. A residual of several streams starts
     with that many `copies` side by side. `fallback` is a table to use if `name` is not stored.
     """
-
-    _stored_name = ""
 
     def __init__(
         self,
@@ -50,15 +48,13 @@ class Embedding(Module):
         return self.embedding(self.step.token_ids, self.table, *learned)
 
 
-class Head(Module):
+class Head(InlineModule):
     """The final norm, and then the LM head `name`: the stream -> logits in FP32.
 
     The default `norm` is an RMSNorm stored as `model.norm`. If the config ties the head and the
     checkpoint has none, it is the table `tied_to`. A stored head wins, as in transformers.
     With `softcap`, a logit x becomes softcap * tanh(x / softcap).
     """
-
-    _stored_name = ""
 
     def __init__(
         self,

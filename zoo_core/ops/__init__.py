@@ -6,6 +6,7 @@ Each module's `__all__` is public. `zoo_core.layers` joins ops with weights.
 from typing import TYPE_CHECKING
 
 import zoo_core.plugin.kernel  # noqa: F401  (imports pypto quietly)
+from zoo_core.ops.compat import forwarding
 from zoo_core.ops.definition import Arguments, Op, op
 
 if TYPE_CHECKING:
@@ -35,10 +36,4 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> object:
-    """The first release's blocks, which are built on the layers and so are imported on use."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from zoo_core.layers import compat
-
-    return getattr(compat, name)
+__getattr__ = forwarding(__name__, *__all__)

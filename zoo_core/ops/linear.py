@@ -9,6 +9,7 @@ from torch import Tensor
 
 from zoo_core.ops.activations import ACTIVATIONS, Activation, soft_cap
 from zoo_core.ops.chip import CUBE_CORES
+from zoo_core.ops.compat import forwarding
 from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.tiles import (
     Index,
@@ -274,9 +275,4 @@ def grouped_linear(groups: int, inputs: int, outputs: int, dtype: torch.dtype) -
     return Op(emit, naive)
 
 
-def __getattr__(name: str) -> object:
-    if name != "linear_residual":  # the first release had it here
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from zoo_core.layers import compat
-
-    return getattr(compat, name)
+__getattr__ = forwarding(__name__, "linear_residual")

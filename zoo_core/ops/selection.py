@@ -11,6 +11,7 @@ from zoo_core.ops.attention import (
     is_last,
 )
 from zoo_core.ops.chip import TOP_K_TILE_BYTES
+from zoo_core.ops.compat import forwarding
 from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.kv_cache import naive_gather, read_pages
 from zoo_core.ops.tiles import (
@@ -182,9 +183,4 @@ def top_keys(count: int) -> Op:
     return Op(emit, naive)
 
 
-def __getattr__(name: str) -> object:
-    if name not in ("select_keys", "selection_kernels"):  # the first release had them here
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from zoo_core.layers import compat
-
-    return getattr(compat, name)
+__getattr__ = forwarding(__name__, "select_keys", "selection_kernels")

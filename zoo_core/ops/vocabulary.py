@@ -4,6 +4,7 @@ import pypto
 import torch
 from pypto import DT_FP32, DT_INT32, DYNAMIC
 
+from zoo_core.ops.compat import forwarding
 from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.tiles import Tile, pypto_dtype, set_vector_tile, to_fp32, whole_rows
 
@@ -85,9 +86,4 @@ def greedy_pick(vocabulary: int) -> Op:
     return Op(emit, naive)
 
 
-def __getattr__(name: str) -> object:
-    if name != "end_kernels":  # the first release had it here
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from zoo_core.layers import compat
-
-    return getattr(compat, name)
+__getattr__ = forwarding(__name__, "end_kernels")

@@ -39,7 +39,7 @@ class Compressor(Module):
         ratio, width, halves = self.ring.ratio, dim * (1 + self.ring.overlap), half_split(c, dim)
         both = {"wkv": width, "wgate": width}
         self.proj = Linear(c.hidden_size, 2 * width, spec, stored=both, prepare=halves, w8a8=False)
-        ape = Stored(shape=(ratio, width), harsh=(100.0, 40.0))  # would overflow a plain exp
+        ape = Stored(shape=(ratio, width), stress=(100.0, 40.0))  # would overflow a plain exp
         self.ape = weight(ape, prepare=lambda bias: halves(bias, axis=1))
         self.norm = weight({"norm.weight": scale(dim)}, prepare=lambda w: halves(w)[None])
         self.open_groups = cache(2 * width, torch.float32, rows_per_sequence=self.ring.rows)

@@ -23,7 +23,7 @@ class _Reader(Module):
         count, width = sum(sections), c.hc_mult * c.hidden_size
         self.fn = weight({f"{stem}_fn": matrix(count, width)})
         self.base = weight({f"{stem}_base": Stored(shape=(count,))})
-        scales = replace(scale(len(sections)), harsh=(30.0, 5.0))  # would overflow a plain exp
+        scales = replace(scale(len(sections)), stress=(30.0, 5.0))  # would overflow a plain exp
         self.scale = weight({f"{stem}_scale": scales}, prepare=for_each_mix)
         self.hyper_proj = linear(width, count, torch.float32)
         self.hyper_mixes = hyper.hyper_mixes(c, count)

@@ -63,7 +63,7 @@ BUGS = {
         ("attention", 0),
     ),
     "the same in the norm of a head": (
-        ("zoo_qwen3.kernels.qk_norm_rope:_normed", "+ eps", "+ eps * 10"),
+        ("zoo_qwen3.kernels.qk_norm_rope:qk_norm_rope", "(x, eps)", "(x, eps * 10)"),
         ("attention", 0),
     ),
 }

@@ -20,8 +20,8 @@ BUGS = {
     ),
     "no q/k norm": (
         (
-            "zoo_qwen3.kernels.qk_norm_rope:_normed",
-            "x / pypto.sqrt(mean_square + eps) * weight",
+            "zoo_qwen3.kernels.qk_norm_rope:qk_norm_rope",
+            "rms_normalize(x, eps) * weights",
             "x",
         ),
         (0, "attention", 1),

@@ -19,7 +19,7 @@ BUGS = {
     "qwen3": (
         TINY_QWEN3,
         "attention",
-        ("zoo_qwen3.kernels.qk_norm_rope:_normed", "* weight", "* weight * 2.0"),
+        ("zoo_qwen3.kernels.qk_norm_rope:qk_norm_rope", "* weights", "* weights * 2.0"),
         "qk_norm_rope",
     ),
     "llama": (
