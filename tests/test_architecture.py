@@ -69,3 +69,21 @@ def test_the_example_is_short():
 def test_the_core_is_small():
     files = ROOT.glob("zoo_core/**/*.py")
     assert 1000 < sum(len(path.read_text().splitlines()) for path in files) <= 9000
+
+
+def test_one_torch_function_mode_sees_a_forward_pass():
+    others = [path for path in CORE + PLUGINS if "stand_in" not in path.parts]
+    modes = r"class \w+\([^)]*Torch(Function|Dispatch)Mode"
+    assert matching(modes, others) == [Path("zoo_runner/execution/recorder.py")]
+    assert matching(r"""platform\.run = |\[["']run["']\] = |attr\(\S*platform""", others) == []
+
+
+def test_nothing_probes_a_kernel_for_its_attributes():
+    probe = r"""(has|get)attr\([^\n]*["'](op|parts|ops|naive|emit|tilings|jit)["']"""
+    assert matching(probe, CORE + PLUGINS) == [Path("zoo_core/plugin/kernel.py")]  # it forwards
+
+
+def test_only_the_platform_says_whether_it_is_a_card():
+    runner = [path for path in CORE if "zoo_runner" in path.parts]
+    # A torch op has only its tensors' device to choose a platform by.
+    assert matching(r"device\.type\b", runner) == [Path("zoo_runner/execution/torch_ops.py")]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from zoo_ascend.platforms import Platform, select_platform
 from zoo_core.errors import ZooError
@@ -12,12 +12,6 @@ from zoo_runner.execution.build import Build
 from zoo_runner.execution.kernels import with_overrides
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import PathOrName, Source, resolve
-
-
-class Choice(NamedTuple):
-    source: Source
-    build: Build
-    platform: Platform
 
 
 def choose(
@@ -32,7 +26,7 @@ def choose(
     published_weights: bool = False,
     runs: bool = False,
     **build_options: Any,
-) -> Choice:
+) -> tuple[Source, Build, Platform]:
     """Checks the cheap options first, since finding the model may need the hub.
 
     `runs` says that the model will run: under torchrun, all ranks but the first then follow it,
@@ -53,4 +47,4 @@ def choose(
     if overrides:
         kernels = Network(source.plugin, source.config, build, target).launch.kernels
         source = replace(source, plugin=with_overrides(source.plugin, overrides, kernels))
-    return Choice(source, build, target)
+    return source, build, target

@@ -100,6 +100,7 @@ def new_plugin(
 
 
 @app.command()
+@options.with_model_options(without=["platform", "device", "override"])
 def info(
     model: options.Model,
     context: Annotated[
@@ -107,31 +108,15 @@ def info(
     ] = None,
     sequences: Annotated[int, Option(help="How many sequences the caches must hold.")] = 1,
     card_gb: Annotated[float, Option(help="A card's memory, in GB.")] = 64,
-    weights: options.Weights = None,
-    revision: options.Revision = None,
-    dtype: options.Dtype = "bfloat16",
-    speculative: options.Speculative = None,
-    quantization: options.Quantization = None,
-    tensor_parallel_size: options.Ranks = 1,
-    data_parallel_size: options.Groups = 1,
-    plugin: options.Plugin = None,
+    *,
+    model_options: options.ModelOptions,
     json: options.Json = False,
 ) -> None:
     """Show a model's sizes, the cards that it needs, and its kernels."""
     from zoo_runner.choice import choose
     from zoo_runner.profiling.describing import describe
 
-    source, build, _ = choose(
-        model,
-        weights,
-        revision=revision,
-        plugin=plugin,
-        dtype=dtype,
-        speculative=speculative,
-        quantization=quantization,
-        tensor_parallel_size=tensor_parallel_size,
-        data_parallel_size=data_parallel_size,
-    )
+    source, build, _ = choose(model, **model_options)
     description = describe(source, build, context, sequences, card_gb)
     if json:
         terminal.print_json(asdict(description))

@@ -2,15 +2,13 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from zoo_runner.cli import render, terminal
+from zoo_runner.cli import options, render, terminal
 
 
 def compile_only(
     model: str,
-    weights: str | None,
-    where: dict[str, Any],
+    model_options: options.ModelOptions,
     *,
     dump_passes: Path | None,
     dump_code: Path | None,
@@ -21,7 +19,7 @@ def compile_only(
     from zoo_runner.profiling.compiling import compile_model
 
     with terminal.showing_progress():
-        source, build, _ = choose(model, weights, **where)
+        source, build, _ = choose(model, **model_options)
         kernels = compile_model(source, build, dump_passes, dump_code)
     if json:
         terminal.print_json({"model": source.name, "kernels": [asdict(k) for k in kernels]})

@@ -7,24 +7,23 @@ from typer import Option
 from zoo_runner.cli import options, terminal
 
 
+@options.with_model_options(only=["weights", "revision", "speculative", "plugin"])
 def mutate(
     model: options.Model,
     count: Annotated[int, Option(min=1, help="How many faults to plant, one at a time.")] = 50,
     seed: Annotated[int, Option(min=0, help="For the choice of faults, and the data.")] = 0,
-    weights: options.Weights = None,
-    revision: options.Revision = None,
-    speculative: options.Speculative = None,
-    plugin: options.Plugin = None,
+    *,
+    model_options: options.ModelOptions,
     json: options.Json = False,
 ) -> None:
     """Plant faults in the kernels, and list those that a validation would miss."""
+    from zoo_runner.choice import choose
     from zoo_runner.execution.build import Build
-    from zoo_runner.execution.source import resolve
     from zoo_runner.validation.mutation.campaign import run_campaign
 
     with terminal.showing_progress():
-        source = resolve(model, weights, revision, plugin_name=plugin)
-        outcome = run_campaign(source, Build(speculative=speculative), count, seed)
+        source, _, _ = choose(model, **model_options)
+        outcome = run_campaign(source, Build(speculative=model_options["speculative"]), count, seed)
     if json:
         terminal.print_json(outcome.to_json())
         return

@@ -9,6 +9,7 @@ from zoo_core.errors import ZooError
 from zoo_runner.cli import options, terminal
 
 
+@options.with_model_options(without=["speculative", "data_parallel_size"])
 def profile(
     model: options.Model,
     stage: Annotated[Literal["decode", "prefill"], Option(help="The kind of step.")] = "decode",
@@ -39,15 +40,8 @@ def profile(
     against: Annotated[
         Path | None, Option(metavar="FILE.json", help="Show the change from an earlier --json.")
     ] = None,
-    weights: options.Weights = None,
-    revision: options.Revision = None,
-    platform: options.Platform = "auto",
-    device: options.Device = None,
-    dtype: options.Dtype = "bfloat16",
-    quantization: options.Quantization = None,
-    tensor_parallel_size: options.Ranks = 1,
-    plugin: options.Plugin = None,
-    override: options.Override = None,
+    *,
+    model_options: options.ModelOptions,
     json: options.Json = False,
 ) -> None:
     """Simulate each kernel's time on a 910B. Needs no weights."""
@@ -67,18 +61,7 @@ def profile(
         from zoo_runner.profiling import plots
 
         plots.check_destination(plot)
-    source, build, target = choose(
-        model,
-        weights,
-        revision=revision,
-        plugin=plugin,
-        override=override,
-        platform=platform,
-        device=device,
-        dtype=dtype,
-        quantization=quantization,
-        tensor_parallel_size=tensor_parallel_size,
-    )
+    source, build, target = choose(model, **model_options)
     network = dry_network(source, build, routed=True)
     limit = network.config.context_limit
     usual_batch, usual_context = (16, 2048) if stage == "decode" else (1, 512)
@@ -87,11 +70,11 @@ def profile(
         source.name,
         stage,
         *sizes,
-        dtype,
-        quantization,
-        tensor_parallel_size,
+        build.dtype,
+        model_options["quantization"],
+        build.tensor_parallel_size,
         kernel,
-        tuple(override or ()),
+        tuple(model_options["override"] or ()),
         by_op,
     )
     baseline = read_baseline(against, workload) if against else None

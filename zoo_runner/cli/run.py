@@ -50,6 +50,7 @@ def _option(panel: str, text: str, *flags: str, **settings: Any) -> Any:
     return Option(*flags, help=text, rich_help_panel=panel, **settings)
 
 
+@options.with_model_options(without=["data_parallel_size"])
 def run(
     context: typer.Context,
     model: options.Model,
@@ -106,35 +107,13 @@ def run(
     dump_code: Annotated[
         Path | None, _option(_COMPILE, "Keep each task's device C++ here.", metavar="DIR")
     ] = None,
-    weights: options.Weights = None,
-    revision: options.Revision = None,
-    platform: options.Platform = "auto",
-    device: options.Device = None,
-    dtype: options.Dtype = "bfloat16",
-    speculative: options.Speculative = None,
-    quantization: options.Quantization = None,
-    tensor_parallel_size: options.Ranks = 1,
-    plugin: options.Plugin = None,
-    override: options.Override = None,
+    *,
+    model_options: options.ModelOptions,
     seed: Annotated[int | None, Option(min=0, help="For synthetic data, or sampling.")] = None,
     json: options.Json = False,
 ) -> None:
     """Validate a model, generate with it, or compile its kernels."""
     _check_mode(context)
-    build: dict[str, Any] = {
-        "dtype": dtype,
-        "speculative": speculative,
-        "quantization": quantization,
-        "tensor_parallel_size": tensor_parallel_size,
-    }
-    where = {
-        "platform": platform,
-        "revision": revision,
-        "device": device,
-        "plugin": plugin,
-        "override": override,
-        **build,
-    }
     if validate:
         from zoo_runner.cli.page import check_writable, write_page
 
@@ -143,7 +122,6 @@ def run(
         with terminal.showing_progress():
             result = zoo_core.validate(
                 model,
-                weights,
                 layers=layers,
                 batch=batch,
                 prompt_len=prompt_len,
@@ -154,7 +132,7 @@ def run(
                 save_data=save_data,
                 golden_data=golden_data,
                 dump=dump,
-                **where,
+                **model_options,
             )
         terminal.print_json(result.to_json()) if json else verdict.show(result)
         if report:
@@ -174,7 +152,7 @@ def run(
         sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
         Sampling(max_tokens=max_tokens, seed=seed, **sampling)  # refuse before any download
         with terminal.showing_progress():
-            loaded = zoo_core.load(model, weights, enforce_eager=enforce_eager, **where)
+            loaded = zoo_core.load(model, enforce_eager=enforce_eager, **model_options)
         (completion,) = loaded.generate(
             [prompt],
             max_tokens,
@@ -192,7 +170,7 @@ def run(
         return
     from zoo_runner.cli.compile import compile_only as compile_kernels
 
-    compile_kernels(model, weights, where, dump_passes=dump_passes, dump_code=dump_code, json=json)
+    compile_kernels(model, model_options, dump_passes=dump_passes, dump_code=dump_code, json=json)
 
 
 def _streaming() -> dict[str, Any]:

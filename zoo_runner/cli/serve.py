@@ -12,6 +12,7 @@ from zoo_runner.cli import options, terminal
 _MOST_CACHE_TOKENS = 2**31  # kernels find a token's row by an INT32
 
 
+@options.with_model_options(without=["override"])
 def serve(
     model: options.Model,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
@@ -37,17 +38,9 @@ def serve(
             help="How the model writes tool calls, such as hermes. By default its template tells.",
         ),
     ] = None,
-    weights: options.Weights = None,
-    revision: options.Revision = None,
-    platform: options.Platform = "auto",
-    device: options.Device = None,
-    dtype: options.Dtype = "bfloat16",
-    speculative: options.Speculative = None,
-    quantization: options.Quantization = None,
-    tensor_parallel_size: options.Ranks = 1,
-    data_parallel_size: options.Groups = 1,
+    *,
+    model_options: options.ModelOptions,
     enforce_eager: options.EnforceEager = False,
-    plugin: options.Plugin = None,
 ) -> None:
     """Serve a model over OpenAI's API."""
     if api_key is not None and not (api_key and all("!" <= char <= "~" for char in api_key)):
@@ -66,21 +59,7 @@ def serve(
     from zoo_runner.engine.start import start_engine
 
     with terminal.showing_progress():
-        source, build, target = choose(
-            model,
-            weights,
-            revision=revision,
-            plugin=plugin,
-            platform=platform,
-            device=device,
-            published_weights=True,
-            runs=True,
-            dtype=dtype,
-            speculative=speculative,
-            quantization=quantization,
-            tensor_parallel_size=tensor_parallel_size,
-            data_parallel_size=data_parallel_size,
-        )
+        source, build, target = choose(model, published_weights=True, runs=True, **model_options)
         named = None if chat_format is None else named_format(chat_format, source.plugin.family)
         listener = bind(host, port)
         engine = start_engine(source, build, target, enforce_eager)

@@ -12,13 +12,16 @@ from zoo_core.errors import ZooError
 from zoo_runner.cli import options, terminal
 
 if TYPE_CHECKING:
-    from zoo_runner.choice import Choice
+    from zoo_ascend.platform import Platform
+    from zoo_runner.execution.build import Build
+    from zoo_runner.execution.source import Source
     from zoo_runner.profiling.tuning import Tuned
 
 # For each height of tile, batches and prompts whose prefill and decode steps launch it.
 _RUNS = {16: [(1, 520)], 64: [(1, 60), (4, 8)], 128: [(1, 520), (65, 2)]}
 
 
+@options.with_model_options(without=["speculative", "data_parallel_size", "override"])
 def tune(
     model: options.Model,
     kernel: Annotated[
@@ -28,35 +31,19 @@ def tune(
         Path | None,
         Option(metavar="FILE.json", help="Where to write.", show_default="the plugin's tiles.json"),
     ] = None,
-    weights: options.Weights = None,
-    revision: options.Revision = None,
-    platform: options.Platform = "auto",
-    device: options.Device = None,
-    dtype: options.Dtype = "bfloat16",
-    quantization: options.Quantization = None,
-    tensor_parallel_size: options.Ranks = 1,
-    plugin: options.Plugin = None,
+    *,
+    model_options: options.ModelOptions,
     json: options.Json = False,
 ) -> None:
     """Search for quicker tilings, validate the best, and write them for the plugin to ship."""
     from zoo_ascend.platforms import Npu
-    from zoo_runner.choice import Choice, choose
+    from zoo_runner.choice import choose
     from zoo_runner.execution.dry_run import dry_network
     from zoo_runner.execution.kernels import with_tiles
     from zoo_runner.execution.tiles import Tiles, tiles_file
     from zoo_runner.profiling import tuning
 
-    source, build, target = choose(
-        model,
-        weights,
-        revision=revision,
-        plugin=plugin,
-        platform=platform,
-        device=device,
-        dtype=dtype,
-        quantization=quantization,
-        tensor_parallel_size=tensor_parallel_size,
-    )
+    source, build, target = choose(model, **model_options)
     file = output or tiles_file(source.plugin)
     if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
         raise ZooError(f"cannot write to {file}: name another file with --output")
@@ -67,7 +54,7 @@ def tune(
         results = tuning.tune(dry_network(plain, build, routed=True), kernel, card)
         tiles = Tiles({**shipped.by_case, **{one.case: one.tiling for one in results}})
         tuned = replace(source, plugin=with_tiles(source.plugin, tiles))
-        _validate(Choice(tuned, build, target), results)
+        _validate(tuned, build, target, results)
     changed = tiles.to_json() != shipped.to_json() or output is not None
     if changed:
         file.write_text(tiles.to_json())
@@ -80,12 +67,13 @@ def tune(
     terminal.say(f"Wrote {file}" if changed else f"Nothing beats {file}, so it stays as it is.")
 
 
-def _validate(chosen: "Choice", results: "list[Tuned]") -> None:
+def _validate(
+    source: "Source", build: "Build", platform: "Platform", results: "list[Tuned]"
+) -> None:
     from zoo_runner.execution.dry_run import dry_network
     from zoo_runner.validation.cases.settings import Settings
     from zoo_runner.validation.run import run_validation
 
-    source, build, platform = chosen
     limit = dry_network(source, build).config.context_limit - 1
     runs = {run for one in results if one.tiling for run in _RUNS[one.case.rows]}
     for batch, prompt in sorted(runs):
