@@ -45,7 +45,7 @@ def test_a_prefill_in_steps_shorter_than_the_convolution(tmp_path, platform, mon
         assert_agrees_with_transformers(tmp_path, 14, platform=platform)
 
 
-@pytest.mark.parametrize(("alike", "log_decay"), [(0, -0.1), (1, 0.0), (0, -40.0)])
+@pytest.mark.parametrize(("alike", "log_decay"), [(0, -0.1), (1, 0.0), (0, -40.0), (0, -1000.0)])
 def test_the_delta_rule_against_its_definition(platform, alike, log_decay):
     """Also where all keys are the same and nothing decays, and where everything does at once."""
     heads, lengths = Heads(1, 2, 24, 8), [260, 1]

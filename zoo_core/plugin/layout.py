@@ -34,6 +34,8 @@ class Stored:
     """`Decoder` sets it for each matrix that the checkpoint stores as integers."""
     stress: tuple[float, float] | None = None
     """A mean and a std for the logic twin, where it takes larger values to test the kernels."""
+    stress_range: tuple[float, float] | None = None
+    """In place of `stress`, for so few values that a draw could miss the ends: evenly spaced."""
     harsh: tuple[float, float] | None = None
     """The earlier name of `stress`."""
 

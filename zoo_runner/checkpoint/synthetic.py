@@ -34,6 +34,10 @@ _BYTES = {"float": 2.0, "fp8": 1.0, "fp8_e8m0": 1.0, "fp4": 17 / 32}
 _WRITERS = 2  # each holds a shard in memory
 
 
+class EvenlySpaced(Stored):
+    """A tensor that is not drawn, but runs from one end of its `stress_range` to the other."""
+
+
 def write_synthetic(
     folder: Path,
     config: Mapping[str, Any],
@@ -96,6 +100,9 @@ def _as_stored(
     name: str, stored: Stored, seed: int, fp8_block: tuple[int, int] | None
 ) -> dict[str, torch.Tensor]:
     bits = np.random.SFC64([seed, zlib.crc32(name.encode())])
+    if isinstance(stored, EvenlySpaced) and stored.stress_range:
+        values = torch.linspace(*stored.stress_range, math.prod(stored.shape))
+        return {name: values.bfloat16().view(stored.shape)}
     if stored.ids_below is not None:
         return {name: draw_ids(stored, int(bits.random_raw()) // 2)}
     if stored.scheme:

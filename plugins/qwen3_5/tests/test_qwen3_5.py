@@ -103,6 +103,23 @@ def test_a_long_prompt_does_not_drift(tiny, platform):
     assert_agrees_with_transformers(tiny, 2049, platform=platform)
 
 
+def test_prefill_is_exact_under_the_strongest_published_decay(tmp_path, platform):
+    def decay_at_once(tensors):
+        tensors["model.layers.0.linear_attn.A_log"][:] = 4.9
+        tensors["model.layers.0.linear_attn.dt_bias"][:] = 4
+
+    edit_tensors(save_checkpoint(tmp_path, TINY), decay_at_once)
+    assert_agrees_with_transformers(tmp_path, 200, platform=platform)
+
+
+@pytest.mark.slow
+def test_the_twin_reaches_that_decay(tiny, monkeypatch, tmp_path):
+    options = {"twin": "logic", "only": "0:attention"}
+    assert zoo_core.validate(tiny, **options).verdict == "pass"
+    plant(monkeypatch, tmp_path, f"{PLUGIN}.kernels.chunked:delta_sums", "_LEAST_LOG_DECAY", "-1e9")
+    assert zoo_core.validate(tiny, **options).verdict == "fail"
+
+
 @pytest.mark.parametrize("end", [248044, 248046])
 def test_either_end_token_stops_generation(tmp_path, platform, end):
     def always_say_it(tensors):

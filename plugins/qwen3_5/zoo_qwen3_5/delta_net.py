@@ -34,9 +34,10 @@ class GatedDeltaNet(Module):
             width, 2 * count, spec, stored=rates, sections=[(count, None)] * 2, w8a8=False
         )
         self.conv1d = ShortConvolution(sizes, c.linear_conv_kernel_dim, spec)
-        rate = Stored(shape=(count,), mean=-2.0, std=1.3)  # a state lasts up to hundreds of tokens
+        # A state lasts up to hundreds of tokens. Published heads reach A_log 4.9 and dt_bias 4.
+        rate = Stored(shape=(count,), mean=-2.0, std=1.3, stress_range=(-5.0, 5.0))
         self.decay_rate = weight({"A_log": rate}, prepare=lambda log: -shard(log).exp()[None])
-        bias = Stored(shape=(count,), mean=-2.0, std=0.3)
+        bias = Stored(shape=(count,), mean=-2.0, std=0.3, stress_range=(-2.0, 4.0))
         self.dt_bias = weight(bias, prepare=lambda whole: shard(whole)[None])
         self.delta_gates = gates.delta_gates(own.values)
         self.delta_rule = DeltaRule(own)

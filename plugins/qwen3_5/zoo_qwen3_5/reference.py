@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from zoo_core.reference import (
     Reference,
@@ -26,7 +29,17 @@ def reference(
         tensors.config = {**outer, **text, "model_type": model_type}
     model, log = streamed_model(tensors, layers, int8, _NEVER_INT8), SelectionLog()
     for number, layer in enumerate(model.model.layers):
+        if hasattr(layer, "linear_attn"):
+            layer.linear_attn.register_forward_pre_hook(_token_by_token, with_kwargs=True)
         if hasattr(layer.mlp, "experts"):
             stream_experts(layer.mlp.experts, tensors, f"model.layers.{number}.mlp.experts", int8)
             log.watch_softmax_router(number, layer.mlp.gate)
     return pre_norm_reference(model, sequences, log)
+
+
+def _token_by_token(_: object, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Under strong decay, the running sums over transformers' chunks of 64 are off by 1e-3.
+
+    Its BF16 run keeps them, since that would otherwise round the state at every token.
+    """
+    return args, kwargs if torch.is_autocast_enabled("cpu") else kwargs | {"chunk_size": 1}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from zoo_core.plugin.layout import Layout, Stored
 from zoo_core.reference.conditions import Place
+from zoo_runner.checkpoint.synthetic import EvenlySpaced
 
 _STD_FACTORS = {"weight": 20.0, "bias": 0.1}
 # A norm's epsilon matters where a row's mean square is near it, and below that it lets a small row
@@ -25,6 +26,8 @@ def stress_weights(layout: Layout) -> Layout:
     """
 
     def stressed(name: str, stored: Stored) -> Stored:
+        if stored.stress_range:
+            return EvenlySpaced(**vars(stored))
         if own := stored.stress or stored.harsh:
             return replace(stored, mean=own[0], std=own[1])
         factor = next((by for ending, by in _STD_FACTORS.items() if name.endswith(ending)), 1.0)

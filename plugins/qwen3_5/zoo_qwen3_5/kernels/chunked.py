@@ -29,6 +29,9 @@ from zoo_qwen3_5.kernels.heads import Heads, unit_rows
 CHUNK = 128  # the cube's tallest tile: half as many tasks, and edges, as with 64
 _LEVELS = CHUNK.bit_length() - 1
 _CAUSAL, _DIAGONAL, _FIRST_LEVEL = range(3)
+# A state that decays by this is gone, in FP32. Stronger decays would only make the running sums so
+# large that their differences lose the weak decays between them.
+_LEAST_LOG_DECAY = -24.0
 
 
 @lru_cache(maxsize=4)
@@ -95,13 +98,17 @@ def delta_sums(count: int) -> Op:
         padded_betas: pypto.Tensor([DYNAMIC, count], DT_FP32),
     ):
         for tile in pypto.loop(tiles.shape[0]):
-            logs, causal = [_padded(decays, tiles, tile, 0, count), _mask(stack, _CAUSAL)]
-            sums[tile * CHUNK :, 0:] = _product(causal, logs)
-            sums_across[tile * count :, 0:] = _product(logs, causal, a_trans=True, b_trans=True)
+            logs = pypto.maximum(_padded(decays, tiles, tile, 0, count), _LEAST_LOG_DECAY)
+            running = _product(_mask(stack, _CAUSAL), logs)
+            sums[tile * CHUNK :, 0:] = running
+            # Not summed again: `delta_solve` subtracts the two, so they must round alike.
+            sums_across[tile * count :, 0:] = _product(
+                with_rows(running, CHUNK), _mask(stack, _DIAGONAL), a_trans=True
+            )
             padded_betas[tile * CHUNK :, 0:] = _padded(betas, tiles, tile, 0, count)
 
     def naive(a: Arguments) -> None:
-        sums = _naive_padded(a.decays, a.tiles).cumsum(1)
+        sums = _naive_padded(a.decays, a.tiles).clamp(min=_LEAST_LOG_DECAY).cumsum(1)
         a.sums[:], a.sums_across[:] = sums.flatten(0, 1), sums.mT.flatten(0, 1)
         a.padded_betas[:] = _naive_padded(a.betas, a.tiles).flatten(0, 1)
 
