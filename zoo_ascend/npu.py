@@ -64,6 +64,7 @@ class Npu(Platform):
     # PyPTO's state and the card's context belong to the process.
     _compiled: ClassVar[WeakKeyDictionary[Jit, set[str]]] = WeakKeyDictionary()
     _failure: ClassVar[str | None] = None
+    _index_in_use: ClassVar[int | None] = None
 
     def __init__(self, index: int) -> None:
         if launches := stand_in():
@@ -75,6 +76,7 @@ class Npu(Platform):
             have = "the stand-in has" if launches else "this machine has"
             raise ZooError(f"there is no device {index}: {have} {cards} devices")
         self._index = index
+        self._require_the_only_card()
         self._npu.set_device(index)
         self.device = torch.device(f"npu:{index}")
         build_folder()  # before any other rank starts
@@ -83,6 +85,8 @@ class Npu(Platform):
         """A launch only queues the kernel. With `checks` it also waits, so a fault is its own."""
         self.check_alive()
         self._require_on_the_card(call)
+        self._require_the_only_card()
+        Npu._index_in_use = self._index
         self._npu.set_device(self._index)  # each thread has its own current device
         compiled = self._compiled.get(call.kernel.jit) or self._compiled.setdefault(
             call.kernel.jit, set()
@@ -135,6 +139,14 @@ class Npu(Platform):
             self.run(placed)
         self._wait_for(_named(call))
         return (time.perf_counter() - started) / repeats * 1e6
+
+    def _require_the_only_card(self) -> None:
+        if Npu._index_in_use not in (None, self._index):
+            raise ZooError(
+                f"this process has launched kernels on device {Npu._index_in_use}, where PyPTO "
+                f"keeps its streams and compiled kernels: use device {self._index} from "
+                "another process"
+            )
 
     def _require_on_the_card(self, call: Call) -> None:
         for parameter, tensor in zip(call.signature.tensors, call.tensors, strict=True):

@@ -22,6 +22,7 @@ from zoo_ascend.npu import stand_in
 from zoo_ascend.stand_in import STREAM, launches
 from zoo_core import ZooError
 from zoo_core.errors import KernelError
+from zoo_core.ops.norm import rms_norm
 from zoo_runner.engine.sampling import Sampling
 from zoo_runner.execution.source import resolve
 from zoo_runner.serve.server import Server
@@ -181,3 +182,20 @@ def test_after_a_rank_dies_in_a_collective_another_model_can_load(tmp_path, monk
         return generated
 
     assert on_the_stand_in(job) == transformers_greedy(folder, prompts, 5)
+
+
+def test_a_second_card_in_one_process_is_refused(tiny):
+    def job():
+        unused, model = load(tiny, device=0), load(tiny, device=1)
+        first = model.generate([[5]], 1)
+        refusal = "launched kernels on device 1.* use device 0 from another process"
+        with pytest.raises(ZooError, match=refusal):
+            load(tiny, device=0)
+        with pytest.raises(ZooError, match=refusal):
+            unused.generate([[5]], 1)
+        norm = zoo_core.torch_op(rms_norm(64, 1e-6, torch.float32))
+        with pytest.raises(ZooError, match=refusal):
+            norm(*(torch.ones(1, 64, device="npu:0") for _ in range(3)))
+        return model.generate([[5]], 1) == first
+
+    assert on_the_stand_in(job)
