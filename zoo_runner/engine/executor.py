@@ -12,7 +12,13 @@ from zoo_core.host import progress
 from zoo_core.plugin.layout import Checkpoint, Part
 from zoo_core.plugin.step import Chunk, Tensors
 from zoo_runner.engine.parallel import new_graph_runner
-from zoo_runner.execution.forward_batch import ForwardBatch, bucket, pad_sequences, tokens_in
+from zoo_runner.execution.forward_batch import (
+    ForwardBatch,
+    bucket,
+    pad_rows,
+    pad_sequences,
+    tokens_in,
+)
 from zoo_runner.execution.graph_runner import GraphRunner
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.worker import Outputs, Worker
@@ -115,11 +121,21 @@ class Executor:
             groups[group].append(chunk)
         decodes = all(c.start and len(c.token_ids) <= 1 + network.spec.drafting for _, c in chunks)
         capturable = decodes and replay and self.replay
-        if capturable and self.pads:
+        if self.pads and decodes:
             pad_sequences(groups, self.padding)
+        elif self.pads:
+            for own in groups:
+                pad_rows(own, self.padding, network.config.context_limit)
         # An idle group's experts still serve the other groups.
         groups = [own or [self.padding] for own in groups]
-        batch = ForwardBatch(groups, network.layers, self.candidates, self._row_shape, capturable)
+        batch = ForwardBatch(
+            groups,
+            network.layers,
+            self.candidates,
+            self._row_shape,
+            capturable,
+            bucketed=capturable or self.pads,
+        )
         starts = [*accumulate(batch.rows, initial=0)]
         return batch, [starts[group] + row for group, row in places]
 
@@ -130,7 +146,7 @@ class Executor:
         sources: Sequence[int] | None = None,
     ) -> ForwardBatch:
         """The batch for the model's layers or, with `sources`, for the MTP layer."""
-        if batch.capturable and self.pads:
+        if self.pads:
             predicting = [*predicting, *[0] * (bucket(len(predicting)) - len(predicting))]
         layers = batch.layers if sources is None else self.network.all_layers[-1:]
         return replace(batch, layers=layers, predicting=predicting, sources=sources)

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from zoo_core.plugin.step import Chunk
+from zoo_core.plugin.step import PAGE_SIZE, Chunk
 
 _BUCKET_STEP = 8
+_FEWEST_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class ForwardBatch:
     """That of one token's hidden state, for the ranks that hold no embedding."""
     capturable: bool = False
     """Whether it may be captured in a graph, since later steps will have the same shapes."""
+    bucketed: bool = False
+    """Whether a block table's width is a power of two, so that it seldom changes."""
     predicting: Sequence[int] = ()
     """The rows whose logits are wanted."""
     sources: Sequence[int] | None = None
@@ -51,3 +54,15 @@ def pad_sequences(groups: Sequence[list[Chunk]], padding: Chunk) -> None:
         size = bucket(max(count[length] for count in counts))
         for own, count in zip(groups, counts, strict=True):
             own += [replace(padding, token_ids=[0] * length)] * (size - count[length])
+
+
+def pad_rows(chunks: list[Chunk], padding: Chunk, context_limit: int) -> None:
+    """Fill a prefill or mixed step up to 16, 32, 64 or a multiple of 128 rows.
+
+    PyPTO 0.2.1 keeps a control-flow cache on the card for each set of shapes that it has seen.
+    """
+    rows = tokens_in(chunks)
+    multiple = min(max(_FEWEST_ROWS, 1 << (rows - 1).bit_length()), PAGE_SIZE)
+    missing, longest = -rows % multiple, min(PAGE_SIZE, context_limit) - padding.start
+    lengths = (min(longest, missing - first) for first in range(0, missing, longest))
+    chunks += [replace(padding, token_ids=[0] * length) for length in lengths]

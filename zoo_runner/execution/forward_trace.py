@@ -26,7 +26,7 @@ class ForwardTrace(InputBuffers):
     def __init__(
         self, worker: Worker, batch: ForwardBatch, earlier: Tensor | None = None, *, fused: bool
     ) -> None:
-        super().__init__(torch.device("cpu"), bucketed=batch.capturable)
+        super().__init__(torch.device("cpu"), bucketed=batch.bucketed)
         self.tables: list[Tensor] = []
         self._handed_out: list[Tensor] = []
         self.parts: dict[Part, list[Event]] = {}

@@ -83,7 +83,7 @@ class GraphRunner:
         if key and key in self._entries:
             self._entries.move_to_end(key)
             return self._replay(self._entries[key], trace, earlier)
-        buffers = InputBuffers(device, trace.tables, bucketed=batch.capturable)
+        buffers = InputBuffers(device, trace.tables, bucketed=batch.bucketed)
         if key and self._is_worth_capturing(key, trace):
             return self._capture(key, batch, trace, buffers, earlier)
         return self._forward(batch, buffers, earlier)

@@ -20,7 +20,6 @@ class InputBuffers:
     def __init__(
         self, device: torch.device, expected: Sequence[Tensor] = (), *, bucketed: bool = False
     ) -> None:
-        """If `bucketed`, a block table's width is a power of two, so that it seldom changes."""
         self.device, self.bucketed = device, bucketed
         sizes = (-(-table.numel() // _ALIGNMENT) * _ALIGNMENT for table in expected)
         *self._starts, size = accumulate(sizes, initial=0)

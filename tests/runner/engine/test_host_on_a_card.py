@@ -199,3 +199,23 @@ def test_a_second_card_in_one_process_is_refused(tiny):
         return model.generate([[5]], 1) == first
 
     assert on_the_stand_in(job)
+
+
+def test_prefill_and_mixed_steps_are_padded_to_a_few_row_counts(tiny):
+    prompts = [random_ids(length, seed=length) for length in (1, 7, 15, 16, 17, 70, 129)]
+
+    def job():
+        engine, rows, requests = load(tiny)._engine, [], []
+        engine.reserve(16, 8)
+        run = engine.executor.run
+        engine.executor.run = lambda batch: rows.append(len((ran := run(batch)).hidden)) or ran
+        for prompt in prompts:  # each joins the one before it, which is decoding
+            requests.append(engine.request(prompt, Sampling(max_tokens=2, ignore_eos=True)))
+            engine.scheduler.add(requests[-1])
+            engine.step()
+        engine.step()
+        return rows, [request.new_tokens for request in requests]
+
+    rows, tokens = on_the_stand_in(job)
+    assert rows == [16, 16, 16, 32, 32, 128, 256, 1]
+    assert tokens == transformers_greedy(tiny, prompts, 2)

@@ -1,4 +1,4 @@
-"""Decode steps that are recorded and replayed, and the server's warm-up."""
+"""Decode steps that are captured and replayed, and the server's warm-up."""
 
 import pytest
 import torch
@@ -7,10 +7,11 @@ from support.deepseek import TINY_V4, TINY_V32
 from support.serving import finish, load_tiny
 
 import zoo_core
+from zoo_core.plugin import Chunk
 from zoo_qwen3.model import Qwen3Attention
 from zoo_runner.engine.sampling import Sampling
 from zoo_runner.engine.warm_up import WarmUp
-from zoo_runner.execution.forward_batch import bucket
+from zoo_runner.execution.forward_batch import bucket, pad_rows, tokens_in
 from zoo_runner.execution.input_buffers import InputBuffers
 from zoo_runner.execution.launcher import BoundKernels, Observer
 
@@ -20,6 +21,16 @@ slow = pytest.mark.slow
 def test_buckets():
     counts = (0, 1, 2, 3, 5, 8, 9, 16, 17, 250)
     assert [*map(bucket, counts)] == [0, 1, 2, 4, 8, 8, 16, 16, 24, 256]
+
+
+@pytest.mark.parametrize("limit", [20, 4096])
+def test_padding_rows_stay_within_their_page_and_the_context(limit):
+    counts = set()
+    for rows in range(1, 513):
+        pad_rows(chunks := [Chunk([1] * rows, 0, [0])], Chunk([0], 1, [9]), limit)
+        assert all(chunk.end <= min(limit, 128) for chunk in chunks[1:])
+        counts.add(tokens_in(chunks))
+    assert counts == {16, 32, 64, 128, 256, 384, 512}
 
 
 def test_one_record_serves_a_bucket_whatever_its_sequences(tiny, platform):
