@@ -1,6 +1,7 @@
 """The Python interface: the functions that `zoo_core` exports."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from zoo_runner.choice import choose
 from zoo_runner.engine.model import Model
 from zoo_runner.engine.start import start_engine
 from zoo_runner.execution import torch_ops
+from zoo_runner.execution.build import Build
 from zoo_runner.execution.source import PathOrName
 from zoo_runner.profiling.kernels import KernelProfile, profile_kernel
 from zoo_runner.profiling.outputs import prepare_folder
@@ -44,22 +46,7 @@ def load(
 
     Each `override` is "OP=FILE.py:NAME", and puts a variant of a kernel in the model.
     """
-    chosen = choose(
-        name_or_path,
-        weights,
-        revision=revision,
-        plugin=plugin,
-        override=override,
-        platform=platform,
-        device=device,
-        published_weights=True,
-        runs=True,
-        dtype=dtype,
-        speculative=speculative,
-        quantization=quantization,
-        tensor_parallel_size=tensor_parallel_size,
-        data_parallel_size=data_parallel_size,
-    )
+    chosen = choose(name_or_path, published_weights=True, runs=True, **_model_options(locals()))
     return Model(start_engine(*chosen, enforce_eager))
 
 
@@ -91,20 +78,7 @@ def validate(
 
     A failed comparison is a report whose verdict is "fail", not an exception.
     """
-    source, build, target = choose(
-        name_or_path,
-        weights,
-        revision=revision,
-        plugin=plugin,
-        override=override,
-        platform=platform,
-        device=device,
-        runs=True,
-        dtype=dtype,
-        speculative=speculative,
-        quantization=quantization,
-        tensor_parallel_size=tensor_parallel_size,
-    )
+    source, build, target = choose(name_or_path, runs=True, **_model_options(locals()))
     sizes = (layers, batch, prompt_len, decode_steps)
     settings = Settings(
         build, *sizes, seed, only, _path(save_data), _path(golden_data), twin, dump=_path(dump)
@@ -118,6 +92,12 @@ def relaunch(folder: PathOrName) -> list[str]:
     Returns a sentence for each output that still differs from the naive version's.
     """
     return relaunch_dump(Path(folder).expanduser())
+
+
+def _model_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a function's arguments that choose and build a model."""
+    names = {*signature(choose).parameters, *signature(Build).parameters}
+    return {name: value for name, value in arguments.items() if name in names}
 
 
 def _path(path: PathOrName | None) -> Path | None:

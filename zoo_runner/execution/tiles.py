@@ -21,7 +21,7 @@ from zoo_runner.checkpoint.files import read_json
 Tiling = Mapping[str, int]
 
 
-class Case(pydantic.BaseModel, frozen=True):
+class TilingKey(pydantic.BaseModel, frozen=True):
     """An op at some sizes, in launches whose rows take a tile of `rows`."""
 
     op: str
@@ -29,7 +29,7 @@ class Case(pydantic.BaseModel, frozen=True):
     rows: int
 
     @classmethod
-    def of(cls, kernel: Kernel, rows: int) -> "Case":
+    def of(cls, kernel: Kernel, rows: int) -> "TilingKey":
         """Sizes at their defaults are left out, so that an op can gain an option."""
         op = kernel.op
         assert op
@@ -44,7 +44,7 @@ class Case(pydantic.BaseModel, frozen=True):
 
 
 class _Entry(pydantic.BaseModel):
-    case: Case
+    case: TilingKey
     tiling: dict[str, pydantic.PositiveInt]
 
 
@@ -55,7 +55,7 @@ class _File(pydantic.BaseModel):
 
 @dataclass(frozen=True)
 class Tiles:
-    by_case: Mapping[Case, Tiling] = field(default_factory=dict)
+    by_case: Mapping[TilingKey, Tiling] = field(default_factory=dict)
 
     @classmethod
     def read(cls, file: Path) -> "Tiles":
@@ -78,7 +78,7 @@ class Tiles:
         """An entry that names a value which the op no longer offers is left out."""
         if not (self.by_case and kernel.op and kernel.op.tilings):
             return kernel
-        tiling = self.by_case.get(Case.of(kernel, rows), {})
+        tiling = self.by_case.get(TilingKey.of(kernel, rows), {})
         offered = all(value in kernel.op.tilings.get(name, ()) for name, value in tiling.items())
         return retiled(kernel, tiling) if offered else kernel
 

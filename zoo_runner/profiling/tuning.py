@@ -16,7 +16,7 @@ from zoo_core.ops.chip import CYCLES_PER_MICROSECOND
 from zoo_runner.execution.dry_run import DryStep
 from zoo_runner.execution.fusion import Launch
 from zoo_runner.execution.network import Network
-from zoo_runner.execution.tiles import Case, Tiling, retiled
+from zoo_runner.execution.tiles import Tiling, TilingKey, retiled
 from zoo_runner.profiling.kernels import profile_calls
 from zoo_runner.profiling.profiling import SWEEPS, Workload, sweep_of
 
@@ -28,7 +28,7 @@ class Tuned:
     """Times are geometric means over the grid's launches, in microseconds."""
 
     kernel: str
-    case: Case
+    case: TilingKey
     tiling: Tiling  # empty if the op's own choice is the best
     before: float
     after: float
@@ -51,8 +51,8 @@ def tune(network: Network, kernel: str | None = None, card: Npu | None = None) -
     ]
 
 
-def _cases(network: Network) -> dict[Case, list[Launch]]:
-    cases: dict[Case, list[Launch]] = defaultdict(list)
+def _cases(network: Network) -> dict[TilingKey, list[Launch]]:
+    cases: dict[TilingKey, list[Launch]] = defaultdict(list)
     for stage in SWEEPS:
         for point in sweep_of(
             Workload("", stage, 1, 1, ""), None, None, network.config.context_limit
@@ -61,11 +61,11 @@ def _cases(network: Network) -> dict[Case, list[Launch]]:
             layers = [step.layer(first) for first, *_ in network.layers_by_kind().values()]
             for name, call in (launch for layer in layers for launch in layer):
                 if call.kernel.op and call.kernel.op.tilings:
-                    cases[Case.of(call.kernel, len(call.tensors[0]))].append((name, call))
+                    cases[TilingKey.of(call.kernel, len(call.tensors[0]))].append((name, call))
     return cases
 
 
-def _search(case: Case, launches: Sequence[Launch], card: Npu | None) -> Tuned:
+def _search(case: TilingKey, launches: Sequence[Launch], card: Npu | None) -> Tuned:
     """One setting at a time, each with the best found so far for the others."""
     name, first = launches[0]
     best: Tiling = {}

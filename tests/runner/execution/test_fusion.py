@@ -15,7 +15,7 @@ from zoo_runner.execution.dry_run import DryStep, dry_network
 from zoo_runner.execution.launcher import BoundKernels
 from zoo_runner.execution.recorder import launches_in
 from zoo_runner.execution.source import resolve
-from zoo_runner.execution.tiles import Case, Tiles, tiles_file
+from zoo_runner.execution.tiles import Tiles, TilingKey, tiles_file
 from zoo_runner.testing.checkpoints import synthetic_checkpoint
 
 FP32 = torch.float32
@@ -107,14 +107,14 @@ def test_a_fused_stage_that_runs_its_ops_out_of_order_fails_the_validation(
 
 def test_shipped_tiles_reach_the_launches_of_their_height_alone(tmp_path):
     kernel, file = linear(64, 300, FP32), tmp_path / "tiles.json"
-    file.write_text(Tiles({Case.of(kernel, 100): {"task_columns": 128}}).to_json())
+    file.write_text(Tiles({TilingKey.of(kernel, 100): {"task_columns": 128}}).to_json())
     launch = BoundKernels({"proj": kernel}, Emu(), Tiles.read(file))
     weight = torch.randn(300, 64)
     for x, columns in ((X, None), (torch.randn(70, 64), 128)):
         with launch.recorder.recording((events := []).append):
             torch.testing.assert_close(launch("proj", x, weight), x @ weight.T)
         assert launches_in(events)[0][1].kernel.op.sizes["task_columns"] == columns
-    stale = Tiles({Case.of(kernel, 1): {"task_columns": 7}})
+    stale = Tiles({TilingKey.of(kernel, 1): {"task_columns": 7}})
     assert stale.applied_to(kernel, 1) is kernel
     file.write_text('{"format_version": 2, "tiles": []}')
     with pytest.raises(ZooError, match=r"tiles\.json: format_version"):
@@ -131,7 +131,7 @@ def test_every_tiling_that_a_plugin_ships_is_launched(models):
         network = dry_network(source, Build())
         for shape in [("decode", 1, 9), ("decode", 64, 9), ("prefill", 1, 128)]:
             for _, call in DryStep(network, *shape).layer(3):
-                used[Case.of(call.kernel, len(call.tensors[0]))] = call.kernel.op.sizes
+                used[TilingKey.of(call.kernel, len(call.tensors[0]))] = call.kernel.op.sizes
     shipped = network.launch.tiles.by_case
     assert shipped
     assert all(tiling.items() <= used[case].items() for case, tiling in shipped.items())
@@ -147,5 +147,7 @@ def test_tune_writes_a_quicker_tiling_that_validates(zoo, tmp_path):
     assert better
     assert all(found["after"] < found["before"] for found in better)
     shipped = Tiles.read(tiles_file(resolve(folder).plugin)).by_case
-    assert Tiles.read(file).by_case == shipped | {Case(**f["case"]): f["tiling"] for f in better}
+    assert Tiles.read(file).by_case == shipped | {
+        TilingKey(**f["case"]): f["tiling"] for f in better
+    }
     assert "mlp_swiglu" in zoo("tune", folder, "--kernel", "norm", "--output", file)[2]
