@@ -1,1 +1,1 @@
-"""What zoo needs of the machine that it runs on: a cache folder, memory and progress."""
+"""What zoo needs of the machine that it runs on: a cache folder, files, memory and progress."""

@@ -27,7 +27,8 @@ _REPORT = Path("zoo-card-report.json")
 def doctor(
     json: options.Json = False,
     card: Annotated[
-        bool, typer.Option("--card", help="Compare each op on the card with emu, and time some.")
+        bool,
+        typer.Option("--card", help="Check each op and whole steps on the card."),
     ] = False,
     device: options.Device = None,
     report: Annotated[

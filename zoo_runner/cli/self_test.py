@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from zoo_ascend.npu import STAND_IN, card_name, require_a_card, stand_in
-from zoo_core.errors import ZooError
+from zoo_core.host.outputs import OutputFile
 from zoo_core.host.privacy import anonymous
 from zoo_runner.cli import terminal
 from zoo_runner.validation.self_test import examining
-from zoo_runner.validation.self_test.examining import Finding
+from zoo_runner.validation.self_test.finding import Finding
 from zoo_runner.validation.self_test.supervising import findings
 
 _FORMAT_VERSION = 1
@@ -66,12 +66,8 @@ def _has_run(finding: Finding) -> bool:
 
 
 def _write(file: Path, report: object) -> None:
-    try:
-        file.write_text(json.dumps(report, indent=2) + "\n")
-    except OSError as error:
-        raise ZooError(
-            f"cannot write {file}: {error.strerror}. Name another with --report."
-        ) from error
+    output = OutputFile(file, "--report", rb'\A\{\s*"version": \d+,\s*"platform": "npu')
+    output.write(json.dumps(report, indent=2).encode() + b"\n")
 
 
 def _show(found: Sequence[Finding], platform_name: str) -> None:
@@ -84,7 +80,10 @@ def _show(found: Sequence[Finding], platform_name: str) -> None:
     for finding in filter(_is_bad, found):
         lines = " ".join((finding.detail or "").split())
         terminal.say(f"{finding.name} {finding.status}: {lines}", "red")
-    agree = sum(finding.status == "agrees" for finding in found)
+    agreeing = [finding for finding in found if finding.status == "agrees"]
+    for finding in (finding for finding in agreeing if finding.detail):  # the repeated steps
+        terminal.say(f"{finding.name}: {finding.detail}.")
+    agree = sum(not finding.detail for finding in agreeing)
     bad = sum(map(_is_bad, found))
     counts = f"kernels that agree with emu: {agree}. Kernels that differ or fail: {bad}."
     terminal.say(f"On {platform_name}, {counts}", "red" if bad else "green")

@@ -20,6 +20,7 @@ from zoo_core.host.importing import import_pypto
 from zoo_core.host.privacy import anonymous
 from zoo_runner.validation.self_test import examining
 from zoo_runner.validation.self_test.launches import first_launches
+from zoo_runner.validation.self_test.repeating import repeated_steps
 
 ROOT = Path(__file__).parents[3]
 
@@ -229,3 +230,28 @@ def test_the_self_test_goes_on_after_a_fault_and_a_crash(tmp_path, monkeypatch):
     assert (crash["name"], crash["detail"]) == ("a crash", "it ended the process, with SIGKILL")
     assert lookup["status"] == "agrees"
     assert str(ROOT) not in file.read_text()
+
+
+@pytest.mark.slow
+def test_steps_are_repeated_on_the_card(tmp_path, monkeypatch):
+    monkeypatch.setattr(examining, "groups", lambda: {"these": probes.narrow_repeated_steps})
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    status, out, err = zoo_exec("-m", "zoo_core", "doctor", "--card")
+    report = json.loads((tmp_path / "zoo-card-report.json").read_text())
+    assert (status, report["version"]) == (1, 1), err
+    assert [(f["name"].partition(",")[0], f["status"]) for f in report["findings"]] == [
+        ("fused dense stages", "agrees"),
+        ("fused MoE stages", "agrees"),
+        ("a replayed graph", "agrees"),
+        ("a collective on two cards", "agrees"),
+        ("a stale graph", "differs"),
+        ("a rare race", "differs"),
+    ], out
+    assert "a rare race differs: 1 of 6 runs differ" in out
+
+
+def test_the_repeated_steps_are_wide_enough_for_the_compiler_to_split_tiles():
+    dense, moe, *_ = (probe.args[1].config for _, probe in repeated_steps())
+    assert [c["hidden_size"] for c in (dense, moe)] == [2048, 2048]
+    assert (dense.get("num_experts"), moe["num_experts"], moe["num_hidden_layers"]) == (None, 16, 1)

@@ -1,1 +1,1 @@
-"""`zoo doctor --card`: each op on a card beside `emu`, and the calibration kernels' times."""
+"""`zoo doctor --card`: each op on a card beside `emu`, repeated steps, and some kernels' times."""

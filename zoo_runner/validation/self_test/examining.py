@@ -1,9 +1,8 @@
 """What is tried on the card, and how each result is judged."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -17,26 +16,9 @@ from zoo_ascend.platforms import Emu
 from zoo_core.ops import chip
 from zoo_runner.profiling.kernels import profile_kernel
 from zoo_runner.validation.judging import metrics
+from zoo_runner.validation.self_test.finding import ROUNDED_LIMIT, Finding, Group, Probe
 from zoo_runner.validation.self_test.launches import copied, first_launches, one_model_a_plugin
-
-# Sums in another order can flip a rounding to BF16: one unit in the last place.
-_ROUNDED_LIMIT = 2**-7
-
-
-@dataclass(frozen=True)
-class Finding:
-    name: str
-    status: Literal["agrees", "differs", "failed", "timed", "not timed"]
-    detail: str | None = None
-    error: float | None = None
-    """Of an op: the worst row's relative L2 from `emu`, among its floating-point arguments."""
-    measured_microseconds: float | None = None
-    simulated_microseconds: float | None = None
-    published_microseconds: float | None = None
-
-
-Probe = tuple[str, Callable[[Npu], Finding]]
-Group = Callable[[], Iterator[Probe]]
+from zoo_runner.validation.self_test.repeating import repeated_steps
 
 
 def groups() -> dict[str, Group]:
@@ -44,6 +26,7 @@ def groups() -> dict[str, Group]:
     models = {f"the ops of {name}": partial(_ops_of, name) for name in one_model_a_plugin()}
     return {
         "the hardware probes": _hardware_probes,
+        "the repeated steps": repeated_steps,
         **models,
         "the calibration kernels": _calibration,
     }
@@ -66,7 +49,7 @@ def compare(name: str, call: Call, card: Npu, exact: bool = False) -> Finding:
     Emu().run(expected)
     card.run(ours, checks=True)
     narrow = any(tensor.dtype.itemsize < 4 for tensor in call.tensors)
-    limit = 0 if exact else _ROUNDED_LIMIT if narrow else metrics.LOGIC_LIMIT
+    limit = 0 if exact else ROUNDED_LIMIT if narrow else metrics.LOGIC_LIMIT
     worst = 0.0
     for parameter, on_card, on_emu in zip(
         call.signature.tensors, ours.tensors, expected.tensors, strict=True

@@ -14,7 +14,7 @@ from zoo_ascend.npu import Npu
 from zoo_ascend.platforms import select_platform
 from zoo_core.errors import ZooError, first_line
 from zoo_core.host import progress
-from zoo_runner.validation.self_test.examining import Finding, Group
+from zoo_runner.validation.self_test.finding import Finding, Group
 
 _OPENING = "opening the card"
 _MOST_FAILURES_IN_A_ROW = 5
@@ -88,7 +88,10 @@ def _work(
                 if name not in done:
                     done.add(name)
                     lead.send(("starting", doing := name))
-                    lead.send(probe(card))
+                    # Each step of a long check restarts the clock.
+                    with progress.listening(lambda *_: lead.send(("working",))):
+                        if finding := probe(card):
+                            lead.send(finding)
                     lead.send(("starting", doing := group))
             lead.send(("ended", group))
     except Exception as error:  # whatever goes wrong on a card belongs in the report
