@@ -2,13 +2,13 @@
 
 import io
 import math
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
 from zoo_core.errors import ZooError
+from zoo_core.host.outputs import OutputFile
 from zoo_runner.cli import verdict
 from zoo_runner.cli.terminal import short_source
 from zoo_runner.validation.report import Check, Report
@@ -28,19 +28,17 @@ _SMALLEST = 1e-5  # of the limit; smaller errors, and zeros, sit on the axis
 
 
 def check_writable(path: Path) -> None:
-    try:
-        tempfile.TemporaryFile(dir=path.absolute().parent).close()
-    except OSError as error:
-        raise ZooError(f"cannot write the report {path}: {error.strerror}") from error
-    if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
+    if path.suffix.lower() not in (".html", ".htm"):
         raise ZooError(f"--report needs the name of an .html file, not {path}")
+    _file(path).check()
 
 
 def write_page(report: Report, path: Path) -> None:
-    try:
-        path.write_text(_page(report), "utf-8", "backslashreplace")
-    except OSError as error:
-        raise ZooError(f"cannot write the report {path}: {error.strerror}") from error
+    _file(path).write(_page(report).encode("utf-8", "backslashreplace"))
+
+
+def _file(path: Path) -> OutputFile:
+    return OutputFile(path, "--report", rb"(?s)\A<!doctype html>.{,200}<title>zoo: ")
 
 
 def _page(report: Report) -> str:

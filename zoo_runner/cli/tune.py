@@ -1,6 +1,5 @@
 """`zoo tune`."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from zoo_core.errors import ZooError
+from zoo_core.host.outputs import OutputFile
 from zoo_runner.cli import options, terminal
 
 if TYPE_CHECKING:
@@ -45,8 +44,8 @@ def tune(
 
     source, build, target = choose(model, **model_options)
     file = output or tiles_file(source.plugin)
-    if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
-        raise ZooError(f"cannot write to {file}: name another file with --output")
+    # Reading it refuses any file that is not a plugin's tilings.
+    (destination := OutputFile(file, "--output", signature=b"")).check()
     shipped = Tiles.read(file if file.exists() else tiles_file(source.plugin))
     card = target if isinstance(target, Npu) else None
     with terminal.showing_progress():
@@ -57,7 +56,7 @@ def tune(
         _validate(tuned, build, target, results)
     changed = tiles.to_json() != shipped.to_json() or output is not None
     if changed:
-        file.write_text(tiles.to_json())
+        destination.write(tiles.to_json().encode())
     if json:
         found = [{**vars(one), "case": vars(one.case)} for one in results]
         written = str(file) if changed else None

@@ -1,5 +1,6 @@
 """`--plot`: a step's tasks on the cores, or a sweep's times over their floors."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,10 +9,14 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from zoo_core.errors import ZooError
+from zoo_core.host.outputs import OutputFile
 from zoo_core.ops.chip import CUBE_CORES, CYCLES_PER_MICROSECOND, VECTOR_CORES
 from zoo_runner.profiling.profiling import LayerProfile, Profile, over_floor_by_kind
 
 _FORMATS = (".png", ".svg", ".pdf")
+_TITLE = "zoo profile, simulated"
+# Older plots lack that title: an SVG has its heading, and a PNG is matplotlib's at 110 dpi.
+_SIGNATURE = _TITLE.encode() + rb"|\(simulated\) -->|(?s:Matplotlib.{,200}pHYs\0\0\x10\xeb)"
 _NAMED_SHARE = 0.012  # of the layer's time: narrower kernels' names would overlap
 
 
@@ -20,6 +25,7 @@ def check_destination(path: Path) -> None:
         raise ZooError(f"--plot needs a file ending in {', '.join(_FORMATS)}, not {path}")
     if not path.absolute().parent.is_dir():
         raise ZooError(f"cannot write {path}: there is no folder {path.parent}")
+    OutputFile(path, "--plot", _SIGNATURE).check()
 
 
 def plot_swimlane(profile: Profile, path: Path) -> None:
@@ -50,10 +56,9 @@ def plot_sweep(profiles: Sequence[Profile], path: Path) -> None:
 
 def _save(figure: Figure, title: str, path: Path) -> None:
     figure.suptitle(f"{title} (simulated)", parse_math=False)
-    try:
-        figure.savefig(path, dpi=110)
-    except OSError as error:
-        raise ZooError(f"cannot write {path}: {error.strerror}") from error
+    picture, kind = io.BytesIO(), path.suffix.lower().removeprefix(".")
+    figure.savefig(picture, format=kind, dpi=110, metadata={"Title": _TITLE})
+    OutputFile(path, "--plot", _SIGNATURE).write(picture.getvalue())
 
 
 def _draw_tasks(axes: Axes, layer: LayerProfile) -> None:
