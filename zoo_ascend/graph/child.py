@@ -48,7 +48,7 @@ def run_in_child(job: Callable[[Path], Result], doing: str) -> Result:
 
 
 def run_in_children(
-    jobs: Sequence[tuple[Callable[[Path], Result], str]], cores: int | None = None
+    jobs: Sequence[tuple[Callable[[Path], Result], str]], cores: Callable[[], int] | None = None
 ) -> Generator[Result | ZooError, None, None]:
     """As `run_in_child` for each (job, what it is doing), with a job on each free core at once.
 
@@ -60,7 +60,7 @@ def run_in_children(
     try:
         for wanted in range(len(jobs)):
             while wanted not in done:
-                while waiting and _has_room(len(running), cores or usable_cores()):
+                while waiting and _has_room(len(running), (cores or usable_cores)()):
                     number, (job, doing) = waiting.popleft()
                     running[number] = _Child(doing, timeout)
                     running[number].start(job)

@@ -1,7 +1,7 @@
 """The race check of many launches: one compile for each specialisation, and none if it is known."""
 
 import hashlib
-import os
+import mmap
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,7 +27,6 @@ Checks = list[LaunchCheck | ZooError]
 
 _FILE = "races.json"
 _FORMAT = pydantic.TypeAdapter(LaunchCheck)
-_NICENESS = 10
 
 
 def check_calls(calls: Sequence[Call]) -> Checks:
@@ -37,18 +36,25 @@ def check_calls(calls: Sequence[Call]) -> Checks:
 
 @contextmanager
 def checking_calls(calls: Sequence[Call]) -> Iterator[Callable[[], Checks]]:
-    """`check_calls` on whatever cores the caller leaves idle. It yields a function that waits."""
+    """`check_calls`, beside the caller's own work. It yields a function that waits for the result.
+
+    Until that is called, one core is left to the caller.
+    """
     pending, cores = _Pending(calls), usable_cores()
     if not pending.jobs:
         yield partial(pending.finish, [])
         return
+    waiting = mmap.mmap(-1, 1)  # a byte that the child shares
 
     def run(_: Path) -> list[Checks | ZooError]:
-        os.nice(_NICENESS)
-        return list(run_in_children(pending.jobs, cores))
+        return list(run_in_children(pending.jobs, lambda: cores if waiting[0] else cores - 1))
 
-    with in_the_background(run, "checking for races") as outcomes:
-        yield lambda: pending.finish(outcomes())
+    def wait() -> Checks:
+        waiting[0] = True
+        return pending.finish(outcomes())
+
+    with waiting, in_the_background(run, "checking for races") as outcomes:
+        yield wait
 
 
 def remember(graph: Graph, arguments: LaunchArguments, check: LaunchCheck) -> None:

@@ -1,12 +1,17 @@
 """Tables that steer a launch. The control CPU reads them as it builds tasks, and waits for none."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from zoo_ascend.arguments import Placement
+from zoo_ascend.graph.adapter.process import SINCE_0_2_1
 from zoo_ascend.graph.ir import Body, Graph, table_reads, walk
 from zoo_ascend.races.findings import Race
 
 _CURE = "Write the table in an earlier launch: submit_before_loop does not hold the CPU back."
+_EARLY_READ_CURE = (
+    "In a replayed graph that CPU starts before the earlier launch has ended. Begin this launch "
+    "with a loop body that reads the table for an offset, at which it does wait."
+)
 
 
 def steering_races(
@@ -25,19 +30,19 @@ def steering_races(
                 yield Race("steering", name, region, written_at, read_at, _CURE)
 
 
-def tables_read_early(graph: Graph) -> dict[int, str]:
-    """The tables, each with its line, that may be read before earlier launches have ended.
+def early_read_races(graph: Graph, written_earlier: Mapping[int, str]) -> Iterator[Race]:
+    """In a replayed graph, where `written_earlier` has the line that wrote each of some arguments.
 
-    In a replayed graph, PyPTO's control CPU starts at once. It waits for the launch's turn before
-    a body that reads a table, but not before a loop bound or a branch that does.
+    There the control CPU starts at once. It waits for the earlier launches before it builds a body
+    that reads a table, but in 0.2.0 not before a loop bound that does.
     """
-    early: dict[int, str] = {}
-    for node in walk(graph.nodes):
-        for table, line in table_reads(node):
+    for node in () if SINCE_0_2_1 else walk(graph.nodes):
+        for table, read_at in table_reads(node):
             if isinstance(node, Body):
-                return early
-            early.setdefault(_index_of(graph, table), line)
-    return early
+                return
+            if written_at := written_earlier.get(index := _index_of(graph, table)):
+                name, cure = graph.arguments[index], _EARLY_READ_CURE
+                yield Race("steering", name, "", written_at, read_at, cure, kernel=graph.name)
 
 
 def _index_of(graph: Graph, table: object) -> int:

@@ -3,6 +3,8 @@
 from dataclasses import asdict
 from pathlib import Path
 
+import typer
+
 from zoo_runner.cli import options, render, terminal
 
 
@@ -23,7 +25,9 @@ def compile_only(
         kernels = compile_model(source, build, dump_passes, dump_code)
     if json:
         terminal.print_json({"model": source.name, "kernels": [asdict(k) for k in kernels]})
-        return
-    render.compiled(kernels, dump_passes)
-    if dump_code:
-        terminal.say(f"Each task's device C++ is in {dump_code}")
+    else:
+        render.compiled(kernels, dump_passes)
+        if dump_code:
+            terminal.say(f"Each task's device C++ is in {dump_code}")
+    if any(kernel.races for kernel in kernels):
+        raise typer.Exit(1)

@@ -65,6 +65,7 @@ def description(model: Description) -> None:
         f"state a sequence{each}": state and size(state),
         "assumed": f"{_sequences(assumed.sequences, assumed.context)}, "
         f"in {assumed.usable_share:.0%} of each card",
+        "kept for PyPTO's workspace": f"{size(assumed.workspace_bytes)} of that, on each card",
         f"{assumed.card_bytes / 1e9:g} GB cards needed": model.cards or "no split fits",
         f"room on {cards} card{'s' * (cards > 1)}": room,
         "layers": ", ".join(f"{count} {kind}" for kind, count in model.layers.items()),
@@ -84,10 +85,25 @@ def _sequences(count: int, tokens: int) -> str:
 def compiled(kernels: list[Compiled], dumped_to: Path | None) -> None:
     def cells(kernel: Compiled) -> list[str]:
         used = (f"{kernel.buffers[name] / 1024:,.0f}" for name in _BUFFERS)
-        return [kernel.name, kernel.stage, f"{kernel.seconds:.1f} s", *used]
+        return [
+            kernel.name,
+            kernel.stage,
+            f"{kernel.seconds:.1f} s",
+            *used,
+            size(kernel.workspace_bytes),
+        ]
 
-    table(["kernel", "tiled for", "compile time", *_BUFFERS.values()], map(cells, kernels))
+    table(
+        ["kernel", "tiled for", "compile time", *_BUFFERS.values(), "workspace"],
+        map(cells, kernels),
+    )
     say()
-    say(f"All {len(kernels)} went through every PyPTO pass. Nothing was run.", "bold green")
+    passed = f"All {len(kernels)} went through every PyPTO pass"
+    for race in dict.fromkeys(race for kernel in kernels for race in kernel.races):
+        say(str(race), "red")
+    if racy := sum(bool(kernel.races) for kernel in kernels):
+        say(f"FAIL: {passed}, but {racy} would race on a card. Nothing was run.", "bold red")
+    else:
+        say(f"{passed}, and no race was found. Nothing was run.", "bold green")
     if dumped_to:
         say(f"Each pass's graphs are in {dumped_to}")

@@ -10,7 +10,15 @@ from zoo_runner.cli.render import built_for
 from zoo_runner.cli.terminal import say, short_source, table
 
 if TYPE_CHECKING:
-    from zoo_runner.validation.report import Check, Coverage, Report, Twin, Uncovered, WrongOp
+    from zoo_runner.validation.report import (
+        Check,
+        Coverage,
+        RaceScope,
+        Report,
+        Twin,
+        Uncovered,
+        WrongOp,
+    )
 
 CHECK_HEADINGS = ["run", "layer", "stage", "measure", "worst", "limit", "noise", ""]
 UNCOVERED_HEADINGS = ["not covered", "source", ""]
@@ -98,7 +106,14 @@ def verdict(report: Report) -> str:
     text = f"PASS{scope}: {counted} on {report.platform}"
     *others, last = [name for name, applies in caveats.items() if applies] or [""]
     listed = f"{', '.join(others)} and {last}" if others else last
-    return f"{text}, with {listed}" if listed else text
+    return f"{text}{f', with {listed}' if listed else ''}. {_races(report.race_scope)}"
+
+
+def _races(scope: RaceScope) -> str:
+    if scope.not_checked:
+        return f"Races were not checked: {scope.not_checked.removesuffix('.')}."
+    launches = f"{scope.count} launches ({', '.join(scope.launches)})"
+    return f"No race was found in the {launches} of {', and of '.join(scope.steps)}."
 
 
 def wrong_op(op: WrongOp) -> str:

@@ -23,7 +23,7 @@ from zoo_runner.engine import scheduler
 from zoo_runner.engine.decoding import Decoding
 from zoo_runner.engine.executor import Executor
 from zoo_runner.engine.groups import Schedulers
-from zoo_runner.engine.memory import require_room
+from zoo_runner.engine.memory import require_room, room_on_the_card
 from zoo_runner.engine.request import Request, collect_masks
 from zoo_runner.engine.sampling import Sampling
 from zoo_runner.engine.snapshots import Snapshots
@@ -101,7 +101,7 @@ class Engine:
     @cached_property
     def _card_pages(self) -> int:
         """Some kernels are compiled for their cache's height, so on a card it is chosen once."""
-        fitting = int(self.network.platform.free_memory() * _CARD_SHARE) // self._page_bytes
+        fitting = int(room_on_the_card(self.network) * _CARD_SHARE) // self._page_bytes
         return min(max(pages_for(self.context_limit), _FEWEST_CARD_PAGES), fitting)
 
     def reserve_for(self, needs: Sequence[int]) -> None:

@@ -1,7 +1,6 @@
 """Run every variant of every kernel once, so that no request has to wait for a compile.
 
-A runner picks variants by a step's rows, its context, and its mix of prefill and decode. Many such
-steps get a dry run, and those that show a new variant run, with one layer of each kind.
+Many steps get a dry run, and those that show a new variant run, with one layer of each kind.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -14,17 +13,9 @@ from zoo_core.plugin.step import Chunk, pages_for
 from zoo_runner.engine import scheduler
 from zoo_runner.engine.decoding import SCORED_ROWS
 from zoo_runner.engine.executor import Executor
+from zoo_runner.engine.variants import ChunkSizes, steps_for_every_variant
 from zoo_runner.execution.forward_batch import ForwardBatch
 from zoo_runner.execution.recorder import launches_in
-
-ChunkSizes = list[tuple[int, int]]
-"""Each chunk's number of tokens, and the context at its end."""
-
-
-def _edges(most: int) -> list[int]:
-    """Both sides of each power of two, which is where tiles change."""
-    sides = {2**power + side for power in range(most.bit_length()) for side in (0, 1)}
-    return sorted(size for size in {*sides, most} if size <= most)
 
 
 class WarmUp:
@@ -37,37 +28,14 @@ class WarmUp:
     @torch.inference_mode()
     def run(self) -> None:
         """Every chunk uses the padding's page and slot, so the caches stay as they are."""
-        for context in self._distinct_contexts():
-            for rows in _edges(scheduler.STEP_TOKENS):
-                for sizes in self._mixes(rows, context):
-                    for groups in self._arrangements(sizes):
-                        self._run_if_new(groups)
+
+        def variants_of(sizes: ChunkSizes) -> set[Hashable]:
+            return self._variants(self._batches([sizes]))
+
+        for sizes in steps_for_every_variant(variants_of, self._limit, self._requests):
+            for groups in self._arrangements(sizes):
+                self._run_if_new(groups)
         self._executor.network.platform.synchronize()
-
-    def _distinct_contexts(self) -> list[int]:
-        """The shortest context of each set at which the runner does something else."""
-        firsts: dict[frozenset[Hashable], int] = {}
-        for context in _edges(self._limit)[1:]:
-            steps = ([[(rows, context)]] for rows in (1, 2))
-            shown = (frozenset(self._variants(self._batches(groups))) for groups in steps)
-            firsts.setdefault(frozenset(shown), context)
-        return [*firsts.values()]
-
-    def _mixes(self, rows: int, context: int) -> Iterator[ChunkSizes]:
-        def prefill(tokens: int) -> tuple[int, int]:
-            return tokens, min(max(tokens, context), self._limit)
-
-        decode, most = (1, context), self._requests
-        if 1 < rows <= self._limit:
-            yield [prefill(rows)]
-        if 2 < rows <= self._limit and most > 1:
-            yield [decode, prefill(rows - 1)]
-        if 3 < rows <= most + 1:
-            yield [*[decode] * (rows - 2), prefill(2)]
-        if rows <= most:
-            yield [decode] * rows
-        if 3 < rows <= 2 * most:
-            yield [prefill(2)] * (rows // 2) + [decode] * (rows % 2)
 
     def _arrangements(self, sizes: ChunkSizes) -> Iterator[list[ChunkSizes]]:
         """The experts' variants also depend on how many rows the other groups have."""

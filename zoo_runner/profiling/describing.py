@@ -9,6 +9,7 @@ from zoo_core.errors import ZooError
 from zoo_core.host.arguments import whole_number
 from zoo_core.plugin.layout import stored_elements
 from zoo_core.plugin.step import PAGE_SIZE, pages_for
+from zoo_runner.engine.memory import PYPTO_BYTES
 from zoo_runner.execution.build import MOST_RANKS, Build
 from zoo_runner.execution.dry_run import dry_network
 from zoo_runner.execution.network import Network
@@ -26,10 +27,11 @@ class Assumed:
     sequences: int
     card_bytes: int
     usable_share: float = 0.9  # the rest is for activations and CANN
+    workspace_bytes: int = PYPTO_BYTES  # of the usable share, for PyPTO's workspace and metadata
 
     @property
     def usable_bytes(self) -> float:
-        return self.usable_share * self.card_bytes
+        return self.usable_share * self.card_bytes - self.workspace_bytes
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ def _fewest_cards(
     first_rank: Callable[[Build], _Rank | None], build: Build, assumed: Assumed
 ) -> int | None:
     ranks, groups = 1, build.data_parallel_size
-    while ranks * groups <= MOST_RANKS:
+    while assumed.usable_bytes > 0 and ranks * groups <= MOST_RANKS:
         if (rank := first_rank(replace(build, tensor_parallel_size=ranks))) is None:
             ranks += 1
             continue

@@ -27,6 +27,7 @@ from zoo_runner.execution.dry_run import dry_network
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import resolve
 from zoo_runner.profiling.compiling import compile_model
+from zoo_runner.profiling.step_races import VALIDATED_STEPS, check_steps
 from zoo_runner.testing.calls import assert_sound, captured_calls
 from zoo_runner.testing.checkpoints import plain_logits, synthetic_checkpoint
 
@@ -190,9 +191,20 @@ class Conformance:
                 problems.append(f"{name}: {error}")
         assert not problems, "\n".join(problems)
 
+    def test_no_launch_races(self) -> None:
+        """In the steps of the default validation, fused as a card runs them."""
+        source = resolve(self._checkpoint(), plugin_name=self.plugin)
+        network = dry_network(source, Build(speculative=self.speculative), routed=True)
+        checked = check_steps(network, VALIDATED_STEPS)
+        races = [str(race) for _, check in checked for race in check.races]
+        assert not races, "\n".join(races)
+
     def test_every_kernel_compiles(self, model: str | None) -> None:
         source = resolve(model or self._checkpoint(), plugin_name=self.plugin)
         build = Build(speculative=self.speculative)
-        compiled = {op for one in compile_model(source, build, each_op=False) for op in one.ops}
+        launches = compile_model(source, build, every_variant=False)
+        races = [str(race) for launch in launches for race in launch.races]
+        assert not races, "\n".join(races)
+        compiled = {op for launch in launches for op in launch.ops}
         never_launched = dry_network(source, build).launch.kernels.keys() - compiled
         assert not never_launched, f"no step launches {never_launched}"

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from zoo_ascend.races.findings import Race
+
 FORMAT_VERSION = 1
 
 TwinRun = Literal["logic", "precision", "w8a8"]
@@ -132,6 +134,19 @@ class Coverage:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RaceScope:
+    """What the race check covered. It claims nothing of other shapes."""
+
+    steps: list[str] = field(default_factory=list)
+    launches: list[str] = field(default_factory=list)
+    """The names of the launches that a card would make in those steps."""
+    count: int = 0
+    """How many launches that is, over the steps and the kinds of layer."""
+    not_checked: str | None = None
+    """Why races were not checked, if they were not."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """What `zoo_core.validate` returns."""
 
@@ -164,6 +179,9 @@ class Report:
     """Reasons to trust the verdict less."""
     reference_cached: bool = False
     """Whether any of the reference's outputs were kept from an earlier run."""
+    races: list[Race] | None = None
+    """None if races were not checked."""
+    race_scope: RaceScope = field(default_factory=RaceScope)
 
     @property
     def first_failure(self) -> Check | None:

@@ -21,6 +21,8 @@ from zoo_runner.validation.expected import goldens
 from zoo_runner.validation.report import Check, Inputs, Report, reductions_of
 from zoo_runner.validation.validation import Validation
 
+_OF_THE_DEFAULT_RUN = ("hardware rule", "races")  # no narrower run would show these again
+
 
 def run_validation(source: Source, platform: Platform, settings: Settings) -> Report:
     if settings.save_data:
@@ -57,6 +59,8 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
         twins=validation.twins,
         coverage=validation.coverage(),
         warnings=validation.warnings,
+        races=validation.races.races,
+        race_scope=validation.races.scope,
     )
     if failure := report.first_failure:
         return replace(report, replay=_replay(source, platform, settings, shape, failure))
@@ -79,11 +83,11 @@ def _replay(
     }
     if failure.twin:
         options["twin"] = failure.twin
-    elif failure.metric != "hardware rule":  # only the default run looks at every specialisation
+    elif failure.metric not in _OF_THE_DEFAULT_RUN:
         golden_data = settings.golden_data or settings.save_data
         options |= {"layers": settings.layers, **asdict(shape), "golden_data": golden_data}
     in_a_layer = failure.layer is not None and failure.stage != "draft input"
-    if in_a_layer and failure.metric != "hardware rule":
+    if in_a_layer and failure.metric not in _OF_THE_DEFAULT_RUN:
         options["only"] = f"{failure.layer}:{failure.stage}"
     flags = [f"--{k.replace('_', '-')}={v}" for k, v in options.items() if v is not None]
     flags += [f"--override={text}" for text in overrides_of(source.plugin)]

@@ -27,6 +27,7 @@ from zoo_runner.validation.expected import goldens
 from zoo_runner.validation.judging.accumulation import require_wide_accumulation
 from zoo_runner.validation.judging.comparison import Comparison
 from zoo_runner.validation.judging.fused import fused_checks
+from zoo_runner.validation.races import RaceOutcome, checking_races
 from zoo_runner.validation.report import Check, Coverage, Twin, WrongOp, reductions_of
 
 
@@ -44,6 +45,7 @@ class Validation:
         self.warnings: list[str] = []
         self.wrong_op: WrongOp | None = None
         self.trained = self.reference_cached = False
+        self.races = RaceOutcome.not_checked("only a run with no sizes and no --only checks them")
         self._longest = 0
         self._twin_networks = self._plan_twins()
         short = self._twin_networks and source.weights is None
@@ -73,6 +75,17 @@ class Validation:
             )
 
     def run(self) -> None:
+        if not self._settings.is_default:
+            self._run_comparisons()
+            return
+        with checking_races(self._source, self._settings.build) as outcome:
+            self._run_comparisons()
+            failed = not all(check.passed for check in self.checks)
+            self.races = RaceOutcome.not_checked("a comparison failed") if failed else outcome()
+        self.checks += self.races.failures
+        self.warnings += self.races.warnings
+
+    def _run_comparisons(self) -> None:
         launches = self._sweep()
         if not self._settings.twin:
             self._run_model()
