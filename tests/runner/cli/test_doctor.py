@@ -18,6 +18,7 @@ from zoo_core import ZooError
 from zoo_core.host import versions
 from zoo_core.host.importing import import_pypto
 from zoo_core.host.privacy import anonymous
+from zoo_core.plugin.kernel import Kernel
 from zoo_runner.validation.self_test import examining
 from zoo_runner.validation.self_test.launches import first_launches
 from zoo_runner.validation.self_test.repeating import repeated_steps
@@ -140,7 +141,7 @@ def test_a_pypto_that_cannot_build_itself_says_what_it_lacks(tmp_path, monkeypat
     [(False, {}, None), (True, {}, 2), (True, {"launch_early_mode": 1}, 1)],
 )
 def test_no_early_launch_on_a_release_that_has_the_option(monkeypatch, later, own, mode):
-    class Kernel:
+    class Jit:
         _runtime_options = own
 
         def __call__(self):
@@ -151,8 +152,8 @@ def test_no_early_launch_on_a_release_that_has_the_option(monkeypatch, later, ow
             "pypto.config.ConfigScope.get_options", lambda *_: {"launch_early_mode": 0}
         )
     monkeypatch.setattr(kernels, "_card_options", kernels._card_options.__wrapped__)
-    kernels.launch_on_card(kernel := Kernel(), [], {})
-    assert kernel.launched_with.get("launch_early_mode") == mode
+    kernels.launch_on_card(Kernel(jit := Jit()), [], {})
+    assert jit.launched_with.get("launch_early_mode") == mode
 
 
 def test_a_report_names_no_user_or_host(monkeypatch):
