@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeAlias
 import pypto
 
 from zoo_core.ops.cache_key import cache_key
-from zoo_core.ops.tiles import Tile, tuned
+from zoo_core.ops.tiles import Tile, jit_options
 from zoo_core.plugin.kernel import Kernel
 
 Arguments: TypeAlias = SimpleNamespace
@@ -36,7 +36,7 @@ class Op:
 
     emit: Callable[..., None]
     naive: Callable[[Arguments], None] | None = None
-    jit_options: Mapping[str, Any] = field(default_factory=tuned)
+    jit_options: Mapping[str, Any] = field(default_factory=jit_options)
     tilings: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """What `zoo tune` may try: values for keyword arguments that change the speed alone."""
     name: str = ""

@@ -18,7 +18,7 @@ from zoo_ascend.graph.call import Call, Parameter
 from zoo_ascend.graph.ir import Graph
 from zoo_ascend.graph.recording import trace, trace_ahead
 from zoo_core.ops.definition import entry_point
-from zoo_core.ops.tiles import VECTOR_ROWS, Tile, pypto_dtype, tile_rows_for, tuned
+from zoo_core.ops.tiles import VECTOR_ROWS, Tile, jit_options, pypto_dtype, tile_rows_for
 from zoo_core.plugin.kernel import Kernel
 
 Launch = tuple[str, Call]
@@ -145,7 +145,7 @@ def _kernel(name: str, ops: tuple[FusedOp, ...], parameters: tuple[Parameter, ..
             assert op
             options = dict(op.jit_options.get("pass_options", {}))
             if fused.vector_batch:
-                batched = tuned(vector_batch=fused.vector_batch)["pass_options"]
+                batched = jit_options(vector_batch=fused.vector_batch)["pass_options"]
                 options["vec_nbuffer_setting"] = batched["vec_nbuffer_setting"]
             with pypto.options(pass_options=options):
                 for _ in pypto.loop(1, submit_before_loop=fused.stitch > current):
@@ -157,7 +157,7 @@ def _kernel(name: str, ops: tuple[FusedOp, ...], parameters: tuple[Parameter, ..
     first = ops[0].kernel.op
     assert first
     function = entry_point(identifier, types, list(types), emit, first.emit.__code__)
-    jit = pypto.frontend.jit(runtime_options=tuned()["runtime_options"])(function)
+    jit = pypto.frontend.jit(runtime_options=jit_options()["runtime_options"])(function)
     return FusedKernel(jit, ops=ops)
 
 

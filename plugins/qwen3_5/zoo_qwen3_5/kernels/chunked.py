@@ -18,9 +18,9 @@ from zoo_core.ops.attention import is_last
 from zoo_core.ops.tiles import (
     Index,
     Tile,
+    jit_options,
     set_cube_tile,
     set_vector_tile,
-    tuned,
     whole_rows,
     with_rows,
 )
@@ -184,7 +184,7 @@ def delta_solve(heads: Heads) -> Op:
             a.keys[own] = (k * (total[:, -1:] - total).exp()).flatten(0, 1)
             a.scores[own] = (q @ k.mT * between).flatten(0, 1)
 
-    return Op(emit, naive, tuned(cube_batch=group, vector_batch=4))
+    return Op(emit, naive, jit_options(cube_batch=group, vector_batch=4))
 
 
 @op
@@ -258,4 +258,4 @@ def delta_scan(heads: Heads) -> Op:
                 state = state * a.sums[tile * CHUNK + CHUNK - 1, :, None, None].exp() + k.mT @ new
             a.new_states.view(-1, *state.shape)[slot] = state
 
-    return Op(emit, naive, tuned(cube_batch=2, vector_batch=2))
+    return Op(emit, naive, jit_options(cube_batch=2, vector_batch=2))
