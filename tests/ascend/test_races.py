@@ -25,6 +25,7 @@ ORDERED_SINCE_0_2_1 = {
     racy.read_of_a_dynamic_local,
     racy.write_after_read,
     racy.write_after_write,
+    racy.loops_that_compile_to_the_same_code,
     racy.iterations_that_write_one_row,
     racy.too_many_bodies_in_a_stitch,
 }
@@ -69,12 +70,35 @@ def test_two_views_race_only_where_they_overlap(device):
     assert race.region == f"[{ROWS - 1}:{ROWS}, 0:{WIDTH}]"
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_transpose_reads_and_writes_just_its_own_tiles(shared):
+    def cube(*shape):
+        return pypto.Tensor(shape, pypto.DT_FP32)
+
+    @jit
+    def kernel(x: cube(11, 20, 16), out: cube(16, 20, 11), last: cube(1, 16)):
+        for _ in pypto.loop(1):
+            pypto.set_vec_tile_shapes(8, 6, 16)
+            out[:] = pypto.transpose(x, 0, 2)
+        for _ in pypto.loop(1):
+            pypto.set_vec_tile_shapes(1, 16)
+            last[:] = pypto.full([1, 16], 1.0, pypto.DT_FP32)
+
+    x = torch.zeros(11, 20, 16)
+    last = x[7, 19:] if shared else torch.zeros(1, 16)
+    found = zoo_core.races(kernel, x, torch.zeros(16, 20, 11), last)
+    assert [race.kind for race in found] == ["write after read"] * shared
+
+
 def test_the_same_values_written_again_only_warn():
     @jit
     def kernel(x: matrix(), out: matrix(), first: matrix(1)):
         pypto.set_vec_tile_shapes(1, WIDTH)
         for i in pypto.loop(ROWS):
-            out[i:, 0:] = row(x, i) * 2.0
+            if i < 3:
+                out[i:, 0:] = row(x, i) * 2.0
+            else:
+                out[i:, 0:] = row(x, i) * 4.0
             first[0:, 0:] = row(x, 0) * 3.0
 
     with pytest.warns(KernelWarning, match="the same values"):

@@ -151,6 +151,20 @@ def branch_from_the_same_launch(safe):
     return _steered(safe, kernel)
 
 
+def loops_that_compile_to_the_same_code(safe):
+    @jit
+    def kernel(x: matrix(), a: matrix(), b: matrix(), state: matrix()):
+        pypto.set_vec_tile_shapes(1, WIDTH)
+        for i in pypto.loop(ROWS):
+            a[i:, 0:] = row(x, i) * 2.0
+        for i in pypto.loop(ROWS):
+            b[i:, 0:] = row(state, i) * 2.0  # first
+        for i in pypto.loop(ROWS, submit_before_loop=safe):
+            state[i:, 0:] = row(x, i) * 2.0  # second
+
+    return kernel, matrices(4)
+
+
 def iterations_that_write_one_row(safe):
     @jit
     def kernel(x: matrix(), out: matrix(1)):
@@ -188,6 +202,7 @@ CASES = {
     read_along_a_dynamic_axis: ("read after write", "middle"),
     read_of_a_dynamic_local: ("read after write", "middle"),
     write_after_read: ("write after read", "state"),
+    loops_that_compile_to_the_same_code: ("write after read", "state"),
     write_after_write: ("write after write", "out"),
     two_arguments_on_one_buffer: ("read after write", "written/read"),
     read_at_an_offset_that_a_core_computes: ("read after write", "middle"),

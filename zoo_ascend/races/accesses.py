@@ -86,7 +86,7 @@ class StitchAccesses:
                 continue
             listed, _, rest = text.partition("other attr:")
             found = _OPERAND.findall(listed)
-            own = ports.of(task.leaf, tuple(int(attribute) for _, attribute, _ in found))
+            own = ports.of(task.place, tuple(int(attribute) for _, attribute, _ in found))
             self.scalars[name] = rest.partition("\n")[0]
             self.operands[name] = [
                 Operand(port, label, addresses[int(tensor)], numbers)
@@ -102,11 +102,11 @@ def _region(operand: Operand, address: int) -> Region | None:
     numbers = [n - 2**64 if n >= 2**63 else n for n in unsigned]
     rank = len(numbers) // 4
     offsets, tile, shape, valid = (numbers[n * rank : (n + 1) * rank] for n in range(4))
-    sizes = [whole if size < 0 else size for size, whole in zip(tile, shape, strict=True)]
-    sizes = [s if n in port.unknown_sizes else min(s, valid[n]) for n, s in enumerate(sizes)]
     if port.swapped_axes:
         a, b = port.swapped_axes
-        sizes[a], sizes[b] = sizes[b], sizes[a]
+        valid[a], valid[b] = valid[b], valid[a]
+    sizes = [whole if size < 0 else size for size, whole in zip(tile, shape, strict=True)]
+    sizes = [s if n in port.unknown_sizes else min(s, valid[n]) for n, s in enumerate(sizes)]
     if min(sizes) <= 0:
         return None
     start = [max(offset, 0) for offset in offsets]

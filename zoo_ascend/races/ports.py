@@ -1,8 +1,8 @@
 """How each task's code uses each of its operands, read from a compile's `program.json`."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -34,40 +34,88 @@ class Port:
     unknown_sizes: frozenset[int]
     """The axes whose valid size the log does not give."""
     swapped_axes: tuple[int, ...]
-    """The two that it transposes as it stores, if it does."""
+    """The two that it transposes as it loads. The log has its valid shape transposed too."""
 
 
 class Ports:
     def __init__(self, functions: Sequence[Json], kernel_source: str) -> None:
-        self._leaves = {int(function["hash"]): function for function in functions}
-        self._kernel_source = kernel_source
+        by_hash = {int(function["hash"]): function for function in functions}
+        tile_graphs = {f["root_func_magic"]: f for f in functions if "root_func_magic" in f}
+        self._leaf = cache(lambda leaf: _Leaf(by_hash[leaf], kernel_source))
+        self._tasks = cache(lambda root: {op["opmagic"]: op for op in by_hash[root]["operations"]})
+        self._body = cache(
+            lambda root: _Dataflow(tile_graphs[by_hash[root]["funcmagic"]], kernel_source)
+        )
+        self._leaf_port = cache(lambda leaf, *operand: self._leaf(leaf).port(*operand))
+        self._at_line = cache(lambda port, line: replace(port, line=line))
         self.of = cache(self._of)
 
-    def _of(self, leaf: int, attributes: tuple[int, ...]) -> list[Port | None]:
-        """A port for each operand, or None if it moves no data. `attributes` has each one's place
-        among the task's attributes, by which a copy finds its offsets.
+    def _of(self, place: tuple[int, int], attributes: tuple[int, ...]) -> list[Port | None]:
+        """A port for each of a task's operands, or None if it moves no data. `attributes` has each
+        one's place among the task's attributes, by which a copy finds its offsets.
         """
-        code = _Leaf(self._leaves[leaf], self._kernel_source)
-        return [code.port(*operand, at) for operand, at in zip(code.operands, attributes)]  # noqa: B905
+        task, body = self._tasks(place[0])[place[1]], self._body(place[0])
+        ports = []
+        for number, magic in enumerate(task["ioperands"] + task["ooperands"]):
+            if port := self._leaf_port(int(task["calleehash"]), number, attributes[number]):
+                # Equal tasks share one leaf, which has the lines of only the first of them.
+                lines = body.lines_of(magic, port.writes, task["subgraphid"])
+                if port.line not in lines:
+                    port = self._at_line(port, next(iter(lines), body.line))
+            ports.append(port)
+        return ports
 
 
-class _Leaf:
+class _Dataflow:
+    """A function's ops, by the tensors that they read and write."""
+
     def __init__(self, function: Json, kernel_source: str) -> None:
         self._kernel_source = kernel_source
+        take_notes(function)
+        self.line = (
+            f"{function['file']}:{function['line']}" if "file" in function else kernel_source
+        )
+        self.users: dict[tuple[int, bool], list[Json]] = defaultdict(list)
+        for op in function["operations"]:
+            for side, writes in (("ioperands", False), ("ooperands", True)):
+                for magic in op[side]:
+                    self.users[magic, writes].append(op)
+        self.lines_of = cache(self._lines_of)
+
+    def _lines_of(self, magic: int, writes: bool, subgraph: int) -> list[str]:
+        ops = self.users[magic, writes]
+        own = [op for op in ops if op["subgraphid"] == subgraph] or ops
+        return list(filter(None, (self.line_near(op, writes) for op in own)))
+
+    def line_near(self, op: Json, backwards: bool) -> str:
+        """A copy that a pass added has no line of its own, so it takes the nearest op's."""
+        ops, seen = [op], {op["opmagic"]}
+        for near in ops:
+            take_notes(near)
+            line = f"{near.get('file')}:{near.get('line')}"
+            if near.get("file") and line != self._kernel_source:
+                return line
+            for magic in near["ioperands" if backwards else "ooperands"]:
+                new = [o for o in self.users[magic, backwards] if o["opmagic"] not in seen]
+                seen.update(o["opmagic"] for o in new)
+                ops += new
+        return ""
+
+
+class _Leaf(_Dataflow):
+    def __init__(self, function: Json, kernel_source: str) -> None:
+        super().__init__(function, kernel_source)
         self.operands = [(magic, False) for magic, _ in function["incasts"]]
         self.operands += [(magic, True) for magic, _ in function["outcasts"]]
         self._tensors = {tensor["magic"]: tensor for tensor in function["tensors"]}
         self._dtypes = {raw["rawmagic"]: raw["datatype"] for raw in function["rawtensors"]}
-        self._users: dict[tuple[int, bool], list[Json]] = defaultdict(list)
-        self._copies: dict[int, Json] = {}
-        for op in function["operations"]:
-            for side, writes in (("ioperands", False), ("ooperands", True)):
-                for magic in op[side]:
-                    self._users[magic, writes].append(op)
-            self._copies |= dict.fromkeys(filter(None, map(_attribute_in, _offsets(op))), op)
+        self._copies = {
+            _attribute_in(at): op for op in function["operations"] for at in _offsets(op)
+        }
 
-    def port(self, magic: int, writes: bool, attribute: int) -> Port | None:
-        ops = [op for op in self._users[magic, writes] if op["opcode"] not in _MOVES_NOTHING]
+    def port(self, number: int, attribute: int) -> Port | None:
+        magic, writes = self.operands[number]
+        ops = [op for op in self.users[magic, writes] if op["opcode"] not in _MOVES_NOTHING]
         if not writes:  # a scatter also lists its table as an input, but never reads it
             ops = [op for op in ops if op["opcode"] not in _SCATTERS]
         if not ops:
@@ -79,10 +127,10 @@ class _Leaf:
         offsets = _offsets(op) or tensor.get("dynoffset", ())
         sizes = _valid_sizes(op) if _offsets(op) else tensor.get("dynvalidshape", ())
         known = {axis for axis, size in enumerate(sizes) if not _is_computed(size)}
-        consumers = [user for out in op["ooperands"] for user in self._users[out, False]]
+        consumers = [user for out in op["ooperands"] for user in self.users[out, False]]
         return Port(
             writes=writes,
-            line=self._line_near(op, writes),
+            line=self.line_near(op, writes),
             itemsize=torch_dtype(self._dtypes[tensor["rawtensor"]]).itemsize,
             is_atomic=bool(settings.get("atomic_add") or settings.get("accumulate")),
             is_indexed=op["opcode"] in _SCATTERS
@@ -90,25 +138,8 @@ class _Leaf:
             feeds_indices=any(op["ooperands"][0] in _indices_of(user) for user in consumers),
             computed_offsets=frozenset(n for n, at in enumerate(offsets) if _is_computed(at)),
             unknown_sizes=frozenset(range(len(tensor["shape"]))) - known,
-            swapped_axes=tuple(settings["shape"]) if op["opcode"] == "TRANSPOSE_MOVEOUT" else (),
+            swapped_axes=tuple(settings["shape"]) if op["opcode"] == "TRANSPOSE_MOVEIN" else (),
         )
-
-    def _line_near(self, op: Json, writes: bool) -> str:
-        """A copy that a pass added has no line, so it takes that of the op which it serves."""
-        for near in self._dataflow_from(op, writes):
-            take_notes(near)
-            if near.get("file"):
-                return f"{near['file']}:{near['line']}"
-        return self._kernel_source
-
-    def _dataflow_from(self, op: Json, backwards: bool) -> Iterator[Json]:
-        ops, seen = [op], {op["opmagic"]}
-        for near in ops:
-            yield near
-            for magic in near["ioperands" if backwards else "ooperands"]:
-                new = [o for o in self._users[magic, backwards] if o["opmagic"] not in seen]
-                seen.update(o["opmagic"] for o in new)
-                ops += new
 
 
 def _indices_of(op: Json) -> list[int]:

@@ -86,9 +86,16 @@ class StitchSearch:
         return not mine or mine != theirs
 
     def _write_the_same(self, a: Use, b: Use) -> bool:
-        if a[0] is not b[0] or self._stitch[a[1]].place != self._stitch[b[1]].place:
+        """Whether both run the same code on the same inputs, to store the same result."""
+        if not b[0].port.writes or self._output_number(a) != self._output_number(b):
+            return False
+        if a[0].region != b[0].region or self._stitch[a[1]].leaf != self._stitch[b[1]].leaf:
             return False
         return self._value_of(a[1]) == self._value_of(b[1])
+
+    def _output_number(self, use: Use) -> int:
+        own = [self._accesses.by_operand[operand] for operand in self._accesses.operands[use[1]]]
+        return own.index(use[0])
 
     def _value(self, task: int) -> int:
         """Equal for two runs of one task's code on the same inputs."""
@@ -97,7 +104,7 @@ class StitchSearch:
             for operand in self._accesses.operands[task]
             if not operand.port.writes
         ]
-        return hash((self._stitch[task].place, self._accesses.scalars[task], *inputs))
+        return hash((self._stitch[task].leaf, self._accesses.scalars[task], *inputs))
 
     def _content(self, operand: Operand, task: int) -> object:
         """Equal where two tasks surely load the same values."""
