@@ -7,7 +7,7 @@ It exits with 1 if it finds a race, or a launch whose workspace is more than zoo
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from zoo_core.discovery.registry import Registry
 from zoo_core.errors import ZooError
@@ -57,7 +57,11 @@ def is_sound(model: str) -> bool:
     return sound
 
 
-if __name__ == "__main__":
+def listed_models(names: Sequence[str] = ()) -> None:
     listed = [model.name for plugin in Registry().plugins for model in plugin.family.models]
-    results = [is_sound(model) for model in sys.argv[1:] or listed]
-    sys.exit(0 if all(results) else 1)
+    if unsound := [model for model in names or listed if not is_sound(model)]:
+        sys.exit(f"A race, or too large a workspace, in: {', '.join(unsound)}")
+
+
+if __name__ == "__main__":
+    listed_models(sys.argv[1:])

@@ -18,6 +18,7 @@ BENCHMARKS = {
     "sampling": "serving:sampling",
     "state_prefixes": "serving:state_prefixes",
     "loading": "loading:many_tensors",
+    "races": "races:listed_models",
     "w8a8": "w8a8:loss",
     "limits": "calibrate:limits",
     "validation": "validation:named_models",

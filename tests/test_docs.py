@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import typer
-from support.pages import NEED_THEIR_OWN_VENV, ROOT, blocks, run_page
+from support.pages import NEED_THEIR_OWN_VENV, ROOT, blocks, examples, run_page
 
 from zoo_runner.cli.commands import app
 
@@ -17,6 +17,8 @@ PRINTED = {
     "validation.md": "PASS for 0:mlp alone",
     "kernels.md": "out[32, 0] was never written",
     "platforms.md": "zoo.rms_norm.default is right",
+    "races.md": "read after write doubled [0:1, 0:64]",
+    "performance.md": "Not measured on hardware",
     "serving.md": '"finish_reason":"length"',
 }
 
@@ -28,11 +30,11 @@ def test_a_pages_examples_run(name, tmp_path):
 
 
 def test_no_page_of_examples_is_left_out():
-    with_examples = {page.name for page in DOCS if blocks(page, "sh", "python")}
+    with_examples = {page.name for page in DOCS if any(examples(page))}
     assert with_examples == {*PRINTED, *NEED_THEIR_OWN_VENV}
 
 
-def test_the_commands_that_are_too_slow_to_run_here_parse():
+def test_every_command_parses():
     text = "".join(text for page in PAGES for _, text in blocks(page, "sh", "console"))
     commands = re.findall(r"(?:^zoo|^\$ zoo|-m zoo_core) ([^|>&\n]+)", text, re.MULTILINE)
     assert len(commands) > 20
