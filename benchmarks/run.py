@@ -14,6 +14,7 @@ BENCHMARKS = {
     "emulator": "emulator:against_transformers",
     "sim": "emulator:against_sim",
     "serving": "serving:serving",
+    "isolation": "isolation:isolation",
     "replay": "serving:replay",
     "sampling": "serving:sampling",
     "state_prefixes": "serving:state_prefixes",
