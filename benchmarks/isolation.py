@@ -19,13 +19,18 @@ from zoo_runner.engine.engine import Engine
 from zoo_runner.serve.server import Server, bind, url_of
 
 LIMIT_SECONDS = 1.0
-PATIENCE_SECONDS = 30  # after which the client leaves
 CONTEXT = 32_768
 # One narrow layer, so that the model's own work hides little of the server's.
 CONFIG = {
-    **{"model_type": "qwen3", "vocab_size": 102_400, "max_position_embeddings": CONTEXT},
-    **{"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "head_dim": 32},
-    **{"num_attention_heads": 2, "num_key_value_heads": 1},
+    "model_type": "qwen3",
+    "vocab_size": 102_400,
+    "max_position_embeddings": CONTEXT,
+    "num_hidden_layers": 1,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "head_dim": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
 }
 ASK = [{"role": "user", "content": "Hi"}]
 
@@ -57,6 +62,8 @@ def requests() -> Iterator[tuple[str, dict[str, Any]]]:
     yield "100,000 biases, n 255", {"prompt": "a", "logit_bias": biases, "n": 255}
     stops = [" a" * 127 + str(n) for n in range(16)]
     yield "16 long stops, n 255", {"prompt": "a", "stop": stops, "n": 255, "logprobs": 20}
+    flat = {"temperature": 100, "top_p": 1e-4, "seed": 0, "repetition_penalty": 2, "logprobs": 20}
+    yield "the slowest sampling, n 255", {"prompt": "a", "n": 255, **flat}
     echo = {"prompt": [1] * 190, "echo": True, "logprobs": 20, "n": 255, "max_tokens": 0}
     yield "a million echoed logprobs", echo
 
@@ -78,7 +85,9 @@ class LongestGap:
 
 def load(folder: Path) -> Engine:
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    tokenizer.add_tokens([f"<|unused_{n}|>" for n in range(1000)], special_tokens=True)  # DeepSeek's
+    tokenizer.add_tokens(
+        [f"<|unused_{n}|>" for n in range(1000)], special_tokens=True
+    )  # DeepSeek's
     tokenizer.save_pretrained(synthetic_checkpoint(folder, CONFIG))
     return zoo_core.load(folder, platform="emu", dtype="float32")._engine
 
@@ -110,13 +119,13 @@ def isolation() -> None:
         data = json.dumps({"max_tokens": 2} | body, separators=(",", ":")).encode()
         time.sleep(1)
         loop.take(), steps.take()
-        status: object = "left"
-        with suppress(httpx2.TimeoutException):
-            status = client.post(route, content=data, timeout=PATIENCE_SECONDS).status_code
+        status = client.post(route, content=data, timeout=None).status_code
         time.sleep(0.5)
         on_loop, between_steps = loop.take(), steps.take()
         worst = max(worst, on_loop, between_steps)
-        print(f"{name}: {status}, event loop {on_loop:.2f} s, step {between_steps:.2f} s", flush=True)
+        print(
+            f"{name}: {status}, event loop {on_loop:.2f} s, step {between_steps:.2f} s", flush=True
+        )
     server.drain()
     thread.join()
     server.worker.stop()

@@ -13,7 +13,8 @@ Types = set[str] | None
 _NAMES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _NAMES |= {list: "array", dict: "object", type(None): "null"}
 _IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array"}
-_MOST_VISITS = 2_000  # for one argument, since this runs in the engine's step
+_MOST_VISITS = 2_000  # for one call, since this runs in the engine's step
+_ITEMS_IN_A_VISIT = 50
 
 
 def json_type(value: object) -> str:
@@ -34,7 +35,6 @@ class ArgumentTypes:
             own = schema.get("additionalProperties") if named is None else named
             return self._combined(own, partial(_declared, text), of_value=True)
 
-        self._visits = 0
         return self._combined(self._root, of_property, of_value=False)
 
     def _combined(
@@ -46,11 +46,12 @@ class ArgumentTypes:
         of_value: bool,
     ) -> Types:
         """What `read` finds in the schema, and in those that it refers to or is made of."""
-        self._visits += 1
+        schema = schema if isinstance(schema, dict) else {}
+        scanned = [schema.get(keyword) for keyword in ("enum", "type", "$ref")]
+        items = sum(len(value) for value in scanned if isinstance(value, list | str))
+        self._visits += 1 + items // _ITEMS_IN_A_VISIT
         if self._visits > _MOST_VISITS:
             raise ValueError("the schema is too large")
-        if not isinstance(schema, dict):
-            return None
         follow = partial(self._combined, read=read, refs=refs, of_value=of_value)
         found = [read(schema), *map(follow, _listed(schema.get("allOf")))]
         if isinstance(ref := schema.get("$ref"), str) and ref not in refs:

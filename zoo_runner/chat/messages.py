@@ -39,7 +39,10 @@ class _Function(Strict, extra="ignore"):
 
 
 class _ToolCall(Strict, extra="ignore"):
+    ignored = frozenset({"type"})  # a client that joins a stream's chunks may repeat it
+
     id: str | None = None
+    type: str = "function"
     function: _Function
 
 
@@ -82,8 +85,6 @@ class Message(Strict, extra="ignore"):
             "role": _ROLES.get(self.role, self.role),
             "content": part_separator.join(self.content),
         }
-        for call in fields["tool_calls"] or ():
-            call["type"] = "function"
         return {name: value for name, value in fields.items() if value is not None}
 
 

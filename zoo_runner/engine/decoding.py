@@ -79,7 +79,7 @@ class Decoding:
             advanced.add(request)
             try:
                 self._append(request, best, on_host.get(row))
-            except ZooError as error:  # it is this request's alone
+            except Exception as error:  # it is this request's alone
                 request.error = error
 
     def _append(self, request: Request, token: int | None, logits: Tensor | None) -> None:

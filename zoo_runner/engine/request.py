@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from zoo_core.errors import ZooError
 from zoo_core.plugin.step import PAGE_SIZE, Chunk
 from zoo_runner.chat.grammar import Grammar
 from zoo_runner.chat.stream import TextStream
@@ -111,10 +110,10 @@ class Request:
         if self.grammar and not self.done:
             try:
                 self.grammar.wait(deadline - time.monotonic())
-            except ZooError as error:
+                if self.ready:
+                    self._finish_if_over()
+            except Exception as error:  # it is this request's alone
                 self.error = error
-            if self.ready:
-                self._finish_if_over()
 
     def _finish_if_over(self) -> None:
         stopped = (self.stream and self.stream.stopped) or (self.grammar and self.grammar.finished)

@@ -48,12 +48,12 @@ class _Parsed:
 
 
 class Preprocessor:
-    """Large bodies take turns, which bounds their memory and lets small ones go past."""
+    """Large bodies go two at a time, which bounds their memory and lets small ones pass."""
 
     def __init__(self, worker: Worker, names: Sequence[str], defaults: Json) -> None:
         self._worker, self._engine = worker, worker.engine
         self._names, self._defaults = names, defaults
-        self._large, self._small = anyio.CapacityLimiter(1), anyio.CapacityLimiter(4)
+        self._large, self._small = anyio.CapacityLimiter(2), anyio.CapacityLimiter(8)
         self._compiles = anyio.Semaphore(_COMPILES_AT_ONCE)
 
     def require_served(self, name: str) -> None:
@@ -64,7 +64,8 @@ class Preprocessor:
     async def submit(
         self, schema: type[ChatBody | CompletionBody], data: bytes
     ) -> tuple[Job, Formatter]:
-        in_a_thread = partial(run_sync, limiter=self._large if data[_LARGE_BYTES:] else self._small)
+        limiter = self._large if len(data) > _LARGE_BYTES else self._small
+        in_a_thread = partial(run_sync, limiter=limiter)
         parsed: _Parsed = await in_a_thread(self._parse, schema, data)
         compiled = None
         try:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from zoo_core.errors import first_line
+from zoo_core.errors import ZooError, first_line
 from zoo_core.host.arguments import ArgumentError
 from zoo_runner.chat.answer import Answer
 from zoo_runner.chat.grammar import GrammarProcess
@@ -22,6 +22,7 @@ from zoo_runner.serve.errors import ApiError, api_error
 from zoo_runner.serve.metrics import Metrics
 
 _IDLE_SECONDS = 0.5  # between looks at the other ranks
+_CHOICES_AT_ONCE = 64  # of one job, which bounds what its sampling adds to a step
 STALL_SECONDS = 120.0
 """A step that takes longer makes the server unhealthy until it ends."""
 
@@ -130,7 +131,8 @@ class Worker(threading.Thread):
                 self._schedule()
                 for request in self.engine.step() if self.engine.scheduler.busy else ():
                     self._report(request)
-            except Exception as error:
+            except BaseException as raised:  # a panic in Rust code is not an Exception
+                error = raised if isinstance(raised, Exception) else ZooError(first_line(raised))
                 self.fatal = self.fatal or error
                 self._backlogs.clear()
                 for request in list(self._choices):
@@ -154,13 +156,13 @@ class Worker(threading.Thread):
 
     def _schedule(self) -> None:
         """A job's prompts join the scheduler a step's worth at a time, so that jobs take turns."""
+        step_tokens = STEP_TOKENS * len(self.engine.scheduler.groups)
         for job, backlog in list(self._backlogs.items()):
-            added = job.requests[: len(job.requests) - len(backlog)]
-            due = sum(
-                r.length - r.cached for r in added if r.length == r.prompt_length and not r.done
-            )
-            while backlog and due < STEP_TOKENS * len(self.engine.scheduler.groups):
+            active = [r for r in job.requests[: len(job.requests) - len(backlog)] if not r.done]
+            due = sum(r.length - r.cached for r in active if r.length == r.prompt_length)
+            while backlog and due < step_tokens and len(active) < _CHOICES_AT_ONCE:
                 self.engine.scheduler.add(request := backlog.popleft())
+                active.append(request)
                 due += request.length
                 if request.done:  # it only echoes its prompt
                     self._report(request)

@@ -36,3 +36,9 @@ def test_with_sentencepiece_prompt_and_text_decode_as_one(pieces, start, rest):
 def test_a_stray_byte_spoils_only_itself(pieces):
     prompt, new = pieces.encode("a"), [*"é".encode(), 0xFF, *pieces.encode("a"), 0xC3]
     assert streamed(pieces, new, prompt).text == "é\ufffd a\ufffd"
+
+
+@given(st.lists(st.sampled_from([*"é😀".encode(), 0x20, 0xFF, 256, 257, 259, 260]), max_size=12))
+def test_any_ids_give_text_that_can_be_sent(pieces, ids):
+    text = streamed(pieces, ids, pieces.encode("a")).text
+    assert text.encode().count(b"a") == sum(token in (257, 259) for token in ids)

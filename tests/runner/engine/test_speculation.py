@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 from support.checkpoints import random_ids, save_byte_tokenizer, save_published
@@ -61,6 +62,26 @@ def test_seeded_samples_penalties_and_stops_are_unchanged_too(models):
     results = [m.generate(PROMPTS[:2], NEW, **settings) for m in (plain, drafting)]
     first, second = ([(c.token_ids, c.finish_reason) for c in result] for result in results)
     assert first == second
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("patience", [0, 60])
+def test_a_grammar_holds_drafts_whether_its_masks_are_late_or_not(
+    models, tmp_path, platform, monkeypatch, patience
+):
+    save_byte_tokenizer(folder := shutil.copytree(models[0], tmp_path / "model"))
+    monkeypatch.setattr("zoo_runner.engine.request._MASK_SECONDS", patience)
+    schema = {"type": "string", "minLength": 12, "maxLength": 12}
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    plain, drafting = (
+        zoo_core.load(folder, None, platform, "float32", speculative=speculative).generate(
+            PROMPTS, NEW, ignore_eos=True, response_format=wanted
+        )
+        for speculative in (None, "mtp")
+    )
+    assert [c.token_ids for c in drafting] == [c.token_ids for c in plain]
+    assert {(len(json.loads(c.text)), c.finish_reason) for c in drafting} == {(12, "stop")}
+    assert sum(c.accepted for c in drafting)
 
 
 @pytest.mark.slow  # the conformance kit does the same

@@ -160,6 +160,14 @@ def test_many_choices_take_turns_with_a_later_request(server, engine, monkeypatc
     server.wait_for(0, "zoo_requests_waiting")
 
 
+def test_only_some_of_a_calls_choices_run_at_once(server, engine, monkeypatch):
+    step, sizes = engine.step, []
+    monkeypatch.setattr(engine, "step", lambda: sizes.append(len(ran := step())) or ran)
+    monkeypatch.setattr(worker, "_CHOICES_AT_ONCE", 3)
+    assert post(server, PLAIN | {"n": 7}).json()["usage"]["completion_tokens"] == 14
+    assert max(sizes) == 3
+
+
 def test_an_answer_that_is_not_streamed_holds_a_bounded_number_of_logprobs(server, monkeypatch):
     monkeypatch.setattr(preprocessing, "MOST_LOGPROBS_IN_ALL", 50)
     body = PLAIN | {"max_tokens": 4, "logprobs": 20}
