@@ -12,10 +12,10 @@ from zoo_core.plugin.layout import Scheme
 
 
 class _Arguments(pydantic.BaseModel):
-    num_bits: pydantic.StrictInt = 16
+    num_bits: int = 16
     type: str = "int"
     strategy: str | None = None
-    group_size: pydantic.StrictInt | None = None
+    group_size: pydantic.StrictFloat | None = None
     symmetric: pydantic.StrictBool = True
     dynamic: Any = False
 

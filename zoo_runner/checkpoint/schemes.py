@@ -59,20 +59,15 @@ def _modelslim(path: Path) -> dict[str, Any]:
             raise refuse(f"{key} is {description[key]!r}, but caches and attention stay in float")
     if isinstance(metadata := description.get("metadata"), Mapping) and metadata.get("quarot"):
         raise refuse("metadata.quarot asks for an online rotation, which is not supported")
-    grouped = _is_grouped(path, description)
+    size = description.get("group_size")
     types = {name: kind for name, kind in description.items() if "." in name}
     for name, kind in types.items():
         if kind != "FLOAT" and not (isinstance(kind, str) and kind in _MODELSLIM):
             raise refuse(f"{name} is {kind}, which is not supported")
-        if name.endswith("_second") or (grouped and kind == "W4A8_DYNAMIC"):
-            raise refuse(f"{name} is {kind} with a group_size, but scales must be by channel")
+        if name.endswith("_second") or (kind == "W4A8_DYNAMIC" and size not in (None, 0, -1)):
+            raise refuse(
+                f"{name} is {kind} with a group_size of {size!r}, but scales must be by channel"
+            )
     weights = {n: kind for n, kind in types.items() if n.endswith(".weight") and kind != "FLOAT"}
     biases = [name for name in types if name.endswith(".bias")]
     return int8_config({name: _MODELSLIM[kind] for name, kind in weights.items()}, biases)
-
-
-def _is_grouped(path: Path, description: Mapping[str, Any]) -> bool:
-    size = description.get("group_size")
-    if size is not None and type(size) is not int:
-        raise ZooError(f"{path}: group_size is {size!r}, but it should be a whole number")
-    return size is not None and size > 0

@@ -73,7 +73,7 @@ def entry_file(where: object, present: Collection[str], config: Mapping[str, Any
     """The one file of weights, or the index of several."""
     # ModelSlim's come first: it can leave a copy of the original model's index beside them.
     described = any(fnmatchcase(name, DESCRIPTIONS) for name in present)
-    weights = sorted(name for name in present if name.endswith(".safetensors"))
+    weights = sorted(name for name in present if fnmatchcase(name, "[!.]*.safetensors"))
     if not described and weights and all(fnmatchcase(n, _MODELSLIM_ENTRIES[1]) for n in weights):
         raise ZooError(f"{where} has {weights[0]}, but no quant_model_description.json")
     for pattern in (*_MODELSLIM_ENTRIES * described, SINGLE_FILE, INDEX_FILE):

@@ -159,13 +159,16 @@ def test_a_setting_of_the_wrong_type_is_named(compressed, groups, message):
     assert message in refusal(compressed, resolve)
 
 
-def test_modelslims_group_size_must_be_a_number(modelslim):
+def test_modelslims_group_size_counts_only_for_4_bit_codes(modelslim):
     edit_json(modelslim / DESCRIPTION, group_size="128")
-    assert "group_size is '128'" in refusal(modelslim, resolve)
+    opened(modelslim)
+    edit_json(modelslim / DESCRIPTION, **{f"{DOWN}.weight": "W4A8_DYNAMIC"})
+    assert "with a group_size of '128'" in refusal(modelslim, resolve)
 
 
 def test_an_int8_checkpoint_with_no_description_says_so(modelslim, compressed):
     (modelslim / DESCRIPTION).unlink()
+    (modelslim / "._quant_model_weights.safetensors").touch()  # as macOS leaves
     assert f"but no {DESCRIPTION}" in refusal(modelslim)
     edit_json(compressed / "config.json", drop=["quantization_config"])
     assert "compressed-tensors' quantization_config" in refusal(compressed)
