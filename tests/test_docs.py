@@ -23,6 +23,7 @@ PRINTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("name", PRINTED)
 def test_a_pages_examples_run(name, tmp_path):

@@ -27,7 +27,7 @@ class _Function(Strict, extra="ignore"):
         """OpenAI's API has them as JSON text, and templates want the object.
 
         A client replays arguments that were cut off for the rest of its chat, so they are taken
-        too. As in DeepSeek's encoder, they become the value of one argument.
+        too. They become the value of one argument.
         """
         try:
             decoded = from_json(given.strip() or "{}") if isinstance(given, str) else given
@@ -59,7 +59,7 @@ class Message(Strict, extra="ignore"):
     tool_calls: list[_ToolCall] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
     prefix: Literal[False] = False
-    """DeepSeek's and Mistral's APIs continue a last answer that sets it. zoo does not."""
+    """Some providers' APIs continue a last answer that sets it. zoo does not."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -69,7 +69,7 @@ class Message(Strict, extra="ignore"):
         if given.get("images") or given.get("audio"):
             raise ValueError(TEXT_ONLY)
         texts, thoughts = _texts_and_thoughts(given.get("content") or given.get("refusal") or [])
-        # vLLM's newer name for the reasoning, and Ollama's.
+        # vLLM's newer name for the reasoning, and another that clients send.
         others = [given.get("reasoning"), given.get("thinking"), "\n".join(thoughts)]
         reasoning = next((text for text in others if text and isinstance(text, str)), None)
         fields = given | {"content": texts}

@@ -34,7 +34,7 @@ def names_beside(weight: str, names: Collection[str]) -> dict[str, str]:
     """The tensors that go with a weight, by their suffixes."""
     module = weight.removesuffix("weight")
     found = {suffix: module + suffix for suffix in SUFFIXES if module + suffix in names}
-    if f"{module}scale" in names:  # the converters for DeepSeek V4 keep its name for them
+    if f"{module}scale" in names:  # CANN's converter keeps the FP8 checkpoint's name for it
         found.setdefault("weight_scale", f"{module}scale")
     return found
 

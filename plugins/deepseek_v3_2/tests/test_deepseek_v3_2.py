@@ -50,6 +50,14 @@ GEOMETRIES = {
 }
 
 
+@pytest.mark.slow_inherited(
+    "test_its_logic_holds_on_its_twin",
+    "test_it_agrees_with_its_reference[float32]",
+    "test_it_agrees_with_its_reference_in_w8a8",
+    "test_it_agrees_with_its_reference_across_ranks",
+    "test_every_kernel_keeps_the_hardware_rules_and_agrees_with_sim",
+    "test_every_kernel_compiles",
+)
 class TestConformance(Conformance):
     plugin = "zoo-deepseek-v3-2"
     # A dense layer, then MTP's experts.
@@ -74,7 +82,7 @@ def fp8(tmp_path_factory):
     ("geometry", "storage"),
     [
         ("tiny", "fp8"),
-        ("all experts, odd sizes", "plain"),
+        pytest.param("all experts, odd sizes", "plain", marks=pytest.mark.slow),
         pytest.param("one group, no YaRN", "fp8", marks=pytest.mark.slow),
     ],
 )
@@ -84,6 +92,7 @@ def test_agrees_with_transformers_in_fp32(tmp_path, platform, geometry, storage)
     assert_agrees_with_transformers(folder, 140, (1, 15, 127), plain=plain, platform=platform)
 
 
+@pytest.mark.slow
 def test_each_op_agrees_with_its_naive_version(tmp_path, platform):
     assert_ops_agree(
         tmp_path, TINY | GEOMETRIES["all experts, odd sizes"], (37, 3), platform=platform
@@ -155,7 +164,10 @@ BUGS = {
 }
 
 
-@pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.parametrize(
+    "bug",
+    [pytest.param(bug, marks=pytest.mark.slow) if bug != "no group limit" else bug for bug in BUGS],
+)
 def test_a_planted_bug_is_named(fp8, platform, monkeypatch, tmp_path, bug):
     *edit, expected = BUGS[bug]
     plant(monkeypatch, tmp_path, *edit)

@@ -44,6 +44,16 @@ GEOMETRIES = {
 }
 
 
+@pytest.mark.slow_inherited(
+    "test_its_logic_holds_on_its_twin",
+    "test_it_agrees_with_its_reference[float32]",
+    "test_it_agrees_with_its_reference_in_w8a8",
+    "test_cached_decode_equals_prefill",
+    "test_a_sequence_does_not_depend_on_its_batch",
+    "test_it_agrees_with_its_reference_across_ranks",
+    "test_every_kernel_keeps_the_hardware_rules_and_agrees_with_sim",
+    "test_every_kernel_compiles",
+)
 class TestConformance(Conformance):
     plugin = "zoo-deepseek-v4"
     config = TINY | {
@@ -63,6 +73,7 @@ def published(tmp_path_factory):
     return synthetic_checkpoint(tmp_path_factory.mktemp("v4"), config, speculative="mtp")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_what_transformers_saves_agrees_with_it_in_fp32(tmp_path, platform, geometry):
     save_checkpoint(tmp_path, TINY, **GEOMETRIES[geometry])
@@ -70,6 +81,7 @@ def test_what_transformers_saves_agrees_with_it_in_fp32(tmp_path, platform, geom
     assert_agrees_with_transformers(tmp_path, 270, (1, 14, 125, 253), platform=platform)
 
 
+@pytest.mark.slow
 def test_each_op_agrees_with_its_naive_version(tmp_path, platform):
     assert_ops_agree(tmp_path, TINY | GEOMETRIES["pro's order, odd sizes"], platform=platform)
 
@@ -95,6 +107,7 @@ def test_sinkhorn_runs_every_round(platform, rounds):
     assert_op_agrees(sinkhorn(config), torch.randn(19, 6, 4) * 4, platform=platform)
 
 
+@pytest.mark.slow
 def test_state_does_not_grow_with_the_context():
     info = model_info("deepseek-v4-flash")
     assert model_info("deepseek-v4-flash-0731")["parameters"] == info["parameters"]
@@ -155,7 +168,9 @@ BUGS = {
 }
 
 
-@pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.parametrize(
+    "bug", [pytest.param(bug, marks=pytest.mark.slow) if "FP4" not in bug else bug for bug in BUGS]
+)
 def test_a_planted_bug_is_named(published, platform, monkeypatch, tmp_path, bug):
     *edit, expected = BUGS[bug]
     plant(monkeypatch, tmp_path, *edit)

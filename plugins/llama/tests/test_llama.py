@@ -30,6 +30,14 @@ TINY = {
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 
 
+@pytest.mark.slow_inherited(
+    "test_its_logic_holds_on_its_twin",
+    "test_it_agrees_with_its_reference[float32]",
+    "test_it_agrees_with_its_reference_in_w8a8",
+    "test_it_agrees_with_its_reference_across_ranks",
+    "test_every_kernel_keeps_the_hardware_rules_and_agrees_with_sim",
+    "test_every_kernel_compiles",
+)
 class TestConformance(Conformance):
     plugin = "zoo-llama"
     config = TINY
@@ -56,6 +64,7 @@ def test_an_old_checkpoint_that_stores_rope_frequencies(tmp_path, platform):
     assert_agrees_with_transformers(tmp_path, 3, platform=platform)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_smollm2s_greedy_tokens_equal_transformers_in_fp32(platform):
     model = zoo_core.load("smollm2-135m", platform=platform, dtype="float32")
@@ -81,6 +90,7 @@ def test_smollm2_passes_every_layer_and_the_logit_gate(platform):
     assert None not in gate
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_smollm2_passes_in_w8a8_and_a_neighbours_scale_does_not(platform, monkeypatch, tmp_path):
     options = {"quantization": "w8a8", "layers": 1, "prompt_len": 30, "batch": 1}

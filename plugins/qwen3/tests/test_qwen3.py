@@ -71,6 +71,11 @@ PARAMETERS = {
 }
 
 
+@pytest.mark.slow_inherited(
+    "test_it_agrees_with_its_reference_across_ranks",
+    "test_every_kernel_keeps_the_hardware_rules_and_agrees_with_sim",
+    "test_every_kernel_compiles",
+)
 class TestConformance(Conformance):
     plugin = "zoo-qwen3"
     config = TINY | {"max_position_embeddings": 640}

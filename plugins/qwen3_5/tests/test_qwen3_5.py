@@ -62,6 +62,12 @@ GEOMETRIES = {
 }
 
 
+@pytest.mark.slow_inherited(
+    "test_its_logic_holds_on_its_twin",
+    "test_it_agrees_with_its_reference_across_ranks",
+    "test_every_kernel_keeps_the_hardware_rules_and_agrees_with_sim",
+    "test_every_kernel_compiles",
+)
 class TestConformance(Conformance):
     plugin = "zoo-qwen3-5"
     config = TINY | {"max_position_embeddings": 512}
@@ -74,7 +80,13 @@ def tiny(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("qwen3_5"), TINY)
 
 
-@pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        pytest.param(geometry, marks=pytest.mark.slow) if geometry != "tiny" else geometry
+        for geometry in GEOMETRIES
+    ],
+)
 def test_agrees_with_transformers_in_fp32(tmp_path, platform, geometry):
     save_checkpoint(tmp_path, TINY, **GEOMETRIES[geometry])
     assert_agrees_with_transformers(tmp_path, 200, (1, 3, 128, 129, 200), platform=platform)

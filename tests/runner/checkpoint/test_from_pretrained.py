@@ -66,6 +66,7 @@ def test_a_tied_table_that_is_stored_as_the_head(folder):
     assert_as_transformers(folder)
 
 
+@pytest.mark.slow
 def test_weights_in_the_file_that_the_config_names(folder):
     (folder / "model.safetensors").rename(folder / "mine.safetensors")
     edit_json(folder / "config.json", transformers_weights="mine.safetensors")
@@ -84,8 +85,10 @@ def test_tensors_of_other_modules_are_skipped_aloud(folder):
     "config",
     [
         QWEN3_MOE,
-        TINY_V32 | {"num_hidden_layers": 2, "attention_bias": True},
-        V4 | {"tie_word_embeddings": True},
+        pytest.param(
+            TINY_V32 | {"num_hidden_layers": 2, "attention_bias": True}, marks=pytest.mark.slow
+        ),
+        pytest.param(V4 | {"tie_word_embeddings": True}, marks=pytest.mark.slow),
     ],
     ids=["qwen3_moe", "deepseek_v32", "deepseek_v4, tied"],
 )
@@ -99,6 +102,7 @@ def test_fused_experts_under_the_modules_own_names(tmp_path, config):
         zoo_core.load(folder)
 
 
+@pytest.mark.slow
 def test_fused_experts_in_fp8(tmp_path):
     folder = save_checkpoint(tmp_path / "fp8", QWEN3_MOE)
     expected = transformers_logits(quantize_fp8(folder, block=(16, 32)), IDS)
@@ -115,6 +119,7 @@ def test_fused_experts_in_fp8(tmp_path):
     assert_as_transformers(folder, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{"dspark_block_size": 5}, {}], ids=["declared", "undeclared"])
 def test_deepseek_v4_with_a_drafter_that_is_not_mtp(zoo, tmp_path, keys):
     def add_drafter(tensors):
@@ -146,11 +151,18 @@ CONFIGS = {
 }
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow) if name != "biases and GELU" else name
+        for name in CONFIGS
+    ],
+)
 def test_configs(tmp_path, name):
     assert_as_transformers(save_checkpoint(tmp_path, CONFIGS[name]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [LLAMA, QWEN3_MOE], ids=["llama", "qwen3_moe"])
 def test_rope_for_each_type_of_layer_where_transformers_ignores_it(tmp_path, config):
     edit_json(save_checkpoint(tmp_path, config) / "config.json", rope_parameters=BY_TYPE)
@@ -224,6 +236,7 @@ def test_rope_beside_text_config_is_refused(tmp_path, key):
         parsed(tmp_path)
 
 
+@pytest.mark.slow
 def test_both_spellings_of_rope_at_once_get_a_warning(folder):
     edit_json(folder / "config.json", rope_scaling=YARN)
     with pytest.warns(UserWarning, match="both rope_scaling and rope_parameters"):

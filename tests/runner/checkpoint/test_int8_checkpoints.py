@@ -120,6 +120,7 @@ def test_each_projection_follows_its_own_type(mixed, platform):
     assert_validates(folder, platform)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"half": True}, {"tool": "compressed-tensors"}], ids=str)
 def test_other_ways_to_store_the_same(tmp_path, platform, options):
     save_checkpoint(tmp_path, QWEN3, num_hidden_layers=2)
@@ -128,6 +129,7 @@ def test_other_ways_to_store_the_same(tmp_path, platform, options):
     assert_validates(tmp_path, platform)
 
 
+@pytest.mark.slow
 def test_the_older_writers_files(edited, mixed):
     def repeat_the_norms(tensors):
         for name in [name for name in tensors if "layernorm" in name]:
@@ -154,6 +156,7 @@ def test_stored_codes_reach_the_kernels_as_they_are(mixed):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_validates(tmp_path, platform, family):
     config, recipe = FAMILIES[family]
@@ -161,6 +164,7 @@ def test_every_family_validates(tmp_path, platform, family):
     assert_validates(tmp_path, platform)
 
 
+@pytest.mark.slow
 def test_deepseek_v4s_mtp_layer_with_the_ends_that_modelslim_gives_it(tmp_path, platform):
     types = {f"mtp.0.{name}.weight": DYNAMIC for name in ("attn.wq_b", "e_proj")}
     config = TINY_V4 | {"num_hidden_layers": 1, "quantization_config": int8_config(types)}
@@ -175,6 +179,7 @@ def test_deepseek_v4s_mtp_layer_with_the_ends_that_modelslim_gives_it(tmp_path, 
     )
 
 
+@pytest.mark.slow
 def test_a_fused_stage_gives_the_same_as_its_ops(tmp_path, monkeypatch):
     quantize(save_checkpoint(tmp_path, QWEN3_MOE, num_hidden_layers=1), ODD_EXPERTS)
     apart = zoo_core.load(tmp_path, platform="emu").logits(IDS)
@@ -182,18 +187,21 @@ def test_a_fused_stage_gives_the_same_as_its_ops(tmp_path, monkeypatch):
     assert zoo_core.load(tmp_path, platform="emu").logits(IDS).equal(apart)
 
 
+@pytest.mark.slow
 def test_experts_stream_one_at_a_time(tmp_path, platform, monkeypatch):
     monkeypatch.setattr("zoo_core.layers.experts._STREAM_ABOVE_BYTES", 0)
     quantize(save_checkpoint(tmp_path, QWEN3_MOE), ODD_EXPERTS)
     assert_validates(tmp_path, platform)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("config", "recipe"), [(QWEN3, MIXED), (QWEN3_MOE, ODD_EXPERTS)])
 def test_two_ranks_give_what_one_does(tmp_path, platform, config, recipe):
     quantize(save_checkpoint(tmp_path, config), recipe, biased=r"layernorm$|2\.mlp\.(gate|up)_")
     assert_validates(tmp_path, platform, tensor_parallel_size=2)
 
 
+@pytest.mark.slow
 def test_the_twin_keeps_the_stored_types(edited, monkeypatch, tmp_path):
     edit_json(edited / "config.json", max_position_embeddings=64)
     report = zoo_core.validate(edited, twin="w8a8")
@@ -204,6 +212,7 @@ def test_the_twin_keeps_the_stored_types(edited, monkeypatch, tmp_path):
     assert zoo_core.validate(edited, twin="w8a8", only="0:mlp").first_failure.layer == 0
 
 
+@pytest.mark.slow
 def test_the_added_ops_agree_with_sim_and_survive_lowering(tmp_path):
     save_checkpoint(tmp_path, QWEN3_MOE, num_hidden_layers=1)
     quantize(tmp_path, ODD_EXPERTS, biased="norm$")
@@ -245,6 +254,7 @@ def refusal(folder):
 UP = "model.layers.0.mlp.up_proj"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -284,6 +294,7 @@ def test_a_bad_tensor_is_named(edited, name, tensor, message):
     assert message in error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

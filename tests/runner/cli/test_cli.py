@@ -22,6 +22,7 @@ def test_light_commands_import_neither_torch_nor_pypto(command):
     assert not imported & {"torch", "pypto", "transformers"}
 
 
+@pytest.mark.slow
 def test_a_cold_run_needs_no_compiler_or_hub_and_leaves_nothing_behind(tmp_path):
     home, work, cache = (tmp_path / name for name in ("home", "work", "my cache; $x"))
     home.mkdir()
@@ -79,6 +80,7 @@ def test_another_familys_weights_are_refused(zoo, tiny):
     assert "model_type 'qwen3'" in zoo("run", "smollm2-135m", "--weights", tiny, "--validate")[2]
 
 
+@pytest.mark.slow
 def test_an_unreachable_hub_points_to_weights():
     env = {**os.environ, "HF_HUB_OFFLINE": "1"}
     result = run_process("run", "nobody/nothing", "--prompt", "hi", env=env)

@@ -80,7 +80,9 @@ def start(cache, *arguments):
     return subprocess.Popen(command, env=env, text=True, preexec_fn=restore, **pipes)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_an_interrupt_leaves_no_process_or_file(tmp_path, number):
     run = start(tmp_path, "qwen3-14b", "--compile-only")
     while run.poll() is None and not list(tmp_path.glob("scratch/*/output_*")):
@@ -94,6 +96,7 @@ def test_an_interrupt_leaves_no_process_or_file(tmp_path, number):
     assert not list((tmp_path / "scratch").iterdir())
 
 
+@pytest.mark.slow
 def test_two_runs_share_a_cache(tiny, tmp_path):
     runs = [start(tmp_path, tiny, "--validate", "--prompt-len", 9) for _ in range(2)]
     assert ["PASS" in run.communicate()[0] for run in runs] == [True, True]

@@ -47,6 +47,7 @@ def test_w8a8_across_ranks_equals_one_rank(tiny):
         torch.testing.assert_close(two.logits(ids), one.logits(ids), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config", [TINY_V32, pytest.param(TINY_V4, marks=pytest.mark.slow)], ids=["v3.2", "v4"]
 )

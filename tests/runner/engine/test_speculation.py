@@ -42,6 +42,7 @@ def reference_acceptance(folder, prompt, new_tokens):
     return drafted, accepted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step_tokens", [512, 37])
 def test_greedy_output_is_unchanged_by_right_and_wrong_drafts(models, monkeypatch, step_tokens):
     folder, plain, drafting = models
@@ -56,6 +57,7 @@ def test_greedy_output_is_unchanged_by_right_and_wrong_drafts(models, monkeypatc
     )
 
 
+@pytest.mark.slow
 def test_seeded_samples_penalties_and_stops_are_unchanged_too(models):
     _, plain, drafting = models
     settings = {"temperature": 1.0, "seed": 4, "frequency_penalty": 0.5}

@@ -44,6 +44,7 @@ def test_only_a_stage_that_exists(zoo, tiny, only):
     assert zoo("run", tiny, *SHORT, f"--only={only}")[:2] == (2, "")
 
 
+@pytest.mark.slow
 def test_goldens_replay_every_check_without_the_reference(zoo, tmp_path, monkeypatch):
     folder = save_published(
         tmp_path / "v4", TINY_V4, num_hidden_layers=1, compress_ratios=[4, 0], speculative="mtp"

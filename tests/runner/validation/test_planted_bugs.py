@@ -63,9 +63,17 @@ BUGS = {
         (None, "pick", 0),
     ),
 }
+SLOW_BUGS = {
+    "RoPE tables for adjacent pairs",
+    "RoPE halves swapped after the first row",
+    "a stale page",
+    "a softmax that forgets earlier tiles",
+}
 
 
-@pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.parametrize(
+    "bug", [pytest.param(bug, marks=pytest.mark.slow) if bug in SLOW_BUGS else bug for bug in BUGS]
+)
 def test_a_planted_bug_is_named(zoo, tiny, platform, monkeypatch, tmp_path, bug):
     import zoo_qwen3.model  # noqa: F401  (so that its imports are patched too)
 

@@ -50,6 +50,7 @@ def test_a_tokenizer_brings_text_and_the_logit_gate(folder, platform):
     assert [c.limit for c in report.checks if c.stage == "logits"] == [0.2, 0.06, 0.2]
 
 
+@pytest.mark.slow
 def test_a_validation_runs_on_sim(tiny):
     report = zoo_core.validate(tiny, None, "sim", "float32", layers=1, prompt_len=3, decode_steps=0)
     assert (report.verdict, report.platform) == ("pass", "sim")
