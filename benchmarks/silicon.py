@@ -1,44 +1,47 @@
 """The measure beside times that were published for a real 910B.
 
 The rows of PyPTO's makers' kernels need hicann/pypto at r0.2.0: name its folder in PYPTO_SOURCE.
+The held-out rows need BobbyWeng/cannbot-ascendc-vs-pypto: name its folder in CANNBOT_SOURCE.
 """
 
 import copy
 import importlib
+import json
 import os
+import runpy
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 from unittest import mock
 
 import torch
 
-from zoo_ascend.calibration import published_kernels
+from zoo_ascend.calibration import fitted_kernels, published_kernels
 from zoo_ascend.graph.call import Call
-from zoo_ascend.timing.stitches import LAUNCH_CYCLES
 from zoo_core.ops import chip
 from zoo_core.ops.tiles import round_up
 from zoo_core.plugin.step import pages_for
-from zoo_runner.profiling.kernels import KernelProfile, profile_kernel
+from zoo_runner.profiling.kernels import profile_kernel
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-INT8, INT32 = torch.int8, torch.int32
-LOWEST, HIGHEST = 0.65, 1.35
+INT8, INT32, UINT8, BOOL = torch.int8, torch.int32, torch.uint8, torch.bool
 
-
-def with_launch(profile: KernelProfile) -> int:
-    return profile.estimate_cycles
-
-
-def without_launch(profile: KernelProfile) -> int:
-    return profile.estimate_cycles - LAUNCH_CYCLES
-
-
-def without_stitch(profile: KernelProfile) -> int:
-    """For a kernel that PyPTO's runtime does not schedule."""
-    return max(profile.model_cycles, profile.memory_cycles)
+# Each operator's kernel, its rows at batch 1, and its tensors' types and widths.
+HELD_OUT = {
+    "mul": ("mul_kernel_2d", 3072, [(F16, 32)] * 3),
+    "not": ("not_kernel", 256, [(BOOL, 384)] * 2),
+    "or": ("or_kernel", 256, [(UINT8, 384)] * 3),
+    "div": ("div_kernel_2d", 3072, [(F16, 256), (F16, 1), (F16, 256)]),
+    "equal": ("equal_kernel", 256, [(F16, 384), (F16, 384), (BOOL, 384)]),
+    "where": ("where_kernel", 256, [(BOOL, 384), *[(F16, 384)] * 3]),
+    "layernorm": ("layernorm_kernel_2d", 256, [(F16, 32)] * 2),
+    "softmax": ("softmax_kernel_2d", 256, [(F16, 32)] * 2),
+    "reduce_sum": ("reduce_sum_fp32_kernel", 256, [(F32, 384), (F32,)]),
+}
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,12 @@ class Row:
     title: str
     silicon: tuple[float, ...]  # microseconds: one figure, or both ends of a range
     call: Call
-    cycles: Callable[[KernelProfile], int] = without_launch
+    with_launch: bool = False  # or else from the first task to the last, as a swimlane shows
 
     def microseconds(self) -> float:
-        return self.cycles(profile_kernel(self.title, self.call)) / chip.CYCLES_PER_MICROSECOND
+        profile = profile_kernel(self.title, self.call)
+        first = 0 if self.with_launch else min(span.start for span in profile.swimlane)
+        return (profile.estimate_cycles - first) / chip.CYCLES_PER_MICROSECOND
 
 
 def blank(dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -57,14 +62,30 @@ def blank(dtype: torch.dtype, *shape: int) -> torch.Tensor:
 
 
 def own_rows() -> Iterator[Row]:
-    measures = {
-        "launch": (", with the launch (fitted)", with_launch),
-        "stitches": ("", without_launch),
-        "tasks": (", no stitch", without_stitch),
-    }
     for kernel in published_kernels():
-        note, cycles = measures[kernel.covers]
-        yield Row(kernel.title + note, (kernel.microseconds,), kernel.call, cycles)
+        if kernel.covers == "tasks":
+            yield Row(kernel.title, (kernel.microseconds,), kernel.call)
+    for kernel in fitted_kernels():
+        yield Row(f"{kernel.title} (fitted)", (kernel.microseconds,), kernel.call, True)
+
+
+def held_out_rows(operators: Path) -> Iterator[Row]:
+    def rows(name: str, kernel: str, shapes: Callable[[int], list[torch.Tensor]]) -> Iterator[Row]:
+        jit = runpy.run_path(str(operators / name / f"pypto/src/{name}_impl.py"))[kernel]
+        for batch in (1, 2, 4, 8, 16, 32, 64):
+            if (report := operators / name / f"reports/parsed/pypto_b{batch}.json").is_file():
+                time = json.loads(report.read_text())["kernel_type_breakdown"]["KERNEL_MIX_AIC"]
+                call = Call.bind(jit, *shapes(batch))
+                yield Row(f"{name}, batch {batch}", (time["mean_us"],), call, True)
+
+    def tensors(height: int, kinds: list[Any], batch: int) -> list[torch.Tensor]:
+        return [blank(dtype, height * batch, *width) for dtype, *width in kinds]
+
+    for name, (kernel, height, kinds) in HELD_OUT.items():
+        yield from rows(name, kernel, partial(tensors, height, kinds))
+    yield from rows(
+        "transpose", "transpose_2d", lambda _: [blank(F16, 256, 384), blank(F16, 384, 256)]
+    )
 
 
 def makers_module(folder: str, name: str) -> ModuleType:
@@ -142,8 +163,8 @@ def sparse_attention(contexts: Sequence[int] = (65536, 16381, 666, 15), new: int
 def makers_rows() -> Iterator[Row]:
     yield Row("Indexer prolog", (49,), indexer_prolog())
     yield Row("GLM attention", (180,), glm_attention(128))
-    yield Row("GLM attention, stitches of 1 (fitted)", (1230,), glm_attention(1))
-    yield Row("Sparse attention, with the launch", (181, 203), sparse_attention(), with_launch)
+    yield Row("GLM attention, stitches of 1", (1230,), glm_attention(1))
+    yield Row("Sparse attention, with the launch", (181, 203), sparse_attention(), True)
 
 
 def calibration() -> None:
@@ -152,11 +173,23 @@ def calibration() -> None:
         rows += makers_rows()
     else:
         print("Set PYPTO_SOURCE to the folder of hicann/pypto at r0.2.0 for the makers' four rows.")
+    compare(rows, 0.7, 1.3)
+
+
+def held_out() -> None:
+    operators = Path(os.environ.get("CANNBOT_SOURCE", ""), "operators")
+    if operators.is_dir():
+        compare(held_out_rows(operators), 0.75, 1.25)
+    else:
+        print("Set CANNBOT_SOURCE to the folder of BobbyWeng/cannbot-ascendc-vs-pypto.")
+
+
+def compare(rows: Iterable[Row], lowest: float, highest: float) -> None:
     print(f"{'microseconds':40}{'silicon':>12}{'simulated':>12}  ratio")
     for row in rows:
         ours = row.microseconds()
         ratios = sorted(ours / figure for figure in row.silicon)
-        verdict = "" if ratios[0] >= LOWEST and ratios[-1] <= HIGHEST else "  OUT OF RANGE"
+        verdict = "" if ratios[0] >= lowest and ratios[-1] <= highest else "  OUT OF RANGE"
         published = "-".join(f"{figure:g}" for figure in row.silicon)
         shown = "-".join(f"{ratio:.2f}" for ratio in ratios)
         print(f"{row.title:40}{published:>12}{ours:12.1f}  {shown}{verdict}", flush=True)

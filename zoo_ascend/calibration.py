@@ -19,15 +19,23 @@ class Published:
     title: str
     microseconds: float
     call: Call
-    covers: Literal["launch", "stitches", "tasks"] = "stitches"
-    """The outermost of these that the published time includes."""
+    covers: Literal["launch", "tasks"] = "tasks"
+    """Whether the published time is the whole launch's, or runs from its first task to its last."""
 
 
 def published_kernels() -> Iterator[Published]:
     yield Published("6144^3 FP16 matmul", 1600, _square_matmul(6144, 768, 1024, F16))
-    yield Published("1536^3 FP16 matmul", 38.8, _square_matmul(1536, 1536, 1536, F32), "tasks")
+    yield Published("1536^3 FP16 matmul", 38.8, _square_matmul(1536, 1536, 1536, F32))
     yield Published("221,184 x 64 x 64 matmul", 40, _tall_matmul())
-    yield Published("ReLU", 51, _relu(), "launch")
+    yield next(fitted_kernels())
+
+
+def fitted_kernels() -> Iterator[Published]:
+    """The only kernels that constants were fitted to, from BobbyWeng/cannbot-ascendc-vs-pypto."""
+    for batch, time in {1: 51.1, 8: 58.4, 16: 78.1, 32: 98.9, 64: 155.3}.items():
+        yield Published(f"ReLU of {3072 * batch:,} x 32", time, _relu(3072 * batch), "launch")
+    for batch, time in {1: 45.3, 8: 52.2, 16: 58.8, 32: 70.3, 64: 87.0}.items():
+        yield Published(f"Add of {256 * batch:,} x 384", time, _add(256 * batch), "launch")
 
 
 def _meta(dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -65,9 +73,17 @@ def _tall_matmul() -> Call:
     )
 
 
-def _relu() -> Call:
+def _relu(rows: int) -> Call:
     def compute(a: Any, _: Any, out: Any) -> None:
-        pypto.set_vec_tile_shapes(64, 32)  # one tile for each vector core
+        pypto.set_vec_tile_shapes(1024, 2048)
         pypto.assemble(pypto.relu(a), [0, 0], out)
 
-    return _call_of(compute, *[_meta(F32, 3072, 32)] * 3)
+    return _call_of(compute, *(_meta(F16, rows, 32) for _ in range(3)))
+
+
+def _add(rows: int) -> Call:
+    def compute(a: Any, b: Any, out: Any) -> None:
+        pypto.set_vec_tile_shapes(128, 1024)
+        pypto.assemble(a + b, [0, 0], out)
+
+    return _call_of(compute, *(_meta(F16, rows, 384) for _ in range(3)))

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from zoo_ascend.graph.adapter.notes import MARK
 from zoo_ascend.graph.dtypes import torch_dtype
 
-GLOBAL_MEMORY, L0A, L0C = 15, 2, 4
-_BUFFERS = {L0A: "l0a", 3: "l0b", L0C: "l0c", 1: "l1", 0: "vector"}
+GLOBAL_MEMORY, VECTOR_BUFFER, L1, L0A, L0B, L0C = 15, 0, 1, 2, 3, 4
+_BUFFERS = {L0A: "l0a", L0B: "l0b", L0C: "l0c", L1: "l1", VECTOR_BUFFER: "vector"}
 _ROOT, _LEAF = 2, 3
 
 
@@ -25,6 +26,7 @@ class Tile:
     port: int | None  # which of the task's operands it is, if it is one
     allocation: int
     allocated_bytes: int
+    row_stride: int = 0  # the elements in a row of the whole tensor that it is part of
 
     @property
     def elements(self) -> int:
@@ -42,6 +44,10 @@ class TileOp:
     outputs: tuple[Tile, ...] = ()
     flag: tuple[int, int, int] = (0, 0, 0)
     """Of a sync op: the pipe that sets the flag, the pipe that waits for it, and its number."""
+    source: str = ""
+    """Its file and line. A copy that the compiler added has that of the op which it serves."""
+    is_nz: bool = False
+    """Whether it moves a tensor that is stored in the cube's own NZ layout."""
 
 
 Leaf = list[TileOp]
@@ -83,6 +89,7 @@ def _leaf(function: dict[str, Any]) -> Leaf:
             port=ports.get(tensor["magic"]),
             allocation=tensor["mem_id"],
             allocated_bytes=tensor["mem_range"][1] - tensor["mem_range"][0],
+            row_stride=raws[tensor["rawtensor"]]["rawshape"][-1],
         )
         for tensor in function["tensors"]
     }
@@ -96,9 +103,29 @@ def _leaf(function: dict[str, Any]) -> Leaf:
                 op["sync_queue"]["trig_pipe"],
                 op["sync_queue"]["event_id"],
             ),
+            source,
+            bool(op.get("op_attr", {}).get("op_attr_is_nz")),
         )
-        for op in function["operations"]
+        for op, source in zip(function["operations"], _sources(function["operations"]), strict=True)
     ]
+
+
+def _sources(ops: Sequence[dict[str, Any]]) -> list[str]:
+    sources = [
+        f"{op['file'].partition(MARK)[0]}:{op['line']}" if op.get("file") else "" for op in ops
+    ]
+    in_order = list(enumerate(ops))
+    # A store takes its line from the op that made its tile, and a load from the first to use it.
+    for order, uses, gives in (
+        (in_order, "ioperands", "ooperands"),
+        (in_order[::-1], "ooperands", "ioperands"),
+    ):
+        of_tile: dict[int, str] = {}
+        for number, op in order:
+            sources[number] = sources[number] or next(filter(None, map(of_tile.get, op[uses])), "")
+            if sources[number]:
+                of_tile |= dict.fromkeys(op[gives], sources[number])
+    return sources
 
 
 def buffer_use(leaves: Iterable[Leaf]) -> dict[str, int]:

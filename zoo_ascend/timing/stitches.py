@@ -1,132 +1,99 @@
-"""The cycles of a launch: each stitch's tasks on the cores, or its bytes through memory."""
+"""The cycles of a launch. The control CPU builds each stitch while the cores run the one before."""
 
-import heapq
-import itertools
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from zoo_ascend.stitching import Stitch
+from zoo_ascend.timing.schedule import Demand, Schedule, schedule
 from zoo_ascend.timing.tasks import TaskCost
 from zoo_core.ops import chip
 
-DISPATCH_CYCLES, COMPLETION_CYCLES, EDGE_CYCLES = 200, 240, 390
-STITCH_CYCLES = 18 * chip.CYCLES_PER_MICROSECOND
-LAUNCH_CYCLES = 30 * chip.CYCLES_PER_MICROSECOND
+LAUNCH_CYCLES = 41 * chip.CYCLES_PER_MICROSECOND  # fitted, to `calibration.fitted_kernels`
+BARRIER_CYCLES = 10_000
+BODY_CYCLES = round(1.4 * chip.CYCLES_PER_MICROSECOND)
 HOST_MICROSECONDS_PER_LAUNCH = (165, 210)
 
-_READY, _ENDED, _FREED = range(3)
-
-
-class Span(NamedTuple):
-    """A task's stay on a core. The cube cores are numbered first."""
-
-    core: int
-    start: int
-    end: int
-
-    @property
-    def on_cube(self) -> bool:
-        return self.core < chip.CUBE_CORES
+_Work = tuple[int, tuple[str, ...]]  # a leaf, and its operands' names
 
 
 @dataclass(frozen=True)
 class StitchTime:
-    schedule_cycles: int
-    memory_cycles: int
+    start: int  # on the launch's clock
+    control_cycles: int  # for which the cores waited for the control CPU to build it
+    schedule: Schedule
+    memory_cycles: int  # for which the memory system is busy
     bytes: int  # to and from global memory, with ragged tiles counted whole
     edges: int
-    spans: list[Span]
 
     @property
-    def cycles(self) -> int:
-        return max(self.schedule_cycles + STITCH_CYCLES, self.memory_cycles)
+    def end(self) -> int:
+        return self.start + self.schedule.cycles
 
 
 def time_stitches(
-    stitches: Sequence[Stitch], costs: Mapping[int, TaskCost], first_touches: Mapping[str, int]
+    stitches: Sequence[Stitch],
+    bodies: Sequence[int],
+    costs: Mapping[int, TaskCost],
+    first_touches: Mapping[str, int],
 ) -> list[StitchTime]:
-    """`first_touches` has the bytes of each tensor that the L2 cache cannot supply."""
-    traffic = [_traffic(stitch, costs) for stitch in stitches]
-    times = []
-    for stitch, moved, cold in zip(stitches, traffic, _shared(first_touches, traffic), strict=True):
-        warm = max(moved.total() - cold, 0)
-        memory = cold / chip.MEMORY_BYTES_PER_CYCLE + warm / chip.L2_BYTES_PER_CYCLE
-        edges = sum(len(task.successors) for task in stitch.values())
-        end, spans = schedule(stitch, costs)
-        times.append(StitchTime(end, math.ceil(memory), moved.total(), edges, spans))
+    """`bodies` has how many loop bodies each stitch holds, and `first_touches` the bytes of each
+    tensor that the L2 cache cannot supply.
+    """
+    works = [
+        {name: (task.leaf, task.operands) for name, task in stitch.items() if task.kind != "hub"}
+        for stitch in stitches
+    ]
+    demands = _demands(Counter(w for own in works for w in own.values()), costs, first_touches)
+    times: list[StitchTime] = []
+    built = LAUNCH_CYCLES
+    for stitch, count, own in zip(stitches, bodies, works, strict=True):
+        built += count * BODY_CYCLES
+        idle = times[-1].end + BARRIER_CYCLES if times else LAUNCH_CYCLES
+        time = StitchTime(
+            start=max(idle, built),
+            control_cycles=max(built - idle, 0),
+            schedule=schedule(stitch, {name: demands[work] for name, work in own.items()}),
+            memory_cycles=math.ceil(sum(demands[work].memory for work in own.values())),
+            bytes=sum(costs[leaf].moved.total() for leaf, _ in own.values()),
+            edges=sum(len(task.successors) for task in stitch.values()),
+        )
+        times.append(time)
     return times
 
 
-def _traffic(stitch: Stitch, costs: Mapping[int, TaskCost]) -> Counter[str]:
+def _demands(
+    runs: Counter[_Work], costs: Mapping[int, TaskCost], first_touches: Mapping[str, int]
+) -> dict[_Work, Demand]:
+    moved = {work: _by_tensor(costs[work[0]], work[1]) for work in runs}
+    total: Counter[str] = Counter()
+    for work, count in runs.items():
+        total.update({name: count * size for name, size in moved[work].items()})
+    shares = _cold_shares(first_touches, total)
+    demands = {}
+    for work, own in moved.items():
+        cost, cold = costs[work[0]], sum(size * shares[name] for name, size in own.items())
+        cycles = cold / chip.MEMORY_BYTES_PER_CYCLE + (own.total() - cold) / chip.L2_BYTES_PER_CYCLE
+        demands[work] = Demand(cost.cycles, cycles + cost.burst_cycles)
+    return demands
+
+
+def _by_tensor(cost: TaskCost, operands: Sequence[str]) -> Counter[str]:
     moved: Counter[str] = Counter()
-    runs = Counter((task.leaf, task.operands) for task in stitch.values() if task.kind != "hub")
-    for (leaf, operands), count in runs.items():
-        for port, size in costs[leaf].moved.items():
-            moved["" if port is None else operands[port]] += count * size
+    for port, size in cost.moved.items():
+        moved["" if port is None else operands[port]] += size
     return moved
 
 
-def _shared(first_touches: Mapping[str, int], traffic: Sequence[Counter[str]]) -> list[float]:
-    """The task graph has no addresses, so stitches share a tensor's first touches by how much of
-    it they move. Locals and reshaped arguments lose their names: theirs go with all other bytes.
+def _cold_shares(first_touches: Mapping[str, int], total: Counter[str]) -> dict[str, float]:
+    """The share of each tensor's traffic that misses the L2 cache, which is the same for every
+    task. Locals and reshaped arguments lose their names, so theirs go with all other bytes.
     """
-    total = sum(traffic, Counter())
-    shares = {name: min(first_touches.get(name, 0) / total[name], 1) for name in total if name}
-    named = [sum(size * shares.get(name, 0) for name, size in moved.items()) for moved in traffic]
-    left, others = sum(first_touches.values()) - sum(named), total.total() - sum(named)
+    named = {name: min(first_touches.get(name, 0), total[name]) if name else 0 for name in total}
+    left, others = (sum(sizes.values()) - sum(named.values()) for sizes in (first_touches, total))
     share = min(left / others, 1) if others > 0 else 0
-    return [
-        cold + share * (moved.total() - cold) for cold, moved in zip(named, traffic, strict=True)
-    ]
-
-
-def schedule(stitch: Stitch, costs: Mapping[int, TaskCost]) -> tuple[int, list[Span]]:
-    """Each ready task takes the next free core of its kind. Every dispatch, completion and
-    dependency edge occupies whichever scheduler is free first.
-    """
-    waiting_for = Counter(other for task in stitch.values() for other in task.successors)
-    ready_at: Counter[int] = Counter()
-    ready: dict[str, deque[int]] = {"cube": deque(), "vector": deque()}
-    cores = {
-        "cube": deque(range(chip.CUBE_CORES)),
-        "vector": deque(range(chip.CUBE_CORES, chip.CUBE_CORES + chip.VECTOR_CORES)),
+    return {
+        name: (cold + share * (total[name] - cold)) / max(total[name], 1)
+        for name, cold in named.items()
     }
-    schedulers = [0] * chip.SCHEDULERS
-    order = itertools.count()
-    events = [(0, next(order), _READY, name, 0) for name in stitch if not waiting_for[name]]
-    spans = []
-
-    def occupy_a_scheduler(now: int, cycles: int) -> int:
-        """Returns when it starts."""
-        start = max(now, schedulers[0])
-        heapq.heapreplace(schedulers, start + cycles)
-        return start
-
-    while events:
-        now, _, event, name, core = heapq.heappop(events)
-        task = stitch[name]
-        if event == _ENDED or task.kind == "hub":
-            noting = COMPLETION_CYCLES if event == _ENDED else 0
-            clock = occupy_a_scheduler(now, noting + EDGE_CYCLES * len(task.successors)) + noting
-            if event == _ENDED:
-                heapq.heappush(events, (clock, next(order), _FREED, name, core))
-            for other in task.successors:
-                clock += EDGE_CYCLES
-                ready_at[other] = max(ready_at[other], clock)
-                waiting_for[other] -= 1
-                if not waiting_for[other]:
-                    heapq.heappush(events, (ready_at[other], next(order), _READY, other, 0))
-            continue
-        if event == _READY:
-            ready[task.kind].append(name)
-        else:
-            cores[task.kind].append(core)
-        if ready[task.kind] and cores[task.kind]:
-            name, core = ready[task.kind].popleft(), cores[task.kind].popleft()
-            start = occupy_a_scheduler(now, DISPATCH_CYCLES) + DISPATCH_CYCLES
-            spans.append(Span(core, start, start + costs[stitch[name].leaf].cycles))
-            heapq.heappush(events, (spans[-1].end, next(order), _ENDED, name, core))
-    return max(schedulers), spans

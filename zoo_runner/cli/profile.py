@@ -9,16 +9,22 @@ from zoo_core.errors import ZooError
 from zoo_runner.cli import options, terminal
 
 
-@options.with_model_options(without=["speculative", "data_parallel_size"])
+@options.with_model_options(without=["speculative"])
 def profile(
     model: options.Model,
     stage: Annotated[Literal["decode", "prefill"], Option(help="The kind of step.")] = "decode",
     batch: Annotated[
-        int | None, Option(min=1, help="Sequences.", show_default="16 in decode, 1 in prefill")
+        int | None,
+        Option(
+            min=1, help="Sequences in each data-parallel group.", show_default="16, 1 in prefill"
+        ),
     ] = None,
     context: Annotated[
         int | None, Option(min=1, help="Tokens a sequence.", show_default="2048, 512 in prefill")
     ] = None,
+    position: Annotated[
+        int, Option(min=0, help="In prefill, the tokens before those, which are in the cache.")
+    ] = 0,
     kernel: Annotated[
         str | None, Option(metavar="NAME", help="Only this kernel, as `zoo info` names it.")
     ] = None,
@@ -50,6 +56,8 @@ def profile(
         raise ZooError(
             f"--against adds a column to a step's tables, so it does not go with {other}"
         )
+    if position and stage == "decode":
+        raise ZooError("--position is for --stage prefill. In decode, give --context")
     from zoo_ascend.platforms import Npu
     from zoo_runner.choice import choose
     from zoo_runner.cli import profile_tables
@@ -63,7 +71,10 @@ def profile(
         plots.check_destination(plot)
     source, build, target = choose(model, **model_options)
     network = dry_network(source, build, routed=True)
-    limit = network.config.context_limit
+    limit = network.config.context_limit - position
+    if position and (context or 1) > limit:
+        most = network.config.context_limit
+        raise ZooError(f"--position and --context must add up to at most the model's {most:,}")
     usual_batch, usual_context = (16, 2048) if stage == "decode" else (1, 512)
     sizes = batch or usual_batch, context or min(usual_context, limit)
     workload = Workload(
@@ -76,6 +87,8 @@ def profile(
         kernel,
         tuple(model_options["override"] or ()),
         by_op,
+        build.data_parallel_size,
+        position,
     )
     baseline = read_baseline(against, workload) if against else None
     with terminal.showing_progress():

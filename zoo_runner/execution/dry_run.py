@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -77,7 +78,8 @@ def dry_network(source: Source, build: Build, *, routed: bool = False) -> Networ
     def reduce(tensor: Tensor, how: str) -> None:
         """The recorder notes a collective, and there is no value to reduce."""
 
-    size, groups = build.tensor_parallel_size, Groups(0, build.data_parallel_size, reduce)
+    across_groups = partial(reduce)  # another object, by which the recorder tells the two apart
+    size, groups = build.tensor_parallel_size, Groups(0, build.data_parallel_size, across_groups)
     ranks = Ranks(0, size, reduce, groups) if size > 1 else Ranks(groups=groups)
     return Network(source.plugin, source.config, build, DryPlatform(routed), ranks)
 
@@ -154,12 +156,12 @@ class DryRun:
         worker, earlier = Worker(network, self._weights, caches), self._hidden
         traced = ForwardTrace(worker, batch, earlier, fused=self._fused)
         self._hidden = traced.hidden
-        self._collectives += collectives_in(traced.parts[part])
+        self._collectives += collectives_in(traced.parts[part], network.spec.ranks)
         return launches_in(traced.parts[part])
 
 
 class DryStep(DryRun):
-    """`batch` sequences of `context` tokens: all of them in prefill, the last `new` in decode."""
+    """`batch` sequences of `context` tokens: from `position` on in prefill, or the last `new`."""
 
     def __init__(
         self,
@@ -169,13 +171,14 @@ class DryStep(DryRun):
         context: int,
         new: int = 1,
         *,
+        position: int = 0,
         fused: bool = False,
     ) -> None:
         if phase not in ("decode", "prefill"):
             raise ZooError(f"unknown stage {phase!r}: choose decode or prefill")
         whole_number("batch", batch, 1, _MOST_SEQUENCES)
         whole_number("context", context, 1, network.config.context_limit)
-        start, each = context - new if phase == "decode" else 0, pages_for(context)
+        start, each = context - new if phase == "decode" else position, pages_for(context)
         whole_number("batch times context", batch * (context - start), 1, _MOST_NEW_TOKENS)
         tokens = random_tokens([context - start] * batch, network.config.vocab_size, seed=0)
         chunks = [Chunk(tokens[n], start, range(n * each, (n + 1) * each), n) for n in range(batch)]

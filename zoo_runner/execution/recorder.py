@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.recording import trace
-from zoo_core.plugin.ranks import all_reduce_
+from zoo_core.plugin.ranks import Ranks, all_reduce_
 from zoo_runner.execution.fusion import Launch, fuse_stage, parts_of
 
 _MOST_OPS = 48  # bounds a compile, and the weights that queued launches keep in memory
@@ -97,15 +97,21 @@ class Collective:
 
     op: str  # sum or max
     bytes: int  # of one rank's tensor
+    ranks: int
 
 
 def launches_in(events: Iterable[Event]) -> list[Launch]:
     return [event for event in events if not isinstance(event, TorchCall)]
 
 
-def collectives_in(events: Iterable[Event]) -> list[Collective]:
+def collectives_in(events: Iterable[Event], ranks: Ranks) -> list[Collective]:
     calls = (e for e in events if isinstance(e, TorchCall) and e.function is all_reduce_)
-    return [Collective(call.args[1], call.args[0].nbytes) for call in calls]
+    return [
+        Collective(
+            how, tensor.nbytes, (ranks.everyone if by is ranks.groups.reduce else ranks).count
+        )
+        for tensor, how, by in (call.args for call in calls)
+    ]
 
 
 def variants_in(events: Iterable[Event]) -> set[Hashable]:

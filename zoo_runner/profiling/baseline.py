@@ -19,7 +19,7 @@ class Baseline:
     kernel: str | None
 
     def changes(self, part: LayerProfile, kernel: str | None) -> list[float | None]:
-        """The relative change of each launch, and then of their sum. None where there was none."""
+        """The relative change of each launch and collective, then of their sum. None if new."""
         now = _estimates(part.to_json())
         before = [self.estimates.get(key) for key in now]
         if kernel or self.kernel:  # one of the two files has only some of the layer's launches
@@ -39,12 +39,13 @@ def read_baseline(path: Path, workload: Workload) -> Baseline:
             raise ZooError(f"{path} holds a sweep, and --against takes the profile of one step")
         if _place(saved["model"]) != _place(workload.model):
             raise ZooError(f"{path} is a profile of {saved['model']}, not of {workload.model}")
-        for key in ("stage", "batch", "context"):
+        saved = {"position": 0} | saved
+        for key in ("stage", "batch", "context", "position"):
             if saved[key] != getattr(workload, key):
                 raise ZooError(f"{path} has {key} {saved[key]!r}, not {getattr(workload, key)!r}")
         parts = [*saved["layers"], saved["ends"]]
         estimates = {key: cycles for part in parts for key, cycles in _estimates(part).items()}
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError, AttributeError) as error:
         raise ZooError(f"{path} was not written by `zoo profile --json`") from error
     return Baseline(estimates, saved["format_version"] == FORMAT_VERSION, saved.get("kernel"))
 
@@ -57,8 +58,9 @@ def _place(model: str) -> Path:
 def _estimates(part: dict[str, Any]) -> dict[_Key, int]:
     seen: Counter[str] = Counter()
     estimates = {}
-    for kernel in part["kernels"]:
-        name = kernel["name"]
+    timed = [one for one in part.get("collectives", ()) if "estimate_cycles" in one]  # version 3
+    for item in (*part["kernels"], *timed):
+        name = item.get("name") or f"all-reduce ({item['op']})"
         seen[name] += 1
-        estimates[part["kind"], name, seen[name]] = int(kernel["estimate_cycles"])
+        estimates[part["kind"], name, seen[name]] = int(item["estimate_cycles"])
     return estimates

@@ -1,6 +1,5 @@
 """One launch's simulated cycles beside its floor. docs/performance.md defines both."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,21 +19,18 @@ from zoo_ascend.races.findings import LaunchCheck, Race
 from zoo_ascend.races.launches import remember
 from zoo_ascend.stitching import StitchedLaunch, as_dot
 from zoo_ascend.timing import cost_model
-from zoo_ascend.timing.stitches import (
-    EDGE_CYCLES,
-    LAUNCH_CYCLES,
-    STITCH_CYCLES,
-    Span,
-    StitchTime,
-    time_stitches,
-)
+from zoo_ascend.timing.advice import advice, traffic_warnings
+from zoo_ascend.timing.launch import Line, PathPart, TimedLaunch
+from zoo_ascend.timing.schedule import Span
+from zoo_ascend.timing.stitches import time_stitches
 from zoo_ascend.timing.tasks import TaskCost, time_task
 from zoo_core.errors import ZooError
 from zoo_core.host import progress
 from zoo_core.ops import chip
 from zoo_runner.execution.fusion import parts_of
 from zoo_runner.profiling.floor import least_work
-from zoo_runner.profiling.outputs import file_name
+
+_FOR_PLOTS = ("swimlane", "task_sources", "task_graph")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,26 +45,35 @@ class KernelProfile:
     bound: str
     model_cycles: int
     memory_cycles: int
+    control_cycles: int
     bytes: int
+    needed_bytes: int
     cube_utilisation: float
     vector_utilisation: float
     stitches: int
+    bodies: int
     tasks: int
     edges: int
+    lines: list[Line]
+    critical_path: list[PathPart]
+    advice: list[str]
     warnings: list[str]
     workspace_bytes: int
     races: list[Race]  # a launch that has any would need more barriers, and so more time
     pypto_cycles: int | None = None
     measured_microseconds: float | None = None
     swimlane: list[Span] = field(repr=False)
+    task_sources: list[str] = field(repr=False)  # the busiest line of each task in the swimlane
+    task_graph: str = field(repr=False)  # for Graphviz
 
     @property
     def microseconds(self) -> float:
         return self.estimate_cycles / chip.CYCLES_PER_MICROSECOND
 
     def to_json(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self).items() if name != "swimlane"}
-        return fields | {"races": [asdict(race) for race in self.races]}
+        fields = {name: value for name, value in vars(self).items() if name not in _FOR_PLOTS}
+        records = ("lines", "critical_path", "races")
+        return fields | {name: [asdict(record) for record in fields[name]] for name in records}
 
 
 def profile_kernel(name: str, call: Call, *, second_opinion: bool = False) -> KernelProfile:
@@ -76,26 +81,20 @@ def profile_kernel(name: str, call: Call, *, second_opinion: bool = False) -> Ke
 
 
 def profile_calls(
-    launches: Sequence[tuple[str, Call]],
-    *,
-    second_opinion: bool = False,
-    trace_to: Path | None = None,
+    launches: Sequence[tuple[str, Call]], *, second_opinion: bool = False
 ) -> list[KernelProfile]:
     """A profile for each launch. Each specialisation is compiled once, on whichever core is free.
 
-    `second_opinion` also runs PyPTO's cost model. `trace_to` is a folder for each distinct
-    launch's Perfetto trace and task graph.
+    `second_opinion` also runs PyPTO's cost model.
     """
     Toolchain.build("profiling")
     trace_ahead(call for _, call in launches)
     keys = []
     groups: dict[object, dict[object, _Run]] = defaultdict(dict)
-    for name, call in launches:
+    for _, call in launches:
         arguments = LaunchArguments.of_call(call)
         keys.append(key := (call.kernel, call.specialisation, arguments.digest))
-        if key not in groups[key[:2]]:
-            stem = trace_to and trace_to.absolute() / file_name(len({*keys}), name)
-            groups[key[:2]][key] = _Run(call, arguments, stem)
+        groups[key[:2]].setdefault(key, _Run(call, arguments))
     jobs = []
     for group in groups.values():
         runs = list(group.values())
@@ -120,7 +119,6 @@ def profile_calls(
 class _Run(NamedTuple):
     call: Call
     arguments: LaunchArguments
-    stem: Path | None  # of its trace's files
 
 
 def _profile_runs(
@@ -129,7 +127,7 @@ def _profile_runs(
     if second_opinion:
         cost_model.disable_drawing(Path.cwd())
     results = []
-    for _, arguments, stem in runs:
+    for _, arguments in runs:
         launch = program.stitch(arguments, simulate=second_opinion)
         check = program.check(arguments, launch)
         if launch.overflowed:
@@ -137,9 +135,6 @@ def _profile_runs(
         profile = profile_launch(program, arguments, launch, check)
         if second_opinion and launch.stitches:
             profile = replace(profile, pypto_cycles=cost_model.simulated_cycles(program.output))
-        if stem:
-            Path(f"{stem}.dot").write_text(as_dot(launch.stitches))
-            Path(f"{stem}.perfetto.json").write_text(_as_perfetto(profile.name, profile.swimlane))
         results.append((profile, check))
     return results
 
@@ -150,86 +145,42 @@ def profile_launch(
     """In the child that compiled the program."""
     graph, stitches = program.graph, launch.stitches
     work = least_work(graph, arguments.tensors)
-    times = time_stitches(stitches, _costs(program), work.first_touches)
-    estimate = LAUNCH_CYCLES + sum(stitch.cycles for stitch in times)
+    bodies, costs = [len(logs) for logs in launch.body_logs], _costs(program)
+    times = time_stitches(stitches, bodies, costs, work.first_touches)
+    timed = TimedLaunch(stitches, times, costs, graph.source)
     floor = max(
         work.bytes / chip.MEMORY_BYTES_PER_CYCLE, work.multiply_adds / chip.MULTIPLY_ADDS_PER_CYCLE
     )
-    swimlane = _swimlane(times)
     return KernelProfile(
         name=graph.name,
         source=graph.source,
         ops=[],
-        estimate_cycles=estimate,
+        estimate_cycles=timed.cycles,
         floor_cycles=math.ceil(floor),
-        bound=_bound(times),
-        model_cycles=sum(stitch.schedule_cycles for stitch in times),
+        bound=timed.bound(),
+        model_cycles=sum(stitch.schedule.cycles for stitch in times),
         memory_cycles=sum(stitch.memory_cycles for stitch in times),
+        control_cycles=sum(stitch.control_cycles for stitch in times),
         bytes=sum(stitch.bytes for stitch in times),
-        cube_utilisation=round(_busy(times, on_cube=True) / estimate, 4),
-        vector_utilisation=round(_busy(times, on_cube=False) / estimate, 4),
+        needed_bytes=work.bytes,
+        cube_utilisation=timed.utilisation("cube"),
+        vector_utilisation=timed.utilisation("vector"),
         stitches=len(times),
-        tasks=len(swimlane),
+        bodies=sum(bodies),
+        tasks=len(timed.tasks),
         edges=sum(stitch.edges for stitch in times),
-        warnings=single_buffered_tiles(graph),
+        lines=timed.lines(),
+        critical_path=timed.critical_path(),
+        advice=advice(timed, work.bytes),
+        warnings=[*single_buffered_tiles(graph), *traffic_warnings(timed, work.bytes)],
         workspace_bytes=check.workspace_bytes,
         races=check.races,
-        swimlane=swimlane,
+        swimlane=[span for _, span in timed.tasks],
+        task_sources=[timed.source_of(task) for task, _ in timed.tasks],
+        task_graph=as_dot(stitches),
     )
 
 
 @cache
 def _costs(program: CompiledProgram) -> dict[int, TaskCost]:
     return {name: time_task(leaf) for name, leaf in program.lowered.leaves.items()}
-
-
-def _busy(times: Sequence[StitchTime], *, on_cube: bool) -> float:
-    """The cycles for which the average core of a kind has a task."""
-    spans = (span for stitch in times for span in stitch.spans if span.on_cube == on_cube)
-    cores = chip.CUBE_CORES if on_cube else chip.VECTOR_CORES
-    return sum(span.end - span.start for span in spans) / cores
-
-
-def _bound(times: Sequence[StitchTime]) -> str:
-    """What takes the most time: fixed costs, memory, or something in the tasks' schedule."""
-    scheduled = [stitch for stitch in times if stitch.cycles > stitch.memory_cycles]
-    schedule = sum(stitch.schedule_cycles for stitch in scheduled)
-    parts = {
-        "launch": LAUNCH_CYCLES + STITCH_CYCLES * len(scheduled),
-        "memory": sum(s.cycles for s in times) - sum(s.cycles for s in scheduled),
-    }
-    if schedule <= max(parts.values()):
-        return max(parts, key=parts.__getitem__)
-    shares = {
-        "cube": _busy(scheduled, on_cube=True),
-        "vector": _busy(scheduled, on_cube=False),
-        "edges": sum(stitch.edges for stitch in scheduled) * EDGE_CYCLES / chip.SCHEDULERS,
-        "latency": schedule / 4,  # if nothing takes this share, few tasks wait on each other
-    }
-    return max(shares, key=shares.__getitem__)
-
-
-def _swimlane(times: Sequence[StitchTime]) -> list[Span]:
-    """Every task on the launch's clock. Where memory is the limit, tasks are stretched to it."""
-    spans, clock = [], LAUNCH_CYCLES
-    for stitch in times:
-        stretch = (stitch.cycles - STITCH_CYCLES) / max(stitch.schedule_cycles, 1)
-        first = clock + STITCH_CYCLES
-        spans += [
-            Span(core, first + round(start * stretch), first + round(end * stretch))
-            for core, start, end in stitch.spans
-        ]
-        clock += stitch.cycles
-    return spans
-
-
-def _as_perfetto(name: str, swimlane: Sequence[Span]) -> str:
-    lanes = {span.core: "cube" if span.on_cube else "vector" for span in swimlane}
-    events: list[dict[str, object]] = [
-        {"ph": "M", "name": "thread_name", "pid": 0, "tid": core, "args": {"name": kind}}
-        for core, kind in lanes.items()
-    ]
-    for core, start, end in swimlane:
-        begins, lasts = (cycles / chip.CYCLES_PER_MICROSECOND for cycles in (start, end - start))
-        events.append({"ph": "X", "name": name, "pid": 0, "tid": core, "ts": begins, "dur": lasts})
-    return json.dumps({"traceEvents": events, "otherData": {"simulated": True}})

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo_ascend.platforms import Npu
+from zoo_ascend.timing.collectives import all_reduce_cycles, collective_floor_cycles
 from zoo_ascend.timing.stitches import HOST_MICROSECONDS_PER_LAUNCH
 from zoo_core.errors import ZooError
 from zoo_core.host import progress
@@ -15,8 +16,9 @@ from zoo_runner.execution.network import Network
 from zoo_runner.execution.recorder import Collective
 from zoo_runner.profiling.kernels import KernelProfile, profile_calls
 from zoo_runner.profiling.outputs import prepare_folder
+from zoo_runner.profiling.traces import write_traces
 
-FORMAT_VERSION = 2  # version 1 has the same fields, but fewer, and in another measure
+FORMAT_VERSION = 3  # each earlier version has fewer of the same fields, in another measure
 ENDS = "ends"
 SWEEPS: dict[Phase, tuple[tuple[int, ...], tuple[int, ...]]] = {  # batches, and contexts
     "decode": ((1, 8, 16, 32, 64), (200, 1000, 2100, 4100, 8200)),
@@ -25,19 +27,37 @@ SWEEPS: dict[Phase, tuple[tuple[int, ...], tuple[int, ...]]] = {  # batches, and
 
 
 @dataclass(frozen=True)
+class CollectiveProfile:
+    op: str
+    bytes: int
+    ranks: int
+    estimate_cycles: int
+    floor_cycles: int
+
+    @classmethod
+    def of(cls, collective: Collective) -> "CollectiveProfile":
+        size = collective.bytes, collective.ranks
+        return cls(collective.op, *size, all_reduce_cycles(*size), collective_floor_cycles(*size))
+
+
+@dataclass(frozen=True)
 class LayerProfile:
     kind: str
     count: int
     kernels: list[KernelProfile]  # one for each launch
-    collectives: list[Collective]
+    collectives: list[CollectiveProfile]
+
+    @property
+    def items(self) -> list[KernelProfile | CollectiveProfile]:
+        return [*self.kernels, *self.collectives]
 
     @property
     def estimate_cycles(self) -> int:
-        return sum(kernel.estimate_cycles for kernel in self.kernels)
+        return sum(item.estimate_cycles for item in self.items)
 
     @property
     def floor_cycles(self) -> int:
-        return sum(kernel.floor_cycles for kernel in self.kernels)
+        return sum(item.floor_cycles for item in self.items)
 
     @property
     def over_floor(self) -> float:
@@ -66,6 +86,8 @@ class Workload:
     kernel: str | None = None  # if given, only this kernel's launches count
     overrides: tuple[str, ...] = ()
     by_op: bool = False  # each op is a launch of its own, and no stage is fused
+    data_parallel_size: int = 1  # each group has `batch` sequences
+    position: int = 0  # in prefill, the tokens before `context` that are already in the cache
 
 
 @dataclass(frozen=True)
@@ -83,6 +105,10 @@ class Profile:
         return sum(part.count * part.estimate_cycles for part in self.parts)
 
     @property
+    def step_floor_cycles(self) -> int:
+        return sum(part.count * part.floor_cycles for part in self.parts)
+
+    @property
     def step_launches(self) -> int:
         return sum(part.count * len(part.kernels) for part in self.parts)
 
@@ -97,6 +123,7 @@ class Profile:
             **vars(self.workload),
             "simulated": True,
             "step_cycles": self.step_cycles,
+            "step_floor_cycles": self.step_floor_cycles,
             "step_launches": self.step_launches,
             "host_microseconds": self.host_microseconds,
             "layers": [layer.to_json() for layer in self.layers],
@@ -140,7 +167,9 @@ def profile_steps(
         prepare_folder(trace_to)
     steps = [_parts(network, workload) for workload in workloads]
     launches = [launch for step in steps for _, part in step for launch in part]
-    kernels = profile_calls(launches, second_opinion=second_opinion, trace_to=trace_to)
+    kernels = profile_calls(launches, second_opinion=second_opinion)
+    if trace_to:
+        write_traces(kernels, trace_to)
     if card:
         kernels = [
             replace(kernel, measured_microseconds=card.microseconds(call))
@@ -159,12 +188,17 @@ def _parts(network: Network, workload: Workload) -> list[tuple[LayerProfile, lis
     """Each kind of layer and then the ends, not yet timed, with their launches."""
     progress.status(f"Finding the launches at batch {workload.batch}, context {workload.context:,}")
     fused = not workload.by_op and workload.kernel not in network.launch.kernels
-    step = DryStep(network, workload.stage, workload.batch, workload.context, fused=fused)
+    sizes = workload.batch, workload.position + workload.context
+    step = DryStep(network, workload.stage, *sizes, position=workload.position, fused=fused)
+
+    def untimed(kind: str, count: int) -> LayerProfile:
+        return LayerProfile(kind, count, [], [*map(CollectiveProfile.of, step.take_collectives())])
+
     ends = [*step.embedding, *step.head(workload.batch)]
-    parts = [(LayerProfile(ENDS, 1, [], step.take_collectives()), ends)]
+    parts = [(untimed(ENDS, 1), ends)]
     for kind, numbers in network.layers_by_kind().items():
         launches = step.layer(numbers[0])
-        parts.insert(-1, (LayerProfile(kind, len(numbers), [], step.take_collectives()), launches))
+        parts.insert(-1, (untimed(kind, len(numbers)), launches))
     if workload.kernel is None:
         return parts
     every = [launch for _, launches in parts for launch in launches]

@@ -40,7 +40,7 @@ def test_experts_are_routed_across_data_parallel_groups(tmp_path):
     build = Build(tensor_parallel_size=2, data_parallel_size=2)
     network = dry_network(resolve(tmp_path), build, routed=True)
     dry, row = DryRun(network, MIXED), 4 * network.config.hidden_size
-    assert dry.take_collectives() == [Collective("sum", 2 * 23 * row)]
+    assert dry.take_collectives() == [Collective("sum", 2 * 23 * row, 2)]
     calls = {call.signature.name: call for _, call in dry.layer(network.layers[-1])}
     collectives = dry.take_collectives()
     assert (collectives[0].bytes, collectives[-1].bytes) == (23 * row, 2 * 23 * row)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.checkpoints import TINY_QWEN3
 
 import zoo_core
 from zoo_ascend.graph.call import Call
@@ -21,7 +22,7 @@ from zoo_runner.profiling.kernels import profile_calls
 import pypto
 
 F32, BF16, ANY = pypto.DT_FP32, pypto.DT_BF16, pypto.DYNAMIC
-LAUNCH, STITCH = 30 * 1800, 18 * 1800
+LAUNCH, BODY = 41 * 1800, 2520
 RELEASED_PROFILE = Path(__file__).parents[2] / "data/profile-v1.json"
 
 
@@ -92,7 +93,8 @@ def test_first_touches_come_from_memory_and_other_bytes_from_l2():
     assert reloaded == (one.tasks - 1) * 16 * 2048 * 2
     assert one.floor_cycles == -(-once // 768)
     assert one.memory_cycles == pytest.approx(once / 768 + reloaded / 2640, abs=1)
-    assert one.estimate_cycles == LAUNCH + max(one.memory_cycles, one.model_cycles + STITCH)
+    assert one.estimate_cycles == LAUNCH + 24 * BODY + one.model_cycles
+    assert one.memory_cycles < one.model_cycles < 1.1 * one.memory_cycles
     assert (one.stitches, one.vector_utilisation, one.warnings) == (1, 0, [])
     assert (two.tasks, two.bytes) == (2 * one.tasks, 2 * one.bytes)
     assert two.memory_cycles < 1.35 * one.memory_cycles
@@ -145,11 +147,19 @@ def test_a_step_on_two_ranks_with_its_files(profile, tmp_path):
     (layer,), ends = step["layers"], step["ends"]
     kernels = layer["kernels"]
     assert all(k["estimate_cycles"] - LAUNCH >= k["floor_cycles"] > 0 for k in kernels)
-    assert layer["estimate_cycles"] == sum(kernel["estimate_cycles"] for kernel in kernels)
+    for cycles in ("estimate_cycles", "floor_cycles"):
+        assert layer[cycles] == sum(item[cycles] for item in kernels + layer["collectives"])
     assert step["step_cycles"] == 2 * layer["estimate_cycles"] + ends["estimate_cycles"]
     assert step["step_launches"] == 2 * len(kernels) + len(ends["kernels"])
     assert step["host_microseconds"] == [165 * step["step_launches"], 210 * step["step_launches"]]
-    assert layer["collectives"] == [{"op": "sum", "bytes": 2 * 96 * 4}] * 2
+    all_reduce = {
+        "op": "sum",
+        "bytes": 768,
+        "ranks": 2,
+        "estimate_cycles": 19871,
+        "floor_cycles": 8,
+    }
+    assert layer["collectives"] == [all_reduce] * 2
     assert (tmp_path / "lanes.png").read_bytes().startswith(b"\x89PNG")
     (attention,) = (kernel for kernel in kernels if kernel["name"] == "attention")
     (graph,) = tmp_path.glob("trace/*-attention.dot")
@@ -169,9 +179,20 @@ def test_one_kernel_against_an_earlier_run(profile, tiny, tmp_path):
     assert "Not measured on hardware" in out
     assert "measure differs" not in out
     assert [row.split()[0] for row in out.splitlines() if "-50.0%" in row] == ["qkv_proj", "whole"]
-    file.write_text(json.dumps(json.loads(RELEASED_PROFILE.read_text()) | {"model": str(tiny)}))
-    status, out, _ = profile(*arguments, "--against", file)
-    assert (status, "measure differs" in out, " new" in out) == (0, True, False)
+    assert "Busy cycles of qkv_proj on each pipe" in out
+    for released in (RELEASED_PROFILE, RELEASED_PROFILE.with_name("profile-v2.json")):
+        file.write_text(json.dumps(json.loads(released.read_text()) | {"model": str(tiny)}))
+        status, out, _ = profile(*arguments, "--against", file)
+        assert (status, "measure differs" in out, " new" in out) == (0, True, False)
+
+
+def test_a_later_prefill_chunk_also_reads_the_keys_before_it(profile):
+    arguments = ("--stage", "prefill", "--context", 64, "--kernel", "prefill_attention", "--json")
+    first, later = (json.loads(profile(*arguments, "--position", at)[1]) for at in (0, 512))
+    needed = [step["layers"][0]["kernels"][0]["needed_bytes"] for step in (first, later)]
+    row = 2 * TINY_QWEN3["num_key_value_heads"] * TINY_QWEN3["head_dim"] * 2
+    assert (later["position"], later["context"]) == (512, 64)
+    assert needed[1] - needed[0] == 512 * (row + 64 * 4)  # with a tile of the mask
 
 
 @pytest.mark.parametrize(
@@ -179,7 +200,7 @@ def test_one_kernel_against_an_earlier_run(profile, tiny, tmp_path):
     [
         ({"model": "qwen3-14b"}, "is a profile of qwen3-14b, not of"),
         ({"stage": "prefill"}, "stage 'prefill', not 'decode'"),
-        ({"format_version": 3}, "written by a newer zoo"),
+        ({"format_version": 4}, "written by a newer zoo"),
         ({"points": []}, "holds a sweep"),
         ({"layers": 3}, "was not written by `zoo profile --json`"),
     ],
@@ -197,6 +218,8 @@ def test_against_refuses_another_profile(profile, tiny, tmp_path, changes, messa
     [
         (("--kernel", "prefill_attention"), "no kernel named 'prefill_attention'. It launches"),
         (("--batch", 10**20), "batch"),
+        (("--position", 8), "--position is for --stage prefill"),
+        (("--stage", "prefill", "--position", 1000, "--context", 25), "at most the model's 1,024"),
         (("--tensor-parallel-size", 3), "does not divide"),
     ],
 )
