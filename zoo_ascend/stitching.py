@@ -73,7 +73,8 @@ def stitch(
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_PROF, most_seconds)  # it fires while PyPTO holds the GIL
         process.log_stitches(sink, log, end_early=not simulate)
-        process.run_control_flow([pypto.from_torch(t) for t in arguments.stand_ins()], simulate)
+        tensors = arguments.stand_ins()  # named, since PyPTO keeps only their addresses
+        process.run_control_flow([pypto.from_torch(tensor) for tensor in tensors], simulate)
 
     # The host's schedulers now and then spin for ever, so a first try is given up early.
     failure = ZooError("PyPTO's runtime did not run the launch")
