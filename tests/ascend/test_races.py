@@ -57,6 +57,27 @@ def test_a_racy_kernel_is_refused_and_its_safe_twin_passes(case):
     assert all(part in str(race) for part in (race.first, race.region, race.cure))
 
 
+@pytest.mark.parametrize("safe", [True, False])
+def test_the_parts_of_a_split_k_matmul_do_not_race_with_each_other(safe):
+    def tensor(*shape, dtype=pypto.DT_FP16):
+        return pypto.Tensor(list(shape), dtype)
+
+    @jit
+    def kernel(
+        x: tensor(16, 1024), w: tensor(1024, 384), out: tensor(16, 384, dtype=pypto.DT_FP32)
+    ):
+        pypto.set_vec_tile_shapes(16, 384)
+        pypto.set_cube_tile_shapes([16, 16], [128, 256], [256, 256], True)
+        for _ in pypto.loop(1):
+            out[0:, 0:] = pypto.matmul(x, w, pypto.DT_FP32) * 2.0
+        for _ in pypto.loop(1, submit_before_loop=safe):
+            x[0:, 0:] = pypto.full([16, 1024], 0.0, pypto.DT_FP16)
+
+    x, w = torch.empty(16, 1024).half(), torch.empty(1024, 384).half()
+    found = zoo_core.races(kernel, x, w, torch.empty(16, 384))
+    assert [race.tensor for race in found] == ([] if safe or SINCE_0_2_1 else ["x"])
+
+
 def test_static_shapes_need_no_barrier():
     assert races_of(*racy.read_along_a_dynamic_axis(safe=False, rows=ROWS)) == []
 

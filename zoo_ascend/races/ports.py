@@ -116,8 +116,8 @@ class _Leaf(_Dataflow):
     def port(self, number: int, attribute: int) -> Port | None:
         magic, writes = self.operands[number]
         ops = [op for op in self.users[magic, writes] if op["opcode"] not in _MOVES_NOTHING]
-        if not writes:  # a scatter also lists its table as an input, but never reads it
-            ops = [op for op in ops if op["opcode"] not in _SCATTERS]
+        if not writes:
+            ops = [op for op in ops if not _only_waits_for_its_operand(op)]
         if not ops:
             return None
         tensor = self._tensors[magic]
@@ -140,6 +140,11 @@ class _Leaf(_Dataflow):
             unknown_sizes=frozenset(range(len(tensor["shape"]))) - known,
             swapped_axes=tuple(settings["shape"]) if op["opcode"] == "TRANSPOSE_MOVEIN" else (),
         )
+
+
+def _only_waits_for_its_operand(op: Json) -> bool:
+    """A scatter lists its table as an input, and a split-K matmul its zeroed result."""
+    return op["opcode"] in _SCATTERS or bool(op.get("op_attr", {}).get("op_attr_gm_acc"))
 
 
 def _indices_of(op: Json) -> list[int]:
