@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Self, get_args
 
 from torch import Tensor
 
+from zoo_core.errors import ZooError
 from zoo_core.layers.declarations import joined, weight
-from zoo_core.layers.grouped_mlp import ExpertMatrices, GroupedMLP
+from zoo_core.layers.expert_storage import ExpertMatrices, FusedExperts, Role
+from zoo_core.layers.grouped_mlp import Gating, GroupedMLP
 from zoo_core.layers.mlp import MLP_NAMES
 from zoo_core.layers.module import Module
 from zoo_core.layers.quant_methods import QuantMethod, default_method, stored_method
 from zoo_core.ops import grouping
+from zoo_core.ops.activations import Activation, GatedActivation
 from zoo_core.ops.tiles import tile_rows_for
 from zoo_core.plugin import QuantConfig, Spec, Storage, matrix
 
@@ -25,7 +28,9 @@ class RoutedExperts(Module):
     `forward` takes x, a base [tokens, width] in FP32, and each token's experts and their weights
     [tokens, chosen]. It adds their weighted outputs to the base, and sums over the ranks, so the
     base is this rank's part too. With `residual`, the base is the residual stream, which every
-    rank has whole. The other options are as for `GatedMLP`.
+    rank has whole. `activation` may be a `GatedActivation` of your own, which follows any `limit`.
+    transformers' usual fused tensors load with no option, and `fused` describes any others.
+    The other options are as for `GatedMLP`.
     """
 
     def __init__(
@@ -42,23 +47,25 @@ class RoutedExperts(Module):
         storage: Storage = "fp8",
         residual: bool = False,
         quant_method: QuantMethod | None = None,
+        bias: bool = False,
+        activation: Activation | GatedActivation = "silu",
+        fused: FusedExperts | None = None,
     ) -> None:
         self.count, self.spec, self.reduce, self.adds_residual = count, spec, reduce, residual
-        matrix_bytes, self._limit = width * inner * spec.dtype.itemsize, limit
+        matrix_bytes, self._gating = width * inner * spec.dtype.itemsize, Gating(limit, activation)
         self.banks = _banks(count, matrix_bytes, spec)
         lazy = 3 * count * matrix_bytes > _STREAM_ABOVE_BYTES
         methods = [quant_method or default_method(spec)] * count
         up, down = matrix(inner, width, storage), matrix(width, inner, storage)
+        alike = methods, self.banks, lazy, bias, fused
         self._parts = [
-            ExpertMatrices(
-                stored, [f"{n}.{name}.weight" for n in range(count)], methods, self.banks, lazy
-            )
-            for name, stored in zip(names, (up, up, down), strict=True)
+            ExpertMatrices(role, stored, [f"{n}.{name}.weight" for n in range(count)], *alike)
+            for role, name, stored in zip(get_args(Role), names, (up, up, down), strict=True)
         ]
         self.tables = weight({}, prepare=lambda: (*grouping.sorting_tables(count).values(),))
         self.sort_by_expert = grouping.sort_by_expert(count)
         self.dispatch = grouping.dispatch(width, chosen, spec.dtype)
-        self.mlp = GroupedMLP(self._parts, spec, limit)
+        self.mlp = GroupedMLP(self._parts, spec, self._gating)
         self.combine = grouping.combine(width, chosen)
 
     def with_quant_config(self, config: QuantConfig, prefix: str) -> Self:
@@ -67,7 +74,11 @@ class RoutedExperts(Module):
             replace(part, methods=[stored_method(config, joined(prefix, n)) for n in part.names])
             for part in self._parts
         ]
-        own.mlp = GroupedMLP(parts, self.spec, self._limit)
+        if parts[0].fused and any(method.int8 for part in parts for method in part.methods):
+            raise ZooError(
+                f"the experts in {prefix} are INT8, but this model reads them only fused"
+            )
+        own.mlp = GroupedMLP(parts, self.spec, self._gating)
         return own
 
     def forward(self, x: Tensor, base: Tensor, picks: Tensor, weights: Tensor) -> Tensor:

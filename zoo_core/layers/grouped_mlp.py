@@ -3,50 +3,26 @@
 `extents` [2, experts] holds each expert's first row and its number of rows.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby
-from typing import cast
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from zoo_core.layers.declarations import joined
+from zoo_core.layers.expert_storage import ExpertMatrices
 from zoo_core.layers.module import InlineModule, ModuleList
-from zoo_core.layers.quant_methods import Matrix, MatrixWeight, QuantMethod
+from zoo_core.layers.quant_methods import Matrix, QuantMethod
+from zoo_core.ops.activations import Activation, GatedActivation
 from zoo_core.ops.expert_matmuls import expert_swiglu, grouped_matmul
 from zoo_core.ops.stored_int8 import expert_bias, expert_static_quant, silu_and_mul
-from zoo_core.plugin import Checkpoint, Kernel, Spec, Stored
+from zoo_core.plugin import Kernel, Spec, Stored
 
 
-@dataclass(frozen=True)
-class ExpertMatrices:
-    """One projection of every expert: its shape, and each expert's name and method for it."""
+class Gating(NamedTuple):
+    """What joins an expert's gate and up projections."""
 
-    stored: Stored
-    names: Sequence[str]
-    methods: Sequence[QuantMethod]
-    banks: Sequence[range]
-    """This rank's experts, in runs that each fit one tensor."""
-    lazy: bool
-    """Whether they are too large to hold while a checkpoint is streamed."""
-
-    def runs(self) -> Iterator[range]:
-        """The banks, cut wherever the method changes."""
-        for bank in self.banks:
-            for _, alike in groupby(bank, self.methods.__getitem__):
-                experts = list(alike)
-                yield range(experts[0], experts[-1] + 1)
-
-    def weight(self, run: range, spec: Spec) -> Matrix | Callable[[range], Matrix]:
-        """The declaration of a run's stack. If it is read lazily, `forward` gets a function."""
-        method = self.methods[run.start]
-
-        def read(checkpoint: Checkpoint, prefix: str, experts: range = run) -> Matrix:
-            names = [joined(prefix, self.names[expert]) for expert in experts]
-            return method.process(method.read(checkpoint, names, method.read_dtype(spec)))
-
-        return cast(Matrix, MatrixWeight({}, read, self.lazy))
+    limit: float | None = None
+    activation: Activation | GatedActivation = "silu"
 
 
 def _starts_and_counts(extents: Tensor, experts: range) -> Sequence[Tensor]:
@@ -84,7 +60,9 @@ class _Matmul(InlineModule):
     def forward(self, x: Tensor, extents: Tensor, out: Tensor, tile_rows: int) -> None:
         inputs = self.quantizer(x)
         for stacks, own in self.stacks(extents):
-            operands = [tensor for stack in stacks for tensor in (stack.values, stack.scales)]
+            operands = [
+                tensor for stack in stacks for tensor in (stack.values, stack.scales, stack.bias)
+            ]
             self.kernel(*inputs, *operands, *own, out, tile_rows=tile_rows)
 
 
@@ -119,17 +97,23 @@ class _Projection(InlineModule):
     names_kernels = True
 
     def __init__(
-        self, parts: Sequence[ExpertMatrices], spec: Spec, zeroed: bool, limit: float | None = None
+        self,
+        parts: Sequence[ExpertMatrices],
+        spec: Spec,
+        zeroed: bool,
+        gating: Gating | None = None,
     ) -> None:
         (self.outputs, inputs), self.zeroed = parts[0].stored.shape, zeroed
-        self.dtype = spec.dtype if len(parts) == 2 else torch.float32
+        self.dtype = spec.dtype if gating else torch.float32
 
         def matmul(method: QuantMethod) -> _Matmul | _StaticMatmul:
-            if len(parts) == 2:
-                kernel = expert_swiglu(inputs, self.outputs, spec.dtype, limit, method.int8)
-            else:
-                kernel = grouped_matmul(self.outputs, inputs, spec.dtype, method.int8)
             static = method.activation_scheme == "static"
+            bias = parts[0].bias and not static  # which adds its own afterwards
+            if gating:
+                sizes = inputs, self.outputs, spec.dtype, gating.limit, method.int8
+                kernel = expert_swiglu(*sizes, bias=bias, activation=gating.activation)
+            else:
+                kernel = grouped_matmul(self.outputs, inputs, spec.dtype, method.int8, bias=bias)
             return (_StaticMatmul if static else _Matmul)(method, parts, kernel, spec)
 
         methods = dict.fromkeys(parts[0].methods[run.start] for run in parts[0].runs())
@@ -150,15 +134,15 @@ class GroupedMLP(InlineModule):
     The gate and the up are one kernel if all the matrices have one method, and it is not static.
     """
 
-    def __init__(self, parts: Sequence[ExpertMatrices], spec: Spec, limit: float | None) -> None:
+    def __init__(self, parts: Sequence[ExpertMatrices], spec: Spec, gating: Gating) -> None:
         self._parts, (gate, up, down) = parts, parts
         first, *others = {method for part in parts for method in part.methods}
         fused = not others and first.activation_scheme != "static"
         self.expert_swiglu: _Projection | _UnfusedSwiGLU
         if fused:  # in INT8 every row is quantised, also those of experts that have not run
-            self.expert_swiglu = _Projection([gate, up], spec, first.int8, limit)
+            self.expert_swiglu = _Projection([gate, up], spec, first.int8, gating)
         else:
-            self.expert_swiglu = _UnfusedSwiGLU(gate, up, spec, limit)
+            self.expert_swiglu = _UnfusedSwiGLU(gate, up, spec, gating)
         self.expert_down = _Projection([down], spec, spec.ranks.everyone.count > 1)
 
     def layout(self, prefix: str = "") -> dict[str, Stored]:
@@ -166,8 +150,7 @@ class GroupedMLP(InlineModule):
         layout: dict[str, Stored] = {}
         for expert in range(len(self._parts[0].names)):
             for part in self._parts:
-                name = joined(prefix, part.names[expert])
-                layout |= part.methods[expert].layout(name, part.stored)
+                layout |= part.layout(prefix, expert)
         return layout
 
     def forward(self, x: Tensor, extents: Tensor, tile_rows: int) -> Tensor:
@@ -176,11 +159,11 @@ class GroupedMLP(InlineModule):
 
 class _UnfusedSwiGLU(InlineModule):
     def __init__(
-        self, gate: ExpertMatrices, up: ExpertMatrices, spec: Spec, limit: float | None
+        self, gate: ExpertMatrices, up: ExpertMatrices, spec: Spec, gating: Gating
     ) -> None:
         self.expert_gate = _Projection([gate], spec, zeroed=True)
         self.expert_up = _Projection([up], spec, zeroed=True)
-        self.expert_gating = silu_and_mul(gate.stored.shape[0], spec.dtype, limit)
+        self.expert_gating = silu_and_mul(gate.stored.shape[0], spec.dtype, *gating)
 
     def forward(self, x: Tensor, extents: Tensor, tile_rows: int) -> Tensor:
         gates = self.expert_gate(x, extents, tile_rows)

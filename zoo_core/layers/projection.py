@@ -36,7 +36,7 @@ class Projection:
         # ModelSlim folds a static projection's bias into another tensor, and may not keep it.
         bias = Stored(shape=(), std=0.3, optional=self.method.activation_scheme == "static")
         biases = {
-            _bias_name(name): replace(bias, shape=(self.matrices[name].shape[self.transposed],))
+            bias_name(name): replace(bias, shape=(self.matrices[name].shape[self.transposed],))
             for name in self.biased
         }
         layouts = map(self.method.layout, self.matrices, self.matrices.values())
@@ -63,11 +63,11 @@ class Projection:
         matrix = self.method.read(checkpoint, [joined(prefix, name)], self.method.read_dtype(spec))
         values, bias = matrix.values.T if self.transposed else matrix.values, matrix.bias
         if bias is None and name in self.biased:
-            bias = checkpoint.read(joined(prefix, _bias_name(name)), torch.float32)[None]
+            bias = checkpoint.read(joined(prefix, bias_name(name)), torch.float32)[None]
         elif bias is None and self.has_bias:
             bias = values.new_zeros(1, len(values), dtype=torch.float32)
         return matrix._replace(values=values, bias=bias if self.has_bias else None)
 
 
-def _bias_name(weight: str) -> str:
+def bias_name(weight: str) -> str:
     return weight.removesuffix("weight") + "bias"

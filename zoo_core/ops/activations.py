@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypeAlias
 
@@ -11,10 +12,28 @@ from torch.nn import functional
 
 from zoo_core.ops.tiles import Tile
 
-__all__ = ["Activation", "gelu", "gelu_tanh", "sigmoid", "silu", "soft_cap", "softplus"]
+__all__ = [
+    "Activation",
+    "GatedActivation",
+    "gelu",
+    "gelu_tanh",
+    "sigmoid",
+    "silu",
+    "soft_cap",
+    "softplus",
+]
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu"]
 """An MLP's activation, under transformers' name. The two longer names are GELU's tanh form."""
+
+
+@dataclass(frozen=True)
+class GatedActivation:
+    """A function of a gate and an up projection, in place of activation(gate) * up."""
+
+    emit: Callable[[Tile, Tile], Tile]
+    naive: Callable[[Tensor, Tensor], Tensor]
+
 
 # Abramowitz and Stegun's formula 7.1.26 for erfc, which is within 1.5e-7.
 _ERFC_SLOPE = 0.3275911
@@ -74,3 +93,25 @@ ACTIVATIONS: dict[Activation, tuple[Callable[[Tile], Tile], Callable[[Tensor], T
     "relu": (lambda x: pypto.maximum(x, 0.0), functional.relu),
 }
 """Each activation on a tile, and in torch."""
+
+
+def gated(
+    gate: Tile, up: Tile, limit: float | None, activation: Activation | GatedActivation = "silu"
+) -> Tile:
+    """activation(gate) * up, clamped first if there is a limit."""
+    if limit is not None:
+        gate = pypto.minimum(gate, limit)
+        up = pypto.maximum(pypto.minimum(up, limit), -limit)
+    if isinstance(activation, GatedActivation):
+        return activation.emit(gate, up)
+    return ACTIVATIONS[activation][0](gate) * up
+
+
+def naive_gated(
+    gate: Tensor, up: Tensor, limit: float | None, activation: Activation | GatedActivation = "silu"
+) -> Tensor:
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if isinstance(activation, GatedActivation):
+        return activation.naive(gate, up)
+    return ACTIVATIONS[activation][1](gate) * up

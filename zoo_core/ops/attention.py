@@ -28,20 +28,25 @@ from zoo_core.ops.tiles import (
 from zoo_core.plugin.step import PAGE_SIZE
 
 __all__ = [
+    "KEYS_PER_TILE",
     "MASKED",
+    "PREFILL_TOKENS",
     "OnlineSoftmax",
     "Softmax",
     "causal_mask",
     "decode_attention",
     "is_first",
     "is_last",
+    "mask_window",
     "naive_attention",
     "prefill_attention",
     "scores_of",
 ]
 
 KEYS_PER_TILE = 512
-PREFILL_TOKENS = 128  # the cube's tallest tile
+"""The keys in a tile of prefill attention."""
+PREFILL_TOKENS = 128
+"""The queries in a tile of prefill attention: the cube's tallest."""
 _TASK_COLUMNS = 512  # of the cache
 _SCORE_TILE = REDUCTION_TILE_BYTES // 4
 MASKED = -1e30
@@ -64,12 +69,12 @@ class Softmax:
 
 @lru_cache(maxsize=4)
 def causal_mask(device: torch.device) -> torch.Tensor:
-    """Every mask that a prefill tile can need, as a window of one table: see `_mask_window`."""
+    """Every mask that a prefill tile can need, as a window of one table: see `mask_window`."""
     keys = torch.arange(2 * KEYS_PER_TILE + PREFILL_TOKENS) - KEYS_PER_TILE
     return torch.where(keys <= torch.arange(PREFILL_TOKENS)[:, None], 0.0, MASKED).to(device)
 
 
-def _mask_window(mask: Tile, lead: Index, valid: list[Index]) -> Tile:
+def mask_window(mask: Tile, lead: Index, valid: list[Index]) -> Tile:
     """The mask of a tile whose first query is `lead` positions after its first key."""
     column = (KEYS_PER_TILE - lead).max(0)
     return pypto.view(mask, [PREFILL_TOKENS, KEYS_PER_TILE], [0, column], valid_shape=valid)
@@ -350,7 +355,7 @@ def prefill_attention(
                         scores = scores_of(q, read_pages(key_cache, *pages), how.scale)
                         if how.softcap:
                             scores = soft_cap(scores, how.softcap)
-                        scores = scores + _mask_window(mask, lead, valid)
+                        scores = scores + mask_window(mask, lead, valid)
                         if how.window:
                             scores = scores + _too_old(mask, lead, how.window, scores.shape, valid)
                         mix, total = softmax.add(scores, read_pages(value_cache, *pages), begins)

@@ -11,10 +11,9 @@ import torch
 from pypto import DT_FP32, DT_INT8, DT_INT32, DYNAMIC, STATIC
 from torch import Tensor
 
-from zoo_core.ops.activations import Activation
+from zoo_core.ops.activations import Activation, GatedActivation, gated, naive_gated
 from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.int8 import _to_int8
-from zoo_core.ops.linear import gated, naive_gated
 from zoo_core.ops.tiles import (
     VECTOR_ROWS,
     Index,
@@ -134,7 +133,10 @@ def expert_bias(width: int) -> Op:
 
 @op
 def silu_and_mul(
-    width: int, dtype: torch.dtype, limit: float | None, activation: Activation = "silu"
+    width: int,
+    dtype: torch.dtype,
+    limit: float | None,
+    activation: Activation | GatedActivation = "silu",
 ) -> Op:
     """gate and up [tokens, width] -> activation(gate) * up in `dtype`, as `swiglu` ends."""
     element = pypto_dtype(dtype)

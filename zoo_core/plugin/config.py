@@ -119,16 +119,6 @@ class Quantization(pydantic.BaseModel, frozen=True):
     quant_method: str
     weight_block_size: tuple[Size, Size] = (128, 128)
 
-    @pydantic.field_validator("quant_method")
-    @classmethod
-    def _check_method(cls, method: str) -> str:
-        if method not in ("fp8", METHOD):
-            raise ValueError(
-                f"quantization_config.quant_method is {method!r}, which is not supported. zoo "
-                "reads fp8 in blocks, and the INT8 checkpoints of compressed-tensors and ModelSlim"
-            )
-        return method
-
 
 class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
     """The keys of config.json that every decoder has. A family's subclass adds or narrows keys.
@@ -138,6 +128,8 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     """What transformers takes for keys that config.json leaves out."""
+    quant_methods: ClassVar[Collection[str]] = ()
+    """The values of `quantization_config.quant_method` that the plugin reads by itself."""
 
     vocab_size: Size
     hidden_size: Size
@@ -167,6 +159,18 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
             rope = _inherit(rope, merged)
         return cls.normalize({**merged, "rope_parameters": rope})
 
+    @pydantic.field_validator("quantization_config")
+    @classmethod
+    def _check_method(cls, settings: Quantization | None) -> Quantization | None:
+        if settings and settings.quant_method not in ("fp8", METHOD, *cls.quant_methods):
+            own = "".join(f"{method}, " for method in cls.quant_methods)
+            raise ValueError(
+                f"quantization_config.quant_method is {settings.quant_method!r}, which is not "
+                f"supported. zoo reads {own}fp8 in blocks, and the INT8 checkpoints of "
+                "compressed-tensors and ModelSlim"
+            )
+        return settings
+
     @classmethod
     def normalize(cls, config: dict[str, Any]) -> dict[str, Any]:
         """Override it to rename or derive a family's keys, before any value is checked."""
@@ -181,6 +185,11 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, protected_namespaces=()):
         if self.rope_by_layer_type and layer_type not in self.rope_by_layer_type:
             raise ZooError(f"config.json: rope_parameters has no entry for {layer_type}")
         return (self.rope_by_layer_type or {}).get(layer_type, self.rope_parameters)
+
+    @property
+    def quant_method(self) -> str | None:
+        """How the checkpoint is quantised, if it is."""
+        return self.quantization_config.quant_method if self.quantization_config else None
 
     @property
     def fp8_block(self) -> tuple[int, int] | None:

@@ -38,6 +38,12 @@ class Stored:
     """In place of `stress`, for so few values that a draw could miss the ends: evenly spaced."""
     harsh: tuple[float, float] | None = None
     """The earlier name of `stress`."""
+    dtype: torch.dtype | None = None
+    """Set for a raw tensor, in a format of the plugin's. A file must have just this type."""
+    choices: Sequence[float] = ()
+    """For a raw tensor: the values that synthetic weights draw from evenly."""
+    parameters_per_element: int = 1
+    """2 for two weights in a byte, say, and 0 for their scales."""
 
 
 Layout: TypeAlias = Mapping[str, Stored]
@@ -78,6 +84,12 @@ class Checkpoint(Protocol):
     def read(self, name: str, dtype: torch.dtype) -> Tensor:
         """The tensor's values in `dtype`. It may be shared or mapped: do not write to it."""
 
+    def entry(self, name: str, index: int) -> Tensor:
+        """One entry of a tensor's first axis, such as an expert, in its stored type.
+
+        It may be mapped from the file, so copy what you keep.
+        """
+
     def stack(self, names: Sequence[str], dtype: torch.dtype) -> Tensor:
         """Matrices of one width, one below another."""
 
@@ -100,7 +112,8 @@ def skipped(*prefixes: str) -> dict[str, Stored]:
 
 
 def stored_elements(layout: Layout) -> int:
-    return sum(math.prod(stored.shape) for stored in layout.values() if not stored.optional)
+    required = (stored for stored in layout.values() if not stored.optional)
+    return sum(math.prod(stored.shape) * stored.parameters_per_element for stored in required)
 
 
 def matrix(outputs: int, inputs: int, storage: Storage = "float") -> Stored:

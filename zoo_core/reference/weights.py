@@ -46,10 +46,10 @@ class StoredMatrix:
             if any(weight._coded):
                 return weight._by_stored_types(x)
             pieces = (piece for name in weight._names for piece in weight._tensors.pieces(name))
-            return _product(x, pieces, *bias, **kwargs or {}, int8=weight._int8)
+            return rounded_product(x, pieces, *bias, **kwargs or {}, int8=weight._int8)
         if function is torch.addmm:  # transformers' Conv1D, whose weight is [inputs, outputs]
             bias, x, weight = args
-            return _product(x, [weight._whole().T], bias, int8=weight._int8)
+            return rounded_product(x, [weight._whole().T], bias, int8=weight._int8)
         whole = (arg._whole() if isinstance(arg, cls) else arg for arg in args)
         return function(*whole, **kwargs or {})
 
@@ -70,7 +70,7 @@ class StoredMatrix:
         outputs = []
         for name, projection in zip(self._names, self._coded, strict=True):
             if projection is None:
-                outputs.append(_product(x, self._tensors.pieces(name), int8=False))
+                outputs.append(rounded_product(x, self._tensors.pieces(name), int8=False))
                 continue
             with torch.autocast("cpu", enabled=False):
                 outputs.append(projection(x.to(narrow).to(wide)).to(narrow))
@@ -86,7 +86,7 @@ def _precisions(x: Tensor) -> tuple[torch.dtype, torch.dtype]:
     return narrow, torch.promote_types(narrow, torch.float32)
 
 
-def _product(
+def rounded_product(
     x: Tensor, pieces: Iterable[Tensor], bias: Tensor | None = None, *, int8: bool
 ) -> Tensor:
     """x @ weight.T + bias. Under autocast it rounds as a BF16 product does, at FP32's speed."""

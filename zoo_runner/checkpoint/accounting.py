@@ -110,7 +110,7 @@ def _place_of(name: str, stored: Stored, names: Collection[str]) -> Place | None
 
 
 def _beside(place: Place, stored: Stored, names: Collection[str]) -> dict[str, str]:
-    if len(stored.shape) != 2:
+    if len(stored.shape) != 2 or stored.dtype:
         return {}
     if stored.scheme:
         return int8.names_beside(place.name, names)

@@ -59,7 +59,11 @@ class SafetensorsCheckpoint:
     def _check(self, name: str) -> None:
         stored, place, beside = self._layout[name], self._places[name], self._beside[name]
         header, shape = self._headers[place.name], stored.shape
-        if stored.scheme:
+        if stored.dtype:
+            self._check_shape(place, shape)
+            if (found := self._at(place).dtype) != stored.dtype:
+                raise ZooError(f"tensor {place.name} is {found}, but should be {stored.dtype}")
+        elif stored.scheme:
             self._projection(name).check()
         elif stored.storage == "fp4" and header.dtype in quantized.PACKED_FP4:
             self._check_shape(place, (shape[0], shape[1] // 2))
@@ -120,6 +124,11 @@ class SafetensorsCheckpoint:
             )
         return tensor
 
+    def entry(self, name: str, index: int) -> Tensor:
+        if self._layout[name].optional:
+            self._check(name)
+        return self._files.mapped(self._places[name].name, index)
+
     def stack(self, names: Sequence[str], dtype: torch.dtype) -> Tensor:
         stacked, heights = _empty_stack(self._layout, names, dtype, "cpu")
         for name, rows in zip(names, torch.split(stacked, heights), strict=True):
@@ -172,6 +181,10 @@ class ShapesOnly:
             return _some_ids(replace(stored, aliases=(), optional=False)).to(dtype)
         empty = torch.empty(stored.shape, dtype=dtype, device="meta")
         return self._read.setdefault((name, dtype), empty)
+
+    def entry(self, name: str, index: int) -> Tensor:
+        stored = self._layout[name]
+        return torch.empty(stored.shape[1:], dtype=stored.dtype, device="meta")
 
     def stack(self, names: Sequence[str], dtype: torch.dtype) -> Tensor:
         return _empty_stack(self._layout, names, dtype, "meta")[0]

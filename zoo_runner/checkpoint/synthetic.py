@@ -47,7 +47,7 @@ def write_synthetic(
     shard_tensors: int | None = None,
 ) -> None:
     required = [stored for stored in layout.values() if not stored.optional]
-    size = sum(math.prod(s.shape) * _BYTES[s.storage if fp8_block else "float"] for s in required)
+    size = sum(math.prod(s.shape) * _bytes_of(s, fp8_block is not None) for s in required)
     require_disk(int(size), folder, "writing synthetic weights")
     shards = list(_shards(layout, shard_tensors))
     files = [f"model-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)]
@@ -73,6 +73,12 @@ def write_synthetic(
             (folder / DESCRIPTION).write_text(json.dumps(types))
     except (OSError, SafetensorError) as error:
         raise ZooError(f"cannot write weights to {folder}: {first_line(error)}") from error
+
+
+def _bytes_of(stored: Stored, quantised: bool) -> float:
+    if stored.dtype:
+        return stored.dtype.itemsize
+    return _BYTES[stored.storage if quantised else "float"]
 
 
 def _shards(layout: Layout, most_tensors: int | None) -> Iterator[list[str]]:
@@ -103,6 +109,11 @@ def _as_stored(
     if isinstance(stored, EvenlySpaced) and stored.stress_range:
         values = torch.linspace(*stored.stress_range, math.prod(stored.shape))
         return {name: values.bfloat16().view(stored.shape)}
+    if stored.dtype:
+        values = stored.mean + stored.std * _normal_quantiles()
+        if stored.choices:
+            values = torch.tensor(stored.choices)[torch.arange(2**16) % len(stored.choices)]
+        return {name: _draw(values.to(stored.dtype), stored.shape, bits)}
     if stored.ids_below is not None:
         return {name: draw_ids(stored, int(bits.random_raw()) // 2)}
     if stored.scheme:

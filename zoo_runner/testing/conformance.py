@@ -113,7 +113,7 @@ class Conformance:
         spy = Mock(wraps=opened, streaming=False, __contains__=lambda _, name: name in opened)
         for part in (*network.ends, *network.all_layers):
             network.weights(spy, part)
-        read = {call.args[0] for call in spy.read.call_args_list}
+        read = {call.args[0] for call in spy.read.call_args_list + spy.entry.call_args_list}
         read |= {name for call in spy.stack.call_args_list for name in call.args[0]}
         unread = [name for name in network.layout if name in opened and name not in read]
         assert not unread, f"load_weights never reads {unread}"

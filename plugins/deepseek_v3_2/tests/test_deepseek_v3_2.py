@@ -144,13 +144,13 @@ BUGS = {
         (0, "attention", "relative L2"),
     ),
     "the bias is in the routing weights": (
-        f"{PLUGIN}.moe:MixtureOfExperts",
+        "zoo_core.layers.routing:Router",
         "self.routing_weights(logits,",
-        "self.routing_weights((logits.sigmoid() + self.bias).logit(1e-3),",
+        "self.routing_weights((logits.sigmoid() + self.score_bias).logit(1e-3),",
         (1, "mlp", "relative L2"),
     ),
     "no group limit": (
-        f"{PLUGIN}.kernels.router:choose_experts",
+        "zoo_core.ops.routing:choose_experts",
         "pypto.eq(distance, 0.0)",
         "pypto.ge(distance, 0.0)",
         (1, "mlp", "choice of experts"),

@@ -1,10 +1,12 @@
 """DeepSeek V3.2's config.json."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any, ClassVar, Literal
 
 import pydantic
 
+from zoo_core.ops.routing import Routing
 from zoo_core.plugin import Count, DecoderConfig, Rope, Size
 
 _LARGEST_TOP_K = 4096  # PyPTO's topk needs k within one tile
@@ -86,6 +88,10 @@ class DeepseekV32Config(DecoderConfig, frozen=True):
     @property
     def group_size(self) -> int:
         return self.n_routed_experts // self.n_group
+
+    @property
+    def routing(self) -> Routing:
+        return Routing(**{field.name: getattr(self, field.name) for field in fields(Routing)})
 
     def is_dense(self, layer: int) -> bool:
         if self.mlp_layer_types is None:

@@ -153,7 +153,7 @@ BUGS = {
         220,  # the first token of the second tile of a chunk that starts at 92
     ),
     "the convolution's history is lost": (
-        f"{PLUGIN}.convolution:ShortConvolution",
+        "zoo_core.layers.convolution:CausalConv1d",
         "self.step.clear_new_sequences(self.history, 4 * self.lag)",
         "self.history.zero_()",
         5,  # the shortest prompt's first decoded token

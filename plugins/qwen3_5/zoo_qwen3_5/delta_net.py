@@ -5,11 +5,17 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from zoo_core.layers import ColumnParallelLinear, Module, RowParallelLinear, cache, weight
+from zoo_core.layers import (
+    CausalConv1d,
+    ColumnParallelLinear,
+    Module,
+    RowParallelLinear,
+    cache,
+    weight,
+)
 from zoo_core.ops.tiles import ceil_div
 from zoo_core.plugin import Spec, Stored, scale
 from zoo_qwen3_5.config import Qwen35Config
-from zoo_qwen3_5.convolution import ShortConvolution
 from zoo_qwen3_5.kernels import chunked, gates
 from zoo_qwen3_5.kernels.chunked import CHUNK
 from zoo_qwen3_5.kernels.heads import Heads
@@ -33,7 +39,7 @@ class GatedDeltaNet(Module):
         self.delta_rates = ColumnParallelLinear(  # an error in a decay compounds with every token
             width, 2 * count, spec, stored=rates, sections=[(count, None)] * 2, w8a8=False
         )
-        self.conv1d = ShortConvolution(sizes, c.linear_conv_kernel_dim, spec)
+        self.conv1d = CausalConv1d(sizes, c.linear_conv_kernel_dim, spec)
         # A state lasts up to hundreds of tokens. Published heads reach A_log 4.9 and dt_bias 4.
         rate = Stored(shape=(count,), mean=-2.0, std=1.3, stress_range=(-5.0, 5.0))
         self.decay_rate = weight({"A_log": rate}, prepare=lambda log: -shard(log).exp()[None])

@@ -5,31 +5,47 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from zoo_core.layers import Module, cache, weight
+from zoo_core.layers.declarations import cache, weight
+from zoo_core.layers.module import Module
+from zoo_core.ops.activations import Activation
+from zoo_core.ops.convolution import short_convolution
 from zoo_core.ops.kv_cache import store_rows
 from zoo_core.plugin import Spec, Stored
-from zoo_qwen3_5.kernels.convolution import short_convolution
 
 _TILE_ROWS = 16
 
 
-class ShortConvolution(Module):
-    """Each sequence's latest inputs are in a ring by position, stored twice so that none wraps.
+class CausalConv1d(Module):
+    """x [tokens, channels] in FP32 -> each channel convolved with its last `taps` inputs.
 
-    A chunk's first few tokens reach back before it, so they join the ring and are convolved there.
+    `taps` is at least 2. `sections` are runs of channels that are each sharded alone.
+
+    Each sequence's latest inputs are in a ring by position, stored twice so that none wraps. A
+    chunk's first few tokens reach back before it, so they join the ring and are convolved there.
     The rest find all their inputs in the chunk.
     """
 
-    def __init__(self, sections: Sequence[int], taps: int, spec: Spec) -> None:
-        def own_taps(whole: Tensor) -> Tensor:
-            return torch.cat([*map(spec.ranks.shard, torch.split(whole[:, 0], [*sections]))]).T
+    def __init__(
+        self,
+        sections: Sequence[int],
+        taps: int,
+        spec: Spec,
+        *,
+        bias: bool = False,
+        activation: Activation | None = "silu",
+    ) -> None:
+        def own_columns(whole: Tensor) -> Tensor:
+            by_channel = torch.split(whole.view(len(whole), -1), [*sections])
+            return torch.cat([*map(spec.ranks.shard, by_channel)]).T
 
-        self.lag, width = taps - 1, sum(sections) // spec.ranks.count
-        self.weight = weight(
-            Stored(shape=(sum(sections), 1, taps), std=taps**-0.5), prepare=own_taps
+        channels = sum(sections)
+        self.lag, width = taps - 1, channels // spec.ranks.count
+        self.weight = weight(Stored(shape=(channels, 1, taps), std=taps**-0.5), prepare=own_columns)
+        self.bias = (
+            weight(Stored(shape=(channels,), std=0.3), prepare=own_columns) if bias else None
         )
         self.history = cache(width, torch.float32, rows_per_sequence=4 * self.lag)
-        self.convolution = short_convolution(width, taps)
+        self.convolution = short_convolution(width, taps, bias, activation)
         self.keep_history = store_rows(width, torch.float32, copies=2)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -37,9 +53,9 @@ class ShortConvolution(Module):
         out = self.launch.blank(x.shape, x.dtype)
         first_moves, first_tiles, tiles, last_moves = self.step.derived("conv1d", self._plan)
         self.keep_history(x, first_moves, self.history)
-        self.convolution(self.history, self.weight, first_tiles, out, tile_rows=1)
+        self.convolution(self.history, self.weight, self.bias, first_tiles, out, tile_rows=1)
         if len(tiles):
-            self.convolution(x, self.weight, tiles, out, tile_rows=_TILE_ROWS)
+            self.convolution(x, self.weight, self.bias, tiles, out, tile_rows=_TILE_ROWS)
             self.keep_history(x, last_moves, self.history)
         return out
 
