@@ -74,7 +74,8 @@ def held_out_rows(operators: Path) -> Iterator[Row]:
         jit = runpy.run_path(str(operators / name / f"pypto/src/{name}_impl.py"))[kernel]
         for batch in (1, 2, 4, 8, 16, 32, 64):
             if (report := operators / name / f"reports/parsed/pypto_b{batch}.json").is_file():
-                time = json.loads(report.read_text())["kernel_type_breakdown"]["KERNEL_MIX_AIC"]
+                saved = json.loads(report.read_text())
+                time = (saved.get("kernel_type_breakdown") or saved["by_type"])["KERNEL_MIX_AIC"]
                 call = Call.bind(jit, *shapes(batch))
                 yield Row(f"{name}, batch {batch}", (time["mean_us"],), call, True)
 
