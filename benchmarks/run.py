@@ -24,6 +24,7 @@ BENCHMARKS = {
     "limits": "calibrate:limits",
     "validation": "validation:named_models",
     "mutants": "validation:mutants",
+    "bugs": "bugs:source_patches",
     "memory": "validation:large_checkpoints",
 }
 

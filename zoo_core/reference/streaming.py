@@ -32,7 +32,7 @@ def streamed_model(
 
     run = conditions.current()
     dtype = torch.promote_types(run.dtype, torch.float32)
-    model = _empty_model(tensors.config, dtype)
+    model = empty_model(tensors.config, dtype)
     run.config = run.config or model.config
     del decoder_layers(model)[layers:]
     names = {module: name for name, module in model.named_modules()}
@@ -77,7 +77,8 @@ def decoder_layers(model: Any) -> nn.ModuleList:
     raise ZooError(f"the reference finds no list of layers in {type(model.base_model).__name__}")
 
 
-def _empty_model(config: dict[str, Any], dtype: torch.dtype) -> Any:
+def empty_model(config: dict[str, Any], dtype: torch.dtype) -> Any:
+    """transformers' model for a config, with no weights."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     ignored = ("auto_map", "quantization_config", "text_config")

@@ -69,7 +69,7 @@ def run(
         str | None, _option(_VALIDATE, "Just one stage, such as 3:mlp.", metavar="LAYER:STAGE")
     ] = None,
     twin: Annotated[
-        Literal["logic", "w8a8", "precision"] | None,
+        Literal["logic", "w8a8", "precision", "engine"] | None,
         _option(_VALIDATE, "Just this run of the thin twin."),
     ] = None,
     save_data: Annotated[

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
         Coverage,
         RaceScope,
         Report,
-        Twin,
         Uncovered,
         WrongOp,
     )
@@ -34,8 +33,12 @@ _UNCOVERED_SHOWN = 10
 def show(report: Report) -> None:
     table(["", ""], facts(report))
     say()
-    rows = [check_row(check) for check in report.checks if not (check.twin and check.passed)]
-    rows += [_twin_row(report, twin) for twin in report.twins if _passed(report, twin)]
+    rows = [check_row(check) for check in report.checks if not (_run_of(check) and check.passed)]
+    for run in dict.fromkeys(filter(None, map(_run_of, report.checks))):
+        own = [check for check in report.checks if _run_of(check) == run]
+        if all(check.passed for check in own):
+            _, *cells = check_row(max(own, key=lambda check: check.error / (check.limit or 1)))
+            rows.append([f"{run}, nearest of {len(own)}", *cells])
     shown = [i for i, heading in enumerate(CHECK_HEADINGS) if any(row[i] for row in rows)]
     table([CHECK_HEADINGS[i] for i in shown], ([row[i] for i in shown] for row in rows))
     say()
@@ -81,6 +84,12 @@ def facts(report: Report) -> list[tuple[str, str]]:
         dtype = report.dtype if twin.run == "precision" else "float32"
         sizes = f"{twin.sequences} sequences of up to {twin.longest:,} tokens"
         rows.append((f"{twin.run} twin", f"thin synthetic matrices in {dtype}; {sizes}"))
+    if run := report.engine:
+        counts = f"{run.steps} steps, {run.replayed_steps} replayed; {run.preemptions} preempted; "
+        counts += f"{run.cached_tokens} tokens from the prefix cache"
+        if drafts := run.accepted_drafts + run.rejected_drafts:
+            counts += f"; {run.accepted_drafts} of {drafts} drafts accepted"
+        rows.append(("engine", f"the twin in float32; {counts}"))
     reference = f"transformers {report.versions['transformers']}, float32"
     if report.golden_data:
         reference = f"replayed from {report.golden_data}"
@@ -93,14 +102,22 @@ def verdict(report: Report) -> str:
     if failure := report.first_failure:
         return f"FAIL: {_failure(failure)}"
     judged = sum(check.limit is not None for check in report.checks)
-    caveats = {
+    caveats: dict[str, object] = {
         "synthetic weights": report.weights == "synthetic",
         "a reduced model": report.reductions,
         "incomplete coverage": report.coverage and report.coverage.uncovered,
+        "no run of the engine": not (report.engine or report.only),
     }
     scope = f" for {report.only} alone" if report.only else ""
     if not report.inputs.prompt_lengths:
         scope, caveats = f"{scope} on the thin twin", {}
+    if raised := [check for check in report.checks if check.limit_was_raised]:
+        count = "a limit" if len(raised) == 1 else f"{len(raised)} limits"
+        highest = max(check.limit or 0 for check in raised)
+        caveats[f"{count} raised for noise (up to {highest:.2g})"] = True
+    if (share := report.int8_share) is not None:
+        caveats[f"{share:.0%} of the layers' weights in INT8"] = True
+    caveats["a stage that showed nothing"] = any(c.detail for c in report.checks)
     caveats["reference outputs from an earlier run"] = report.reference_cached or report.golden_data
     counted = "1 check within its limit" if judged == 1 else f"{judged} checks within their limits"
     text = f"PASS{scope}: {counted} on {report.platform}"
@@ -126,7 +143,7 @@ def _failure(check: Check) -> str:
     if check.position is not None:
         text += f", token {check.position} of sequence {check.sequence}"
     if check.twin:
-        text += f", in the {check.twin} twin"
+        text += f", in the {_run_of(check)}"
     if check.detail:
         return f"{text}: {check.detail}"
     limit = "" if check.limit is None else f", limit {check.limit:.3g}"
@@ -136,7 +153,9 @@ def _failure(check: Check) -> str:
         text += f": {check.metric} is {check.token_error:.3g} there{limit}."
         text += f" {check.failed_rows:,} of {check.rows:,} tokens failed,"
         text += f" the worst with {check.error:.3g}."
-    if check.looks_like:
+    if check.looks_like and check.noise is None:
+        text += f" This looks like {check.looks_like}."
+    elif check.looks_like:
         text += (
             f" transformers' own error is {check.noise:.3g}, so this looks like {check.looks_like}."
         )
@@ -149,10 +168,10 @@ def check_row(check: Check) -> list[str | Text]:
     else:
         mark = Text("not judged", "dim") if check.limit is None else Text("ok", "green")
     return [
-        f"{check.twin} twin" if check.twin else "",
+        _run_of(check),
         "" if check.layer is None else str(check.layer),
         check.stage,
-        check.metric,
+        check.launch or check.metric,
         f"{check.error:.2e}",
         "" if check.limit is None else f"{check.limit:.3g}",
         "" if check.noise is None else f"{check.noise:.2e}",
@@ -160,15 +179,11 @@ def check_row(check: Check) -> list[str | Text]:
     ]
 
 
-def _passed(report: Report, twin: Twin) -> bool:
-    return all(check.passed for check in report.checks if check.twin == twin.run)
-
-
-def _twin_row(report: Report, twin: Twin) -> list[str | Text]:
-    """Of all its checks, the one that came nearest to its limit."""
-    own = [check for check in report.checks if check.twin == twin.run]
-    _, *cells = check_row(max(own, key=lambda check: check.error / (check.limit or 1)))
-    return [f"{twin.run} twin, nearest of {len(own)}", *cells]
+def _run_of(check: Check) -> str:
+    """Empty for the model's own run."""
+    if check.twin:
+        return "engine" if check.twin == "engine" else f"{check.twin} twin"
+    return "real sizes" if check.launch else ""
 
 
 def coverage_summary(coverage: Coverage) -> str:

@@ -9,7 +9,7 @@ from zoo_ascend.races.findings import Race
 
 FORMAT_VERSION = 1
 
-TwinRun = Literal["logic", "precision", "w8a8"]
+TwinRun = Literal["logic", "precision", "w8a8", "engine"]
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,13 @@ class Check:
     """The error of that token."""
     failed_rows: int = 0
     noise: float | None = None
-    """transformers' own worst error. It is measured only where the fixed limit was passed."""
+    """transformers' own worst error. It is measured only for an error above the fixed limit."""
     looks_like: Literal["rounding", "logic"] | None = None
     """For a failure, what its size beside the noise suggests."""
     twin: TwinRun | None = None
     """The run of the thin twin that made this check, or None for the model itself."""
+    launch: str | None = None
+    """For a check of one launch at the model's real sizes, its kernel, options and tiling."""
     _row_errors: Sequence[float] = field(default=(), repr=False, compare=False)
     _lengths: Sequence[int] = field(default=(), repr=False, compare=False)
 
@@ -66,6 +68,11 @@ class Check:
     def passed(self) -> bool:
         within = self.limit is None or self.error <= self.limit
         return self.rows > 0 and math.isfinite(self.error) and within
+
+    @property
+    def limit_was_raised(self) -> bool:
+        """Whether it passed only because the limit allows for transformers' own error."""
+        return self.passed and self.noise is not None
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -111,6 +118,19 @@ class Twin:
     sequences: int
     longest: int
     tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineRun:
+    """What the engine did while it generated from the twin."""
+
+    steps: int
+    replayed_steps: int
+    preemptions: int
+    cached_tokens: int
+    """Prompt tokens that came from the prefix cache."""
+    accepted_drafts: int
+    rejected_drafts: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,6 +197,9 @@ class Report:
     """None on a platform other than `emu`, where ops cannot be watched."""
     warnings: list[str] = field(default_factory=list)
     """Reasons to trust the verdict less."""
+    engine: EngineRun | None = None
+    int8_share: float | None = None
+    """In W8A8, the share of the layers' matrix weights that run in INT8."""
     reference_cached: bool = False
     """Whether any of the reference's outputs were kept from an earlier run."""
     races: list[Race] | None = None

@@ -17,11 +17,10 @@ from zoo_runner.profiling.outputs import prepare_folder
 from zoo_runner.validation.cases import twin
 from zoo_runner.validation.cases.settings import BatchShape, Settings
 from zoo_runner.validation.cases.workload import ragged_lengths
+from zoo_runner.validation.coverage.int8_share import int8_share
 from zoo_runner.validation.expected import goldens
 from zoo_runner.validation.report import Check, Inputs, Report, reductions_of
 from zoo_runner.validation.validation import Validation
-
-_OF_THE_DEFAULT_RUN = ("hardware rule", "races")  # no narrower run would show these again
 
 
 def run_validation(source: Source, platform: Platform, settings: Settings) -> Report:
@@ -56,6 +55,8 @@ def run_validation(source: Source, platform: Platform, settings: Settings) -> Re
         overrides=overrides_of(source.plugin),
         wrong_op=validation.wrong_op,
         reference_cached=validation.reference_cached,
+        engine=validation.engine,
+        int8_share=int8_share(validation.model),
         twins=validation.twins,
         coverage=validation.coverage(),
         warnings=validation.warnings,
@@ -81,13 +82,20 @@ def _replay(
         **{k: v for k, v in vars(settings.build).items() if v != getattr(Build, k)},
         "seed": settings.seed,
     }
+    # No narrower run would show these again.
+    is_of_the_default_run = (
+        failure.metric in ("hardware rule", "races") or failure.stage == "tables"
+    )
+    if failure.launch and settings.only:
+        options["only"] = settings.only
+    is_of_the_default_run |= failure.launch is not None
     if failure.twin:
         options["twin"] = failure.twin
-    elif failure.metric not in _OF_THE_DEFAULT_RUN:
+    elif not is_of_the_default_run:
         golden_data = settings.golden_data or settings.save_data
         options |= {"layers": settings.layers, **asdict(shape), "golden_data": golden_data}
     in_a_layer = failure.layer is not None and failure.stage != "draft input"
-    if in_a_layer and failure.metric not in _OF_THE_DEFAULT_RUN:
+    if in_a_layer and not is_of_the_default_run:
         options["only"] = f"{failure.layer}:{failure.stage}"
     flags = [f"--{k.replace('_', '-')}={v}" for k, v in options.items() if v is not None]
     flags += [f"--override={text}" for text in overrides_of(source.plugin)]

@@ -212,7 +212,7 @@ def test_a_twin_keeps_the_published_experts_and_thresholds(name):
     source = resolve(name)
     model = Network(source.plugin, source.config, Build(), Emu())
     twin = twin_network(source, model, LOGIC).config
-    assert twin.hidden_size == 128
+    assert twin.hidden_size < 256
     for key in ("n_routed_experts", "num_experts_per_tok", "index_topk"):
         assert getattr(twin, key) == source.config[key]
 

@@ -67,6 +67,7 @@ def validated(**options):
 
 def test_an_edit_to_the_references_code_counts_and_one_to_a_kernel_does_not(package):
     (plugin,) = Registry([EntryPoint("copy", "zoo_copy", "zoo")]).plugins
+    assert not [file for file in ReferenceCode(plugin).files if file.parent.name == "ops"]
     identities = [ReferenceCode(plugin).identity()]
     for name in ("model.py", "kernels/qk_norm_rope.py", "tiles.json"):
         append(package / name, " ", before_the_start=False)

@@ -7,8 +7,7 @@ from support.checkpoints import TINY_QWEN3, save_published
 from support.deepseek import TINY_V4, TINY_V32
 
 import zoo_core
-from zoo_runner.validation.diagnosis.inspection import wrong_part
-from zoo_runner.validation.report import WrongOp
+from zoo_runner.validation.judging.naive import difference
 
 LLAMA = {**TINY_QWEN3, "model_type": "llama"}
 DELTA_NET = {**TINY_QWEN3, "model_type": "qwen3_5_text", "linear_num_key_heads": 1}
@@ -79,7 +78,7 @@ def test_the_wrong_rows_and_columns_by_hand():
     expected = torch.ones(6, 2, 4)
     expected[5] = torch.nan  # never written, so never compared
     actual = torch.ones(6, 2, 4) + 1e-6
-    assert wrong_part(WrongOp("k", "s"), "out", actual, expected) is None
+    assert difference(actual, expected).rows is None
     actual[1, 0, 2], actual[3, 1, 1] = 1.1, torch.nan
-    found = wrong_part(WrongOp("k", "s"), "out", actual, expected)
+    found = difference(actual, expected)
     assert (found.rows, found.columns) == ([1, 3], [2, 5])

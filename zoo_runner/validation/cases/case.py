@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,6 +28,11 @@ class Target:
 
     layer: int | None
     stage: str
+
+
+def first_like(network: Network, other: Network, layer: int | None) -> int:
+    """The network's first layer of the kind that `layer` is in the other."""
+    return network.layers_by_kind().get(other.runner.layer_kind(layer or 0), [0])[0]
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,8 @@ class Case:
         return reference
 
     def fresh_reference(self, *, whole: bool = False) -> Reference:
-        with under(Conditions(feed=self.plan.feed)):
+        feed = partial(self.plan.feed, self.workload) if self.plan.feed else None
+        with under(Conditions(feed=feed)):
             return self.run_transformers(whole=whole)
 
     @contextmanager

@@ -13,11 +13,11 @@ Phases = Mapping[str, Sequence[ChunkLengths]]
 SHORTEST_REACH = 2048  # FP16 holds every position up to here
 LAST_CHUNK = 300  # tokens: three tiles of queries, which start off a page's edge
 
-_CROWD = 131  # more sequences than the tallest tile has rows
-_BATCHES = (_CROWD, 17, 16, 3)  # of the crowd's decode steps
+_LARGEST_BATCH = 131  # more sequences than the tallest tile has rows
+_BATCHES = (_LARGEST_BATCH, 17, 16, 3)  # of decode steps
 # Neighbours at any power of two apart get different texts, so a mixed-up cache shows.
-_CROWD_TEXTS = 5
-_CROWD_PROMPTS = (1, 2, 3, 4, 5, 1, 2)
+_SHORT_TEXTS = 5
+_BATCH_PROMPTS = (1, 2, 3, 4, 5, 1, 2)
 _CHUNKS = [
     (1, 1, 2, 3, 8, 1, 1, 1, 14, 1, 31, 1, 1, 61, 2, 1, 2),
     (15, 16, 17, 1, 63, 1, 1, 64, 65, 1),
@@ -28,22 +28,25 @@ _CHUNKS = [
 # Past the sizes at which a step or an expert takes taller tiles. Its tiles of queries start off a
 # page's edge, so they straddle tiles of keys.
 _BIG_CHUNKS = (37, 1100, 1, 200, 1)
+# A full step and more, whose rows `stress.vary_input_scale` sends to the same experts.
+_CROWDED = (*[0] * len(_BIG_CHUNKS), 520)
 _DECODES = (1, 1, 1, 1)
 _ENDING = (LAST_CHUNK - 11, 2, *[1] * 8)
 
 
 def edge_workload(context: int, vocabulary: int, seed: int) -> Workload:
     """Every size of chunk and batch at which kernels tend to go wrong."""
-    crowd = [
-        (_CROWD_PROMPTS[n % len(_CROWD_PROMPTS)], *(int(n < batch) for batch in _BATCHES))
-        for n in range(_CROWD)
+    batched = [
+        (_BATCH_PROMPTS[n % len(_BATCH_PROMPTS)], *(int(n < batch) for batch in _BATCHES))
+        for n in range(_LARGEST_BATCH)
     ]
-    short = [*crowd, *((0, *[0] * len(_BATCHES), *sizes) for sizes in _CHUNKS)]
+    short = [*batched, *((0, *[0] * len(_BATCHES), *sizes) for sizes in _CHUNKS)]
     longest = _page_by_page(context)
     # Its last steps have a short sequence on each side.
     beside = (*[0] * (len(longest) - len(_ENDING)), 5, *_ENDING[1:])
-    texts = [n % _CROWD_TEXTS for n in range(len(short))] + [0, 1, _CROWD_TEXTS, 2]
-    phases: Phases = {"short": short, "tall": [_BIG_CHUNKS], "long": [beside, longest, beside]}
+    texts = [n % _SHORT_TEXTS for n in range(len(short))] + [0, _SHORT_TEXTS, 1, _SHORT_TEXTS, 2]
+    tall, long = [_BIG_CHUNKS, _CROWDED], [beside, longest, beside]
+    phases: Phases = {"short": short, "tall": tall, "long": long}
     return _workload(phases, texts, context, vocabulary, seed)
 
 

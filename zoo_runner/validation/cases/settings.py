@@ -38,7 +38,9 @@ class Settings:
         if self.save_data and self.golden_data:
             raise ZooError("--save-data runs the reference and --golden-data replaces it: give one")
         if self.twin not in (None, *TWINS):
-            raise ZooError(f"unknown twin run {self.twin!r}: choose logic, precision or w8a8")
+            raise ZooError(
+                f"unknown twin run {self.twin!r}: choose from {', '.join(map(str, TWINS))}"
+            )
         if self.twin == W8A8.twin and not self.build.quantization:
             raise ZooError("--twin w8a8 goes with --quantization w8a8")
         if self.twin and self._given:

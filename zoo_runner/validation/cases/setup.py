@@ -1,6 +1,6 @@
 """Settle and check everything about a run before either side starts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,7 @@ from zoo_core.plugin.config import flattened
 from zoo_runner.checkpoint.synthetic import SYNTHETIC_VERSION, write_synthetic
 from zoo_runner.checkpoint.tokenizer import Tokenizer, has_tokenizer
 from zoo_runner.engine.parallel import new_network
+from zoo_runner.execution.kernels import with_tiles
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import Source
 from zoo_runner.validation.cases import stress, twin, workload
@@ -23,6 +24,7 @@ from zoo_runner.validation.cases.memory_estimate import require_room
 from zoo_runner.validation.cases.plan import MODEL, Plan
 from zoo_runner.validation.cases.settings import BatchShape, Settings
 from zoo_runner.validation.cases.shape_sweep import ShapeSweep
+from zoo_runner.validation.expected.architecture import architecture_of
 
 # The prompt passes attention's first tile of keys, so that its softmax is carried.
 USUAL_SHAPE = BatchShape(3, 520, 4)
@@ -63,7 +65,7 @@ def model_case(
     lengths, seed = [length + shape.decode_steps for length in prompts], settings.seed
     only, vocabulary = _target(settings.only, network, layers), network.config.vocab_size
     require_room(network, layers, lengths)
-    with _weights(source, network, MODEL, seed) as (folder, key), closing(network):
+    with weights_folder(source, network, MODEL, seed) as (folder, key), closing(network):
         checkpoint = network.open(folder, streaming=True)
         texts = (
             workload.text_tokens(lengths, Tokenizer(folder), vocabulary, seed)
@@ -76,12 +78,16 @@ def model_case(
 
 def twin_network(source: Source, model: Network, plan: Plan) -> Network:
     build = replace(model.build, **plan.build)
-    make = partial(new_network, model.plugin, build=build, platform=model.platform)
+    plugin = with_tiles(model.plugin, twin.SmallBlocks()) if plan.small_blocks else model.plugin
+    make = partial(new_network, plugin, build=build, platform=model.platform)
 
     def depth(network: Network) -> int:
-        return max(ShapeSweep(network).layers_needed(), plan.least_layers)
+        return max(
+            ShapeSweep(network).layers_needed(_layer_kinds(network, plan)), plan.least_layers
+        )
 
-    return twin.twin_network(source, model, make, depth, "quantization" not in plan.build)
+    stored_types = "quantization" not in plan.build
+    return twin.twin_network(source, model, make, depth, stored_types, plan.distinct_sizes)
 
 
 @contextmanager
@@ -91,9 +97,13 @@ def twin_case(source: Source, network: Network, plan: Plan, settings: Settings) 
     context = min(plan.context or sweep.context_needed(), config.context_limit)
     work = plan.workload(context, config.vocab_size, settings.seed)
     require_room(network, layers, [len(text) for text in work.texts])
-    with _weights(source, network, plan, settings.seed) as (folder, key), closing(network):
-        unlike = sweep.layers_that_differ_unseen()
+    with weights_folder(source, network, plan, settings.seed) as (folder, key), closing(network):
+        unlike = sweep.layers_that_differ_unseen(_layer_kinds(network, plan))
         yield Case(plan, network, layers, folder, network.open(folder), work, only, key, unlike)
+
+
+def _layer_kinds(network: Network, plan: Plan) -> Sequence[tuple[str, ...]]:
+    return architecture_of(network.spec.config).layers if plan.every_layer_kind else ()
 
 
 def _target(text: str | None, network: Network, layers: int) -> Target | None:
@@ -111,7 +121,7 @@ def _target(text: str | None, network: Network, layers: int) -> Target | None:
 
 
 @contextmanager
-def _weights(
+def weights_folder(
     source: Source, network: Network, plan: Plan, seed: int
 ) -> Iterator[tuple[Path, object]]:
     """The folder, and the key that it is cached under, if it is.
@@ -121,13 +131,19 @@ def _weights(
     layout = stress.stress_weights(network.layout) if plan.stress_weights else network.layout
     shard_tensors = _TWIN_SHARD_TENSORS if plan.twin else None
     recipe = dict(network.spec.config), dict(layout), seed, network.config.fp8_block, shard_tensors
+
+    def write(folder: Path) -> None:
+        write_synthetic(folder, *recipe)
+        if plan.twin:
+            stress.vary_row_scales(folder, network.spec.config)
+
     if source.weights is None:
-        key = (SYNTHETIC_VERSION, *recipe)
-        with cached(key, lambda folder: write_synthetic(folder, *recipe)) as folder:
+        key = SYNTHETIC_VERSION, *recipe, plan.twin and stress.ROW_SCALE_STD
+        with cached(key, write) as folder:
             yield folder, key
     elif plan.twin:
         with scratch_dir() as folder:
-            write_synthetic(folder, *recipe)
+            write(folder)
             yield folder, None
     else:
         yield source.folder(layout), None

@@ -1,6 +1,6 @@
 """What a model can launch, found by running its runner on shapes alone."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
@@ -61,11 +61,14 @@ class ShapeSweep:
         return launches
 
     def context_needed(self) -> int:
-        """Past every threshold in the config, and past the last length at which a loop, branch or
-        clamp of the kernels does something new.
+        """Past every threshold in the config, into the second lap of any ring, and past the last
+        length at which a loop, branch or clamp of the kernels does something new.
         """
-        limit, tracker = self._dry.config.context_limit, Tracker()
-        reach = max([SHORTEST_REACH, *thresholds(self._dry.spec.config).values()])
+        dry, tracker = self._dry, Tracker()
+        limit = dry.config.context_limit
+        caches = (cache for layer in dry.all_layers for cache in dry.runner.caches(layer).values())
+        rings = (rows for c in caches if (rows := c.rows_per_sequence) and rows <= LONGEST_REACH)
+        reach = max([SHORTEST_REACH, *thresholds(dry.spec.config).values(), *rings])
         edges = range(SHORTEST_REACH, min(LONGEST_REACH + 1, limit), _STRIDE)
         shapes = {edge: [Shape(1, edge + LAST_CHUNK, new) for new in (1, 3)] for edge in edges}
         steps = {
@@ -82,21 +85,35 @@ class ShapeSweep:
                 reach = max(reach, edge)
         return min(reach + LAST_CHUNK, limit)
 
-    def layers_needed(self) -> int:
+    def layers_needed(self, described: Sequence[tuple[str, ...]]) -> int:
         """How many layers it takes to launch every kernel, and to meet every other difference."""
         firsts = {kernel: layer for layer, own in reversed(self._kernels.items()) for kernel in own}
-        layers = {*firsts.values(), *self.layers_that_differ_unseen()}
+        layers = {*firsts.values(), *self.layers_that_differ_unseen(described)}
         if self.problem:
             layers = {numbers[0] for numbers in self._dry.layers_by_kind().values()}
         return 1 + max(layers.intersection(self._dry.layers))
 
-    def layers_that_differ_unseen(self) -> set[int]:
-        """The first of each kind that its kernels may not tell from an earlier one."""
+    def layers_that_differ_unseen(self, described: Sequence[tuple[str, ...]]) -> set[int]:
+        """Those that their kernels may not tell from an earlier one.
+
+        `described` is transformers' description of each layer's parts. A layer counts if it has a
+        new part, or if the plugin and transformers disagree on whether it repeats an earlier one.
+        """
         alike = {
             b for a, b in combinations(self._kernels, 2) if self._kernels[a] == self._kernels[b]
         }
-        kinds = flattened(self._dry.spec.config).get("layer_types") or ()
-        return alike | {kinds.index(kind) for kind in kinds}
+        listed = flattened(self._dry.spec.config).get("layer_types") or ()
+        theirs = described or [(kind,) for kind in listed]
+        pairs = [
+            (self._dry.runner.layer_kind(n), own)
+            for n, own in zip(self._dry.layers, theirs, strict=False)
+        ]
+        for layer in {pairs.index(pair) for pair in pairs}:
+            ours, parts = pairs[layer]
+            is_new = not {*parts} <= {part for _, earlier in pairs[:layer] for part in earlier}
+            if is_new or any(ours == kind or parts == own for kind, own in pairs[:layer]):
+                alike.add(layer)
+        return alike
 
     @cached_property
     def _kernels(self) -> dict[int, set[Kernel]]:

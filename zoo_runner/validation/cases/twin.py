@@ -14,25 +14,39 @@ import torch
 
 from zoo_core.errors import ZooError
 from zoo_core.plugin.config import flattened
+from zoo_core.plugin.kernel import Kernel
 from zoo_core.plugin.layout import stored_elements
 from zoo_core.plugin.quantization import is_int8
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import Source
+from zoo_runner.execution.tiles import Tiles, retiled
+from zoo_runner.validation.cases import coincidences
 
 Config = dict[str, Any]
 
 LONGEST_REACH = 8192  # transformers' attention needs memory in the square of the context
+_HIGHEST_THRESHOLD = LONGEST_REACH // 2  # which leaves room to lap a window's ring
 _MOST_ELEMENTS = 2**28
 _DEPTH = re.compile("num_hidden_layers|n_layers?|num_layers")
 _THRESHOLD = re.compile(r".*(window|window_size|chunk_size|topk|top_k)")
 _AS_PUBLISHED = re.compile(f"{_DEPTH.pattern}|{_THRESHOLD.pattern}|.*expert.*|.*layer_types")
 _WIDTHS = {
     re.compile("hidden_size|n_embd|d_model"): 128,
-    re.compile(".*intermediate_size|n_inner|ffn_dim"): 96,
+    re.compile(".+_intermediate_size"): 96,
+    re.compile("intermediate_size|n_inner|ffn_dim"): 160,
     re.compile(".*_rank"): 64,
 }
 _VOCABULARY = 1000
+_SMALL_BLOCKS = {"task_columns": 32, "tasks_per_body": 3}
 _SUM_EPSILON = 1e-2  # beside a sum of about 1, a published epsilon is lost in rounding
+
+
+class SmallBlocks(Tiles):
+    """Gives a thin projection several blocks of columns, with a ragged last one."""
+
+    def applied_to(self, kernel: Kernel, rows: int) -> Kernel:
+        offered = kernel.op.tilings if kernel.op else {}
+        return retiled(kernel, {key: size for key, size in _SMALL_BLOCKS.items() if key in offered})
 
 
 def with_depth(config: Mapping[str, Any], layers: int) -> Config:
@@ -66,6 +80,7 @@ def twin_network(
     build: Callable[[Config], Network],
     depth: Callable[[Network], int],
     stored_types: bool,
+    distinct_sizes: bool,
 ) -> Network:
     """Try all the changes at once, and then each group that is still missing.
 
@@ -81,7 +96,7 @@ def twin_network(
         if sooner := {key: source.named.reductions[key] for key in kept}:
             model = build(config := config | sooner)
     config = with_depth(config, min(depth(model), len(model.layers)))
-    network = None
+    network, published = None, config
     groups = _changes(config, 1)
     changes = [[dict(ChainMap(*groups))], *([change] for change in groups[:-1])]
     changes.append([_changes(config, scale)[-1] for scale in (1, 2, 4, 8)])
@@ -90,6 +105,12 @@ def twin_network(
             with suppress(ZooError):
                 if config | change != config:
                     network, config = build(config | change), config | change
+                break
+    # Twice, since one size's change can make room for another's.
+    for key in coincidences.resizable(config) * 2 if distinct_sizes else ():
+        for change in coincidences.larger_sizes(key, config, published):
+            with suppress(ZooError):
+                network, config = build(config | change), config | change
                 break
     network = network or build(config)
     if (size := stored_elements(network.layout)) > _MOST_ELEMENTS:
@@ -106,7 +127,7 @@ def _changes(config: Config, scale: int) -> list[Config]:
     }
     dims = _integers(config, ".*head_dim")
     return [
-        {key: LONGEST_REACH // 2 for key, n in thresholds(config).items() if n > LONGEST_REACH},
+        {key: min(size, _HIGHEST_THRESHOLD) for key, size in thresholds(config).items()},
         {key: min(size, _VOCABULARY) for key, size in _integers(config, "vocab_size").items()},
         widths,
         {key: _SUM_EPSILON for key in config if key.endswith("_eps") and "norm" not in key},
@@ -125,7 +146,7 @@ def _common_divisor(dims: list[int]) -> int:
 
 def _fewer_heads(config: Config, scale: int) -> Iterator[tuple[str, int]]:
     """Two of each. Where heads come in groups, four in two groups tell a head from its group."""
-    counts = _integers(config, ".*heads|n_head|.*_groups")
+    counts = _integers(config, coincidences.HEADS)
     heads = counts.get("num_attention_heads")
     grouped = any(
         re.search("key_(value_)?heads", k) and n not in (1, heads) for k, n in counts.items()

@@ -6,10 +6,12 @@ from typing import Literal
 
 from torch import Tensor
 
+from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.ir import Apply, Body, Branch, Expr, Graph, Loop, Op
+from zoo_runner.execution.tiles import tiling_of
 from zoo_runner.validation.coverage import expressions
 
-Kind = Literal["launch", "loop", "branch", "tile", "threshold", "value", "choice"]
+Kind = Literal["launch", "loop", "branch", "tile", "threshold", "value", "choice", "engine"]
 
 _CLAMPS = {"MINS": "minimum", "MINIMUM": "minimum", "MAXS": "maximum", "MAXIMUM": "maximum"}
 _CLAMPS |= {"RELU": "relu"}
@@ -52,6 +54,17 @@ class ValueGoals:
     binds: Goal
     passes: Goal
     binding: Callable[..., Tensor]
+
+
+def variant_of(call: Call) -> str:
+    """A launch's options and tiling, in words that follow the kernel's name."""
+    chosen = {**call.options, **tiling_of(call.kernel)}
+    return " with " * bool(chosen) + ", ".join(f"{key}={value!r}" for key, value in chosen.items())
+
+
+def launch_goal(name: str, call: Call) -> Goal:
+    what = f"it was never launched{variant_of(call)} at the model's own sizes"
+    return Goal(name, call.signature.source, "launch", what)
 
 
 def loop_goals(graph: Graph, loop: Loop) -> Iterator[ScalarGoal]:

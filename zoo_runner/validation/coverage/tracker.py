@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from zoo_ascend.emu.liveness import pruned
 from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.ir import Graph
+from zoo_core.plugin.kernel import Kernel
 from zoo_core.reference import Selection
-from zoo_runner.validation.coverage.goals import Goal
+from zoo_runner.validation.coverage.goals import Goal, launch_goal
 from zoo_runner.validation.coverage.probe import Probe
 from zoo_runner.validation.report import Coverage, Uncovered
 
@@ -17,7 +18,7 @@ class Tracker:
         self.reached: set[Goal] = set()
         self._goals: set[Goal] = set()
         self._probes: dict[Graph, Probe] = {}
-        self._launched: set[tuple[str, str]] = set()
+        self._launched: set[tuple[str, Kernel, str]] = set()
         self._experts: dict[Goal, tuple[int, set[int]]] = defaultdict(lambda: (0, set()))
 
     def probe(self, graph: Graph) -> Probe:
@@ -32,12 +33,16 @@ class Tracker:
             self.reached.add(goal)
 
     def may_launch(self, name: str, call: Call) -> None:
-        self.expect(_launch_goal(name, call))
+        self.expect(launch_goal(name, call))
 
     def launched(self, name: str, call: Call) -> None:
-        if (name, call.specialisation) not in self._launched:
-            self._launched.add((name, call.specialisation))
-            self.expect(_launch_goal(name, call), reached=True)
+        """The launch was held to an answer."""
+        if not self.has_launched(name, call):
+            self._launched.add((name, call.kernel, call.specialisation))
+            self.expect(launch_goal(name, call), reached=True)
+
+    def has_launched(self, name: str, call: Call) -> bool:
+        return (name, call.kernel, call.specialisation) in self._launched
 
     def chose(self, selections: Mapping[str, Selection], kernels: Mapping[str, str]) -> None:
         """A stage's kernels ran on these choices. Of those, the experts are a fixed set."""
@@ -60,9 +65,3 @@ class Tracker:
         total = len(self._goals) + len(self._experts)
         missed.sort(key=lambda one: (one.kernel, one.source, one.what))
         return Coverage(covered=total - len(missed), total=total, uncovered=missed)
-
-
-def _launch_goal(name: str, call: Call) -> Goal:
-    options = ", ".join(f"{key}={value!r}" for key, value in call.options.items())
-    what = f"it was never launched with {options}" if options else "it was never launched"
-    return Goal(name, call.signature.source, "launch", what)

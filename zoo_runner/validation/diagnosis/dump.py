@@ -20,7 +20,8 @@ from zoo_runner.execution.build import Build
 from zoo_runner.execution.kernels import overrides_of, with_overrides
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.tiles import retiled, tiling_of
-from zoo_runner.validation.diagnosis.inspection import Finding, wrong_part
+from zoo_runner.validation.diagnosis.inspection import Finding
+from zoo_runner.validation.judging.naive import difference
 from zoo_runner.validation.report import WrongOp
 
 FORMAT_VERSION = 1
@@ -89,6 +90,5 @@ def relaunch_dump(folder: Path) -> list[str]:
 
 def differences(arguments: dict[str, Tensor], expected: dict[str, Tensor]) -> list[str]:
     """A sentence for each output that is still wrong."""
-    unnamed = WrongOp("", "")
-    found = (wrong_part(unnamed, name, arguments[name], right) for name, right in expected.items())
-    return [part.where for part in found if part]
+    found = {name: difference(arguments[name], right) for name, right in expected.items()}
+    return [WrongOp("", "", n, d.rows, d.columns).where for n, d in found.items() if d.rows]

@@ -48,7 +48,12 @@ class ReferenceCode:
     def _follow(self, modules: Iterable[str]) -> None:
         for module in modules:
             package, *path = module.split(".")
-            if package in sys.stdlib_module_names or not (origin := _origin(package)):
+            # zoo_core itself only forwards names, among them the whole runner's.
+            if (
+                module == "zoo_core"
+                or package in sys.stdlib_module_names
+                or not (origin := _origin(package))
+            ):
                 continue
             is_zoo = package == self._package or package.startswith("zoo_")
             if not is_zoo and {"site-packages", "dist-packages"} & {*origin.parts}:
@@ -72,7 +77,7 @@ class ReferenceCode:
         """None if a file was saved after this process started, so may not be what runs."""
         if max(file.stat().st_mtime for file in self.files) > psutil.Process().create_time():
             return None
-        return digest_of_sources(sorted(self.files)), [*map(_last_edit, sorted(self.libraries))]
+        return digest_of_sources(sorted(self.files)), [*map(last_edit, sorted(self.libraries))]
 
 
 def _origin(package: str) -> Path | None:
@@ -111,7 +116,7 @@ def _imports(nodes: Iterable[ast.AST], package: str) -> Iterator[str]:
 
 
 @cache
-def _last_edit(library: str) -> tuple[str, int]:
+def last_edit(library: str) -> tuple[str, int]:
     """An upgrade changes it, and so does an edit in place."""
     origin = _origin(library)
     assert origin

@@ -1,6 +1,6 @@
 """Run our side a layer at a time, and judge each stage against the reference."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -38,7 +38,7 @@ class Comparison:
     """
 
     def __init__(self, case: Case, reference: Reference, tracker: Tracker) -> None:
-        self._case, self._tracker = case, tracker
+        self.case, self._tracker = case, tracker
         noise = Noise(case.run_transformers, reference, case.network.spec.dtype)
         self._judge = Judge(case.workload, noise, case.plan.twin)
         drafts = [False, True] if case.network.spec.drafting else [False]
@@ -47,11 +47,13 @@ class Comparison:
         self.observer = StageObserver(self._models[0].input, tracker)
         """Of the stage that is running, or that ran last."""
 
-    def run(self) -> list[Check]:
-        only, checks = self._case.only, []
+    def run(self, targets: Sequence[Target] = ()) -> list[Check]:
+        """These stages, or else all that the case has."""
+        targets, checks = targets or [*filter(None, [self.case.only])], []
+        chosen = (check for target in targets for check in self._alone(target))
         everything = (check for model in self._models for check in self._whole(model))
         try:
-            for check in self._alone(only) if only else everything:
+            for check in chosen if targets else everything:
                 checks.append(check)  # noqa: PERF402  (those before a fault are kept)
         except KernelError as error:
             checks.append(self._fault(error))
@@ -66,13 +68,15 @@ class Comparison:
             return True
 
     def _observing(self, target: Target, checks: bool = True) -> StageObserver:
-        self.observer = StageObserver(target, self._tracker, checks)
+        self.observer = StageObserver(
+            target, None if self.case.plan.twin else self._tracker, checks
+        )
         return self.observer
 
     def _fault(self, error: KernelError) -> Check:
         """A fault stops at a line. Run on without the checks, to see which token it spoils."""
         (fault,) = self._judged([TokenErrors("kernel fault", torch.empty(0), 0.0)])
-        if fault.layer is not None and not self._case.network.platform.failure:
+        if fault.layer is not None and not self.case.network.platform.failure:
             with suppress(KernelError):
                 for check in self._alone(self.observer.target, checks=False):
                     if not check.passed:
@@ -80,7 +84,7 @@ class Comparison:
         return replace(fault, detail=str(error))
 
     def _whole(self, model: ModelUnderTest) -> Iterator[Check]:
-        chaining = not self._case.plan.twin
+        chaining = not self.case.plan.twin
         yield from self._alone(model.input)
         chained = joined(model.run_input(self.observer)) if chaining else None
         for layer in model.layers:
@@ -120,7 +124,7 @@ class Comparison:
         return self._stage(model, observer, model.new_caches(target.layer), stop_early)
 
     def _judged(self, measured: Iterable[TokenErrors]) -> Iterator[Check]:
-        return (self._judge(self.observer, found) for found in measured)
+        return (check for found in measured for check in self._judge(self.observer, found))
 
     def _stage(
         self,
@@ -129,7 +133,7 @@ class Comparison:
         caches: Tensors,
         stop_early: bool = False,
     ) -> Iterator[Check]:
-        target, rows = observer.target, len(self._case.workload.tokens)
+        target, rows = observer.target, len(self.case.workload.tokens)
         assert target.layer is not None
         given, expected = model.stages(target.layer)[target.stage]
         choices = SelectionJudge(expected.selections, self._precision(target), adopt_all=True)
@@ -137,7 +141,7 @@ class Comparison:
 
         def measured() -> Iterator[TokenErrors]:
             limit = self._limit(target, mixes_tokens=observer.has_used(caches.values()))
-            return errors.so_far(limit, self._case.plan.median_limit)
+            return errors.so_far(limit, self.case.plan.median_limit)
 
         observer.choices, wanted = choices, partial(self._is_worth_running, observer, caches)
         for step, output in model.run_stage(observer, given, caches, wanted):
@@ -153,7 +157,7 @@ class Comparison:
         if phase == "short":
             return True
         first = self._first_to_launch.setdefault(frozenset(observer.kernels), observer.target)
-        if first != observer.target and observer.target.layer not in self._case.unlike:
+        if first != observer.target and observer.target.layer not in self.case.unlike:
             return False
         return phase != "long" or observer.has_used(caches.values())
 
@@ -162,17 +166,17 @@ class Comparison:
     ) -> Tensor:
         observer = self._observing(target)
         # In FP32 a flipped near-tie would fail the logits; in BF16 the chain runs free.
-        if self._case.is_exact:
+        if self.case.is_exact:
             steered = model.stages(target.layer)[target.stage][1].selections
             observer.choices = SelectionJudge(steered, self._precision(target), adopt_all=False)
         return joined(model.run_stage(observer, hidden, caches))
 
     def _precision(self, target: Target) -> torch.dtype:
         """The coarsest type that the stage rounds to."""
-        spec = self._case.network.spec
+        spec = self.case.network.spec
         return torch.int8 if spec.int8 and target.layer is not None else spec.dtype
 
     def _limit(self, target: Target, mixes_tokens: bool = False) -> float:
         """A stage that uses a cache mixes tokens, and its softmax or state amplifies rounding."""
-        usual = metrics.stage_limit(self._precision(target), self._case.trained, mixes_tokens)
-        return self._case.plan.limit or usual
+        usual = metrics.stage_limit(self._precision(target), self.case.trained, mixes_tokens)
+        return self.case.plan.limit or usual

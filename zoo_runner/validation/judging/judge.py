@@ -1,8 +1,9 @@
 """Turn each row's error into a check: within its limit or not, and at which token."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from zoo_runner.validation.cases.workload import Workload
 from zoo_runner.validation.expected.noise import LOOSEST_RELATIVE_LIMIT, Noise
 from zoo_runner.validation.judging.observer import StageObserver
 from zoo_runner.validation.report import Check, TwinRun
+
+_MEDIAN_SHARE = 0.25  # of a fixed limit, which is for the worst row
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,15 @@ class Judge:
     twin: TwinRun | None
     failed: bool = False
 
-    def __call__(self, observer: StageObserver, found: TokenErrors) -> Check:
+    def __call__(self, observer: StageObserver, found: TokenErrors) -> Iterator[Check]:
+        yield (check := self._check(observer, found))
+        # One noisy row raises the limit of all, so the typical row is held to the typical noise.
+        if check.limit_was_raised and found.limit and not found.end_to_end:
+            metric, limit = f"{found.metric}, median", found.limit * _MEDIAN_SHARE
+            typical = replace(found, metric=metric, limit=limit, summary=torch.median)
+            yield self._check(observer, typical)
+
+    def _check(self, observer: StageObserver, found: TokenErrors) -> Check:
         errors = found.errors
         check = Check(
             layer=observer.target.layer,
@@ -70,16 +81,21 @@ class Judge:
     def _located(self, check: Check, errors: Tensor) -> Check:
         if not len(errors):
             return check
-        limit = torch.finfo().max if check.limit is None or check.passed else check.limit
-        wrong = (~(errors <= limit)).nonzero().flatten().tolist()
-        row = min(wrong or [int(errors.argmax())], key=lambda row: self.workload.tokens[row][1])
-        sequence, position = self.workload.tokens[row]
-        return replace(
-            check,
-            sequence=sequence,
-            position=position,
-            token_error=float(errors[row]),
-            failed_rows=len(wrong),
-            _row_errors=errors.tolist(),
-            _lengths=self.workload.lengths,
-        )
+        limit = None if check.passed else check.limit
+        plotted = {"_row_errors": errors.tolist(), "_lengths": self.workload.lengths}
+        return replace(check, **located(errors, limit, self.workload.tokens), **plotted)
+
+
+def located(
+    errors: Tensor, limit: float | None, tokens: Sequence[tuple[int, int]]
+) -> dict[str, Any]:
+    """A check's fields for the earliest token that is past the limit, or else for the worst.
+
+    `tokens` has each row's sequence and position.
+    """
+    wrong = (
+        (~(errors <= (torch.finfo().max if limit is None else limit))).nonzero().flatten().tolist()
+    )
+    row = min(wrong or [int(errors.argmax())], key=lambda row: tokens[row][1])
+    place = dict(zip(("sequence", "position"), tokens[row], strict=True))
+    return {**place, "token_error": float(errors[row]), "failed_rows": len(wrong)}

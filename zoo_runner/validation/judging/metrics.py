@@ -10,6 +10,9 @@ TOP_TOKEN_REGRET_LIMIT = 0.20
 MEAN_LOGPROB_LIMIT = 0.06
 P99_LOGPROB_LIMIT = 0.20
 LOGIC_LIMIT = 2e-4
+FP32_LIMIT = 1e-3
+AGAINST_NAIVE = "against the naive version"
+ADDS_NOTHING = "the stage adds nothing in the reference"
 ALL_ZERO = "the reference is all zero, which proves nothing"
 _TOP_TOKENS = 8
 
@@ -17,7 +20,7 @@ _TOP_TOKENS = 8
 def stage_limit(dtype: torch.dtype, trained: bool, mixes_tokens: bool) -> float:
     """On the relative L2 error. docs/validation.md says how these were calibrated."""
     if dtype == torch.float32:
-        return 1e-3
+        return FP32_LIMIT
     if dtype == torch.int8 and trained:  # its outliers make each flipped code count for more
         return 0.27 if mixes_tokens else 0.17
     if dtype == torch.int8:

@@ -19,7 +19,8 @@ from zoo_runner.validation.judging.selections import SelectionJudge
 @dataclass
 class StageObserver(Observer):
     target: Target
-    tracker: Tracker
+    tracker: Tracker | None
+    """None for a twin, whose launches are not the model's own."""
     checks: bool = True
     inspector: Inspector | None = None
     choices: SelectionJudge | None = None
@@ -40,7 +41,8 @@ class StageObserver(Observer):
         for own, part in parts_of(name, call):
             self.sources[own] = part.signature.source
             self.kernels.add(part.kernel)
-            self.tracker.launched(own, part)
+            if self.tracker:
+                self.tracker.launched(own, part)
         self._addresses.update(map(_address, call.tensors))
         if self.inspector:
             self.inspector.launching(name, call)

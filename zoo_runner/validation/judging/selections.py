@@ -5,10 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from zoo_core.reference import Selection
+from zoo_core.reference import Reference, Selection
 
 # FP32's own unit is 6e-8, but a score is a long sum, taken in another order.
 _ROUNDING = {torch.bfloat16: 2.0**-8, torch.float32: 1e-5, torch.int8: 2.0**-7}
+_TIE = 2e-6
 
 
 def selection_gaps(ours: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:
@@ -29,6 +30,20 @@ def selection_gaps(ours: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:
     gaps = torch.where(best_left > worst_taken, (best_left - worst_taken) / largest, 0.0)
     valid = ((taken > 0).sum(1) == wanted[:, 0]) & ~scores.isnan().any(1)
     return torch.where(valid, gaps, torch.inf)
+
+
+def has_a_tie(reference: Reference, rows: slice) -> bool:
+    """Whether in these rows FP32's rounding alone could decide some choice."""
+    layers = [*reference.layers, *(reference.draft.layers if reference.draft else ())]
+    for stage in (stage for layer in layers for stage in layer.values()):
+        for selection in stage.selections.values():
+            scores, count = selection.scores[rows], selection.chosen.shape[1]
+            if count < scores.shape[1]:
+                last, first_left = scores.topk(count + 1).values[:, -2:].T
+                largest = scores.nan_to_num(neginf=0.0).abs().amax(1)
+                if (last - first_left <= _TIE * largest).any():
+                    return True
+    return False
 
 
 class SelectionJudge:

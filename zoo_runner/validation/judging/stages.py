@@ -64,9 +64,8 @@ class StageErrors:
         if self._expected.added is not None:
             yield measured("relative L2 before mixing", self._branch[ran], noise=self._branch_noise)
         if torch.equal(self._expected.output, self._given):
-            yield measured("relative L2", torch.empty(0), detail=metrics.ALL_ZERO)
-        else:
-            yield measured("relative L2", self._output[ran], noise=self._output_noise)
+            measured = partial(measured, detail=self._detail or metrics.ADDS_NOTHING)
+        yield measured("relative L2", self._output[ran], noise=self._output_noise)
         if median_limit:
             name = "relative L2, median"
             yield measured(name, self._output[ran], limit=median_limit, summary=torch.median)
