@@ -22,9 +22,10 @@ from zoo_ascend.graph.diagnosis import logs_of, reason_from
 from zoo_ascend.graph.forking import fork, isolate
 from zoo_ascend.graph.ir import Graph
 from zoo_ascend.graph.recording import record
+from zoo_ascend.graph.slips import remedy_for
 from zoo_ascend.headers import use_header
 from zoo_ascend.lowering import CompiledProgram, Toolchain
-from zoo_core.errors import ZooError
+from zoo_core.errors import Finding, ZooError
 from zoo_core.host.cache import scratch_dir
 
 Result = TypeVar("Result")
@@ -92,7 +93,9 @@ class CompiledCopy:
                 answer = self._pipe.recv()
         if isinstance(answer, ZooError):
             reason = reason_from(str(answer), logs_of(self._pid, self._folder / "log"))
-            raise ZooError(f"PyPTO failed while compiling kernel {graph.name}: {reason}")
+            problem = f"PyPTO failed while compiling kernel {graph.name}: {reason}"
+            finding = Finding("compile", graph.source, problem, remedy_for(reason))
+            raise ZooError(problem).with_findings([finding])
         return answer  # type: ignore[no-any-return]
 
     def close(self) -> None:

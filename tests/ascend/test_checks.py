@@ -9,7 +9,7 @@ from support.op_cases import F16, F32, I8, I32, kernel_for, p
 import zoo_core
 from zoo_ascend.graph.adapter.process import SINCE_0_2_1
 from zoo_ascend.graph.call import Call
-from zoo_ascend.graph.rules import KernelWarning
+from zoo_ascend.graph.findings import KernelWarning
 from zoo_ascend.lowering import compile_fully
 from zoo_ascend.platforms import Emu
 from zoo_core import ZooError
@@ -39,7 +39,6 @@ FAULTS = {
     "no cast from torch.float32 to torch.int8": lambda a, b: p.cast(p.cast(a, I8), F16),
     "no cast from torch.bfloat16 to torch.float16": lambda a, b: p.cast(p.cast(a, p.DT_BF16), F16),
     "no cast from .*float8": lambda a, b: p.cast(a, p.DT_FP8E4M3),
-    "at most 255 rows": lambda a, b: tiled(256, 8, lambda x: p.amax(x, -1, True)) or a,
 }
 
 
@@ -55,6 +54,8 @@ def test_a_fault_has_its_file_and_line(message):
 
 
 DOUBTS = {
+    "at most 255 rows": lambda a, b: tiled(256, 8, lambda x: p.amax(x, -1, True)) or a,
+    "no sum of torch.float16": lambda a, b: (p.sum(p.cast(b, F16), -1, True), a)[1],
     "under 22 KB": lambda a, b: tiled(1, 8192, lambda x: p.topk(x, 8)) or a,
     "at most 64 KB": lambda a, b: tiled(40, 512, lambda x: p.sum(x, -1, True)) or a,
     "multiple of 32 bytes": lambda a, b: tiled(8, 1, lambda x: p.topk(x, 1)) or a,
@@ -62,7 +63,7 @@ DOUBTS = {
 
 
 @pytest.mark.parametrize("message", DOUBTS)
-def test_a_rule_that_pyptos_own_models_break_is_a_warning(message):
+def test_a_rule_that_kernels_break_on_a_card_is_a_warning(message):
     case, (a, b, out) = DOUBTS[message], torch.randn(3, 8, 32)
     with pytest.warns(KernelWarning, match=message) as caught:
         zoo_core.launch(kernel_for(case), a, b, out, platform="emu", checks=True)

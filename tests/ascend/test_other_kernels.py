@@ -277,3 +277,58 @@ def test_prints_and_saves_show_tiles_with_their_loop_indices(capsys, monkeypatch
     assert np.fromfile(saved / "thrice_1_8.data", np.float32).tolist() == (3 * x[1, 8:]).tolist()
     facts = ["key,value", "dtype,7", "shape,1x8", "element_count,8", "row,1", "column,8"]
     assert (saved / "thrice_1_8.csv").read_text().split() == facts
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_list_of_tiles_is_assembled_into_an_output(parallel):
+    @jit()
+    def kernel(x: Tensor([p.DYNAMIC, 32], F32), out: Tensor([p.DYNAMIC, 64], F32), whole):
+        for row in p.loop(0, x.shape[0], 8):
+            p.set_vec_tile_shapes(8, 32)
+            tile = p.view(x, [8, 32], [row, 0])
+            pieces = [(tile * 2.0, [row, 0]), (tile * 3.0, [row, 32])]
+            p.assemble(pieces[: 1 + whole], out, parallel=parallel)
+
+    x, out = torch.randn(20, 32), torch.full((20, 64), torch.nan)
+    with pytest.raises(ZooError, match=line_of(kernel, "p.assemble") + r" out\[0, 32\] was never"):
+        launch(kernel, x, out, False)
+    launch(kernel, x, out, True)
+    assert torch.equal(out, torch.cat([2 * x, 3 * x], 1))
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_list_of_tiles_keeps_the_rest_of_a_local(parallel):
+    @jit()
+    def kernel(x: Tensor([4, 32], F32), out: Tensor([16, 32], F32), later: Tensor([16, 32], F32)):
+        p.set_vec_tile_shapes(4, 32)
+        local = p.full([16, 32], 7.0, F32)
+        p.assemble([(x * 2.0, [0, 0]), (x * 3.0, [8, 0])], local, parallel=parallel)
+        out[:] = local + 1.0
+        for row in p.loop(8, 16, 4):
+            p.assemble([(x * 5.0, [row, 0])], local, parallel=parallel)
+        for _ in p.loop(1):
+            later[:] = local + 1.0
+
+    x, (out, later), sevens = torch.randn(4, 32), torch.empty(2, 16, 32), torch.full((4, 32), 7.0)
+    launch(kernel, x, out, later)
+    assert torch.equal(out, torch.cat([2 * x, sevens, 3 * x, sevens]) + 1)
+    assert torch.equal(later, torch.cat([2 * x, sevens, 5 * x, 5 * x]) + 1)
+
+
+def test_two_kernels_may_share_an_annotation_under_two_names():
+    rows = Tensor([8, 32], F32)
+
+    @jit()
+    def first(x: rows, out: Tensor([8, 32], F32)):
+        p.set_vec_tile_shapes(8, 32)
+        out[:] = x * 2.0
+
+    @jit()
+    def second(source: Tensor([8, 32], F32), target: rows):
+        p.set_vec_tile_shapes(8, 32)
+        target[:] = source + 1.0
+
+    x, middle, out = torch.randn(3, 8, 32)
+    launch(first, x, middle)
+    launch(second, middle, out)
+    assert torch.equal(out, 2 * x + 1)

@@ -15,7 +15,7 @@ from support.racy import ROWS, WIDTH, jit, matrices, matrix, row, table
 
 import zoo_core
 from zoo_ascend.graph.adapter.process import SINCE_0_2_1
-from zoo_ascend.graph.rules import KernelWarning
+from zoo_ascend.graph.findings import KernelWarning
 from zoo_ascend.races import launches
 from zoo_ascend.races.regions import Region, overlaps
 

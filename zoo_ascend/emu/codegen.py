@@ -14,6 +14,7 @@ from zoo_ascend.emu.aliases import reshaped_slots
 from zoo_ascend.emu.merging import merged
 from zoo_ascend.emu.opcodes import REDUCTIONS, SHAPED, implementation
 from zoo_ascend.emu.printing import printer
+from zoo_ascend.graph.findings import warn
 from zoo_ascend.graph.ir import (
     Apply,
     Body,
@@ -27,8 +28,7 @@ from zoo_ascend.graph.ir import (
     computed_scalars,
     scalar_sources,
 )
-from zoo_ascend.graph.rules import warn
-from zoo_core.errors import ZooError
+from zoo_core.errors import Finding, ZooError
 
 _STORES = ("ASSEMBLE", "WRITES")
 _ALWAYS_NEW = ("A_MUL_B", "ADD", "MAXIMUM", *REDUCTIONS)  # never views of their operands
@@ -134,6 +134,10 @@ class Generator:
                 with self.block(f"{'elif' if number else 'if'} {' and '.join(tests) or True}:"):
                     self._nodes(branch.nodes)
         self.symbols, self.loops = outer
+
+
+def _warn_of(kernel: str, location: str, fault: memory.KernelFault) -> None:
+    warn(kernel, Finding("fault", location, str(fault), fault.remedy))
 
 
 def _updated_in_place(body: Body) -> set[int]:
@@ -273,8 +277,8 @@ class _BodyGenerator:
         if not out.lenient or op.opcode != "VIEW" or any(type(n) is int for n, _ in doubtful):
             out.emit(f"if {tests}: raise {fault}")
         elif out.checked:
-            warning = out.constant(partial(warn, out.graph, op.location))
-            out.emit(f"if {tests}: {warning}(str({fault}))")
+            warning = out.constant(partial(_warn_of, out.graph.name, op.location))
+            out.emit(f"if {tests}: {warning}({fault})")
 
     def _print(self, op: Op) -> None:
         out = self.out

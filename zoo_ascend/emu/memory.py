@@ -16,9 +16,15 @@ from zoo_ascend.platform import poison
 
 Shape = tuple[int, ...]
 
+_STAY_INSIDE = "Check the loop's bounds and the offsets, and give the last tile a valid_shape."
+
 
 class KernelFault(Exception):
     """The kernel did something that would go wrong on the card."""
+
+    def __init__(self, problem: str = "", remedy: str = "") -> None:
+        super().__init__(problem)
+        self.remedy = remedy
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -69,11 +75,13 @@ def view(source: Tensor, offsets: Shape, valid: Shape, declared: Shape) -> Tenso
     whole = [have if size < 0 else size for have, size in zip(source.shape, declared, strict=True)]
     if (region := _region(fit(source, whole), offsets, valid)) is not None:
         return region
-    raise KernelFault(f"reads {list(valid)} at {list(offsets)}, outside a tensor of {whole}")
+    problem = f"reads {list(valid)} at {list(offsets)}, outside a tensor of {whole}"
+    raise KernelFault(problem, _STAY_INSIDE)
 
 
 def overfull(valid: Shape, declared: Shape) -> KernelFault:
-    return KernelFault(f"the valid shape {list(valid)} is larger than its tile of {list(declared)}")
+    problem = f"the valid shape {list(valid)} is larger than its tile of {list(declared)}"
+    return KernelFault(problem, "Limit each valid size to the tile's, with pypto.min.")
 
 
 def seen_as(memory: Tensor, shape: Shape) -> Tensor:
@@ -89,7 +97,10 @@ def destination(memory: Tensor, shape: Shape, valid: Shape) -> Tensor:
     for whole in (shape, valid):
         if memory.numel() == prod(whole):
             return memory.view(whole)
-    raise KernelFault(f"moves a tensor of {list(shape)} into one of {list(memory.shape)}")
+    raise KernelFault(
+        f"moves a tensor of {list(shape)} into one of {list(memory.shape)}",
+        "`out[:] = y` replaces all of out. To write a part, give offsets: `out[row:, 0:] = y`.",
+    )
 
 
 def write(target: Tensor, offsets: Shape, value: Tensor, accumulate: bool = False) -> Tensor | None:
@@ -101,7 +112,8 @@ def write(target: Tensor, offsets: Shape, value: Tensor, accumulate: bool = Fals
     if region is None:
         raise KernelFault(
             f"writes {list(value.shape)} at {list(offsets)}, "
-            f"outside a tensor of {list(target.shape)}"
+            f"outside a tensor of {list(target.shape)}",
+            _STAY_INSIDE,
         )
     if accumulate:
         region += value
@@ -158,4 +170,5 @@ def scalar(tensor: Tensor | np.ndarray, *index: int) -> int:
             return int(tensor[index])
     except IndexError:
         pass
-    raise KernelFault(f"reads the scalar at {list(index)}, outside {list(tensor.shape)}")
+    problem = f"reads the scalar at {list(index)}, outside {list(tensor.shape)}"
+    raise KernelFault(problem, "Check the loop's bounds against the table's shape.")

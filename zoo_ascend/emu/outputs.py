@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from zoo_ascend.emu.program import Program
+from zoo_ascend.graph.findings import refusal, warn
 from zoo_ascend.graph.ir import Apply, Body, Expr, Graph, Node, scalar_sources
-from zoo_ascend.graph.rules import warn
 from zoo_ascend.platform import poison
-from zoo_core.errors import KernelError
+from zoo_core.errors import Finding, KernelError
 
 
 def run_checking_outputs(program: Program, tensors: Sequence[Tensor]) -> None:
@@ -21,7 +21,7 @@ def run_checking_outputs(program: Program, tensors: Sequence[Tensor]) -> None:
     _refuse_dropped_writes(program)
     _refuse_lost_results(program)
     stores = _stores_to_outputs(graph)
-    read = {tensors[index].data_ptr() for index in _read_arguments(graph)}
+    read = {tensors[index].data_ptr() for index in read_arguments(graph)}
     written = {
         index: torch.zeros_like(tensors[index], dtype=torch.bool)
         for index in stores
@@ -42,9 +42,14 @@ def run_checking_outputs(program: Program, tensors: Sequence[Tensor]) -> None:
             f"{graph.arguments[index]}{left.nonzero()[0].tolist()} was never written "
             f"({int(left.sum())} of its {left.numel()} elements)"
         )
+        remedy = "Have the loops reach every tile, and the ragged last one too."
         if not program.lenient or _is_poison(tensors[index].detach()[left]):
-            raise KernelError(f"kernel {graph.name}, {location}: {problem}")
-        warn(graph, location, problem)
+            raise _unwritten(graph, location, problem, remedy)
+        warn(graph.name, Finding("unwritten", location, problem, remedy))
+
+
+def _unwritten(graph: Graph, location: str, problem: str, remedy: str) -> KernelError:
+    return refusal(f"kernel {graph.name},", [Finding("unwritten", location, problem, remedy)])
 
 
 def _is_poison(values: Tensor) -> bool:
@@ -65,33 +70,32 @@ def _refuse_dropped_writes(program: Program) -> None:
             if op.is_move and slot is not None and slot in graph.argument_slots:
                 arguments[target.name] = graph.arguments[graph.argument_slots[slot]]
             elif not op.is_move and target not in used and target.name in arguments:
-                raise KernelError(
-                    f"kernel {graph.name}, {op.location}: {arguments[target.name]} was never "
-                    "written, since PyPTO drops a write to an in-place reshape that nothing reads"
+                problem = (
+                    f"{arguments[target.name]} was never written, "
+                    "since PyPTO drops a write to an in-place reshape that nothing reads"
                 )
+                remedy = "Fill a local tensor, and move its reshape into the output."
+                raise _unwritten(graph, op.location, problem, remedy)
 
 
 def _refuse_lost_results(program: Program) -> None:
     """`out = x * 2` binds the name `out` to a new tensor, and leaves the argument as it was."""
     graph = program.graph
     written = graph.written_arguments()
-    used = {*written, *_read_arguments(graph)}
+    used = {*written, *read_arguments(graph)}
     idle = {name for index, name in enumerate(graph.arguments) if index not in used}
     moves = [(body, op) for body in program.traced.bodies() for op in body.ops if op.is_move]
     for body, op in moves:
         if (name := op.outputs[0].name) in idle:
-            raise KernelError(
-                f"kernel {graph.name}, {body.location_of(op)}: {name} was never written, "
-                f"since `{name} = ...` only names a new tensor. Write `{name}[:] = ...`."
-            )
+            problem = f"{name} was never written, since `{name} = ...` only names a new tensor"
+            raise _unwritten(graph, body.location_of(op), problem, f"Write `{name}[:] = ...`.")
     if not written:
-        raise KernelError(
-            f"kernel {graph.name}, {graph.source}: its output was never written, "
-            "for it writes to none of its arguments"
-        )
+        problem = "its output was never written, for it writes to none of its arguments"
+        remedy = "Store the result with `out[:] = y`, in the same loop body that computes it."
+        raise _unwritten(graph, graph.source, problem, remedy)
 
 
-def _read_arguments(graph: Graph) -> set[int]:
+def read_arguments(graph: Graph) -> set[int]:
     slots = set()
     for body in graph.bodies():
         operands = {value for op in body.ops for value in op.inputs}
@@ -109,7 +113,7 @@ def _stores_to_outputs(graph: Graph) -> dict[int, str]:
     other, such as a cache, is meant to keep some of what it held.
     """
     stores: dict[int, str] = {}
-    kept = _read_arguments(graph)
+    kept = read_arguments(graph)
     for body, deciding in _bodies_and_what_decides_them(graph.nodes, ()):
         slots = {port.value: port.slots for port in body.writes}
         for op in (op for op in body.ops if op.opcode == "ASSEMBLE"):

@@ -11,9 +11,10 @@ from zoo_ascend.emu.aliases import with_shared_memory
 from zoo_ascend.emu.codegen import Generator
 from zoo_ascend.emu.liveness import pruned
 from zoo_ascend.emu.memory import KernelFault
+from zoo_ascend.graph.findings import refusal
 from zoo_ascend.graph.ir import Graph
 from zoo_ascend.graph.rules import enforce_rules
-from zoo_core.errors import KernelError, first_line
+from zoo_core.errors import Finding, first_line
 
 _FILENAME = "<emu>"
 _AS_IT_IS = nullcontext()
@@ -45,7 +46,8 @@ class Program:
             frames = traceback.walk_tb(error.__traceback__)
             frame, line = next(pair for pair in frames if pair[0].f_code.co_filename == _FILENAME)
             if isinstance(error, taint.Tainted):
-                problem = taint.origin(self.graph, self._guards[line], frame.f_locals)
+                finding = taint.origin(self.graph, self._guards[line], frame.f_locals)
             else:
-                problem = f"{self._locations[line - 1]}: {first_line(error)}"
-            raise KernelError(f"kernel {self.graph.name}, {problem}") from error
+                remedy = error.remedy if isinstance(error, KernelFault) else ""
+                finding = Finding("fault", self._locations[line - 1], first_line(error), remedy)
+            raise refusal(f"kernel {self.graph.name},", [finding]) from error

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from zoo_ascend.emu.memory import KernelFault
 from zoo_ascend.graph.ir import Body, Graph, Op, Value
+from zoo_core.errors import Finding
 
 # These turn a NaN into an ordinary value, which would hide that padding was used.
 _LAUNDERING = ("CMP", "CMPS", "TOPK", "SORTUB")
@@ -33,7 +34,7 @@ def must_be_clean(op: Op) -> tuple[Value, ...]:
     return op.inputs[:1] if op.opcode == "INDEX_OUTCAST" else ()
 
 
-def origin(graph: Graph, op: Op, variables: Mapping[str, object]) -> str:
+def origin(graph: Graph, op: Op, variables: Mapping[str, object]) -> Finding:
     """Walk back from `op` through the values that its body still holds."""
     body: Body = next(body for body in graph.bodies() if op in body.ops)
     slots = {port.value: port.slots[0] for port in body.reads}
@@ -47,13 +48,14 @@ def origin(graph: Graph, op: Op, variables: Mapping[str, object]) -> str:
         if value in slots:
             index = graph.argument_slots.get(slots[value])
             name = "a local tensor" if index is None else f"argument {graph.arguments[index]}"
-            return (
-                f"{reader.location}: the result depends on memory of {name} "
-                "that was never written, or holds NaN"
-            )
+            problem = f"the result depends on memory of {name} that was never written, or holds NaN"
+            return Finding("fault", reader.location, problem, "Write it before it is read.")
         producers = [other for other in body.ops if value in other.outputs]
         op = next((p for p in producers if any(map(tainted, p.inputs))), producers[0])
         reader = reader if op.attrs.get("IS_GLOBAL_INPUT") else op
     if op.opcode in ("VIEW", "ASSEMBLE", "RESHAPE"):
-        return f"{op.location}: the result depends on padding, beyond a tile's valid shape"
-    return f"{op.location}: {op.opcode} gives NaN, from padding or from its arithmetic"
+        problem = "the result depends on padding, beyond a tile's valid shape"
+    else:
+        problem = f"{op.opcode} gives NaN, from padding or from its arithmetic"
+    remedy = "Give each operand the same valid_shape, or fill the padding with pypto.fillpad."
+    return Finding("fault", op.location, problem, remedy)

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from zoo_ascend.graph.findings import refusal
 from zoo_ascend.graph.ir import Body, Graph, Op, Value
-from zoo_core.errors import KernelError
+from zoo_core.errors import Finding
 from zoo_core.ops import chip
 
 BUFFER_BYTES = {
@@ -38,17 +39,18 @@ Need = tuple[str, int, str]  # a buffer, the bytes needed in it, and what needs 
 
 def enforce_buffers(graph: Graph) -> None:
     """Raise with every tile that overflows its buffer, each with its file and line."""
-    found: dict[tuple[str, str], str] = {}
+    found: dict[tuple[str, str], Finding] = {}
     for body in graph.bodies():
         for op, (buffer, size, what) in _needs(body):
             if size > BUFFER_BYTES[buffer]:
                 holds = f"{buffer} holds {BUFFER_BYTES[buffer] // 1024} KB"
-                problem = f"{op.location}: {what} takes {size / 1024:g} KB, and {holds}"
-                found.setdefault((op.location, buffer), problem)
+                problem = f"{what} takes {size / 1024:g} KB, and {holds}"
+                kind = "cube" if op.opcode == "A_MUL_B" else "vec"
+                remedy = f"Give pypto.set_{kind}_tile_shapes a smaller tile."
+                finding = Finding("buffer", op.location, problem, remedy)
+                found.setdefault((op.location, buffer), finding)
     if found:
-        raise KernelError(
-            f"kernel {graph.name} would not compile for the card: {'; '.join(found.values())}"
-        )
+        raise refusal(f"kernel {graph.name} would not compile for the card:", found.values())
 
 
 def single_buffered_tiles(graph: Graph) -> list[str]:

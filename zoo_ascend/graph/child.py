@@ -13,19 +13,18 @@ import select
 import signal
 import sys
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import psutil
-import pypto
 import torch
 
-from zoo_ascend.graph.diagnosis import logs_of, reason_from
+from zoo_ascend.graph.diagnosis import failure, logs_of
 from zoo_ascend.graph.forking import fork, isolate, signals_deferred
-from zoo_core.errors import ZooError
+from zoo_ascend.graph.slips import causes, explain
+from zoo_core.errors import Finding, ZooError
 from zoo_core.host.cache import cache_dir, scratch_dir
 from zoo_core.host.resources import available_memory
 
@@ -187,8 +186,8 @@ def _collect(folder: Path, pid: int, exit_status: int, doing: str) -> object:
         return _unusable_cache(error)
     if isinstance(symptom, ZooError):
         return symptom
-    text = logs_of(pid, folder / "log")
-    return ZooError(f"PyPTO failed while {doing}: {reason_from(symptom, text)}")
+    finding = symptom if isinstance(symptom, Finding) else Finding("trace", "", symptom)
+    return failure(doing, finding, logs_of(pid, folder / "log"))
 
 
 def _unusable_cache(error: OSError) -> ZooError:
@@ -214,19 +213,10 @@ def _child_main(job: Callable[[Path], object], folder: Path, alive: int) -> NoRe
         os._exit(1)  # never back into the parent's stack, or its exit handlers
 
 
-def _describe(error: BaseException, inherited: BaseException | None) -> ZooError | str:
-    """zoo's own error, or else the innermost one and the kernel's last line that led to it."""
-    while not isinstance(error, ZooError) and (inner := error.__cause__ or error.__context__):
-        if inner is inherited:
-            break
-        error = inner
-    if isinstance(error, ZooError):
-        return error
-    machinery = (*pypto.__path__, str(Path(__file__).parents[1]), contextlib.__file__, "<")
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(machinery)]
-    where = f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
-    return f"{where}{error or type(error).__name__}"
+def _describe(error: BaseException, inherited: BaseException | None) -> ZooError | Finding:
+    """zoo's own error, or else what can be said of the innermost one."""
+    own = (cause for cause in causes(error, inherited) if isinstance(cause, ZooError))
+    return next(own, None) or explain(error, inherited)
 
 
 def flush_c_streams() -> None:

@@ -1,9 +1,12 @@
 """Find the reason for a failure in what PyPTO raised and logged."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from zoo_ascend.graph.adapter.notes import MARK
+from zoo_ascend.graph.slips import remedy_for
+from zoo_core.errors import Finding, ZooError
 
 _COLOUR_OR_NOTES = re.compile(rf"\x1b\[[0-9;]*m|{MARK}{{.*?}}")
 _LOGGED_ERROR = re.compile(r"^\[ERROR\s*\].*?\[[\w.]+:\d+\](?:\[\w+\])*:?\s*(.+)$", re.MULTILINE)
@@ -19,11 +22,22 @@ def logs_of(pid: int, printed: Path) -> str:
     return "\n".join(log.read_text(errors="replace") for log in logs if log.exists())
 
 
-def reason_from(symptom: str, log: str) -> str:
+def failure(doing: str, finding: Finding, log: str) -> ZooError:
+    """PyPTO's own words, from the exception and the log, and then the remedy."""
+    where = finding.source and f"{finding.source}: "
+    if finding.kind == "release":
+        return ZooError(f"{where}{finding.problem}. {finding.remedy}").with_findings([finding])
+    reason = reason_from(finding.problem, log, located=bool(where))
+    finding = replace(finding, problem=reason, remedy=finding.remedy or remedy_for(reason))
+    lines = [f"PyPTO failed while {doing}: {where}{reason}", finding.remedy]
+    return ZooError("\n  ".join(filter(None, lines))).with_findings([finding])
+
+
+def reason_from(symptom: str, log: str, *, located: bool = False) -> str:
     """A failed pass raises only "Run pass failed": why is in the log's first errors."""
     log = _COLOUR_OR_NOTES.sub("", log)
     lines = _readable(_COLOUR_OR_NOTES.sub("", symptom).splitlines())
-    if location := _PARSER_LOCATION.search(log):
+    if not located and (location := _PARSER_LOCATION.search(log)):
         lines.append(f"at {location[1]}")
     # "Verify for" lines compare with goldens that are only placeholders.
     errors = [line for line in _LOGGED_ERROR.findall(log) if " Verify for " not in line]

@@ -29,7 +29,7 @@ class Recording:
     graph: Graph
 
     def __init__(self, name: str, args: Sequence[object], file: str, line: int) -> None:
-        self._name, self._file, self._line = name, file, line
+        self.name, self.source, self._file, self._line = name, f"{file}:{line}", file, line
         self._tensors = [arg for arg in args if isinstance(arg, pypto.Tensor)]
         names: list[str] = []
         for index, tensor in enumerate(self._tensors):
@@ -37,7 +37,9 @@ class Recording:
                 tensor.name = f"{tensor.name or 'argument'}_{index}"
             names.append(tensor.name)
         self._names = tuple(names)
-        self._in_nz = [t.name for t in self._tensors if t.format == pypto.TileOpFormat.TILEOP_NZ]
+        # The stand-in card only labels its own tensors as NZ, but a script rearranges the host's.
+        on_host = [t for t in self._tensors if getattr(t.device, "type", "cpu") == "cpu"]
+        self._in_nz = [t.name for t in on_host if t.format == pypto.TileOpFormat.TILEOP_NZ]
         # The block may rebind a tensor, so these are noted first.
         self._dtypes = [torch_dtype(int(tensor.dtype)) for tensor in self._tensors]
         self._shapes = [
@@ -45,12 +47,16 @@ class Recording:
             for tensor in self._tensors
         ]
 
+    def block(self, function: Callable[..., Any]) -> Any:
+        """PyPTO's own `function`, for this block."""
+        return function(self.name, *self._tensors)
+
     @contextmanager
     def of(self, function: Callable[..., Any]) -> Iterator[Any]:
         """Enter PyPTO's own `function`, and keep the graph once the block has ended."""
         with _tracing():
             process.enter_line(self._file, self._line)
-            with function(self._name, *self._tensors) as recorder:
+            with self.block(function) as recorder:
                 process.leave_line()
                 yield recorder
             program = json.loads((process.output_folder() / "program.json").read_bytes())
@@ -59,8 +65,7 @@ class Recording:
         slots = {index: index for index in range(len(self._names))}  # `_tracing` reset the count
         if process.SINCE_0_2_1:  # which numbers tensors as they are made
             slots = named_slots(program, self._names)
-        source = f"{self._file}:{self._line}"
-        graph = parse_graph(program, self._name, source, self._names, slots)
+        graph = parse_graph(program, self.name, self.source, self._names, slots)
         self.graph = replace(graph, settings=settings)
 
     @property
@@ -69,7 +74,7 @@ class Recording:
 
     def arguments(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """A card gets only addresses, so the declared shapes are the ones that count."""
-        kernel = f"kernel {self._name} ({self.graph.source})"
+        kernel = f"kernel {self.name} ({self.source})"
         if len(tensors) != len(self._names):
             raise ZooError(f"{kernel} takes {len(self._names)} tensors, not {len(tensors)}")
         if self._in_nz:

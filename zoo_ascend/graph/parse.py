@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from zoo_ascend.graph.assembly import with_plain_stores
 from zoo_ascend.graph.call import Signature
 from zoo_ascend.graph.dtypes import torch_dtype
 from zoo_ascend.graph.ir import (
@@ -197,7 +198,7 @@ def _body(function: Json, kernel_source: str) -> Body:
         )
         for op in function["operations"]
     ]
-    return Body(reads, writes, _in_dependency_order(ops, writes))
+    return with_plain_stores(Body(reads, writes, _in_dependency_order(ops, writes)))
 
 
 def _offsets(op: Json) -> tuple[Expr, ...]:

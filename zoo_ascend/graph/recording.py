@@ -10,14 +10,14 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import pypto
 import torch
 
 from zoo_ascend.graph import recovery, sources
-from zoo_ascend.graph.adapter import kernels, notes, process
+from zoo_ascend.graph.adapter import kernels, notes, process, spellings
 from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.child import run_in_child, run_in_children, usable_cores
 from zoo_ascend.graph.ir import Graph
@@ -25,7 +25,13 @@ from zoo_ascend.graph.parse import parse_program
 from zoo_core.errors import ZooError
 from zoo_core.plugin.kernel import Jit
 
-Export = tuple[bytes, str, str]  # program.json, the text dump, and `Graph.settings`
+
+class Export(NamedTuple):
+    program: bytes  # program.json
+    text_dump: str
+    settings: str  # for `Graph.settings`
+    spellings: dict[str, str]  # those of later releases that the child accepted
+
 
 _STAGES = {
     "graph": pypto.CompStage.TENSOR_GRAPH,
@@ -97,7 +103,7 @@ def export(call: Call) -> Export:
     notes.annotate_ops()
     with pypto.options("jit_scope"):  # so that the kernel's options end with it
         program = (record(call, "graph") / "program.json").read_bytes()
-        return program, process.text_dump(), notes.take_settings()
+        return Export(program, process.text_dump(), notes.take_settings(), spellings.USED)
 
 
 def _export_until_an_error(calls: list[Call], _: Path) -> list[Export]:
@@ -113,7 +119,8 @@ def _is_traced(call: Call) -> bool:
 
 
 def _keep(call: Call, exported: Export) -> None:
-    program = json.loads(exported[0])
-    recovery.restore(program, exported[1])
-    graph = replace(parse_program(program, call.signature), settings=exported[2])
+    program = json.loads(exported.program)
+    recovery.restore(program, exported.text_dump)
+    spellings.USED.update(exported.spellings)
+    graph = replace(parse_program(program, call.signature), settings=exported.settings)
     _traces.setdefault(call.kernel.jit, {})[call.specialisation] = graph, call.options

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from zoo_ascend.graph.rules import warn_at
-from zoo_core.errors import KernelError
+from zoo_ascend.graph.findings import warn
+from zoo_core.errors import Finding, KernelError
 
 RaceKind = Literal[
     "read after write", "write after read", "write after write", "steering", "stitch overflow"
@@ -37,7 +37,8 @@ class Race:
     """What had to be assumed, where indices or offsets are known only as the launch runs."""
     kernel: str = ""
 
-    def __str__(self) -> str:
+    @property
+    def finding(self) -> Finding:
         memory = f"{self.tensor}{self.region}"
         if self.kind == "stitch overflow":
             problem = f"{self.first} puts more loop bodies in a stitch than PyPTO can hold"
@@ -52,8 +53,11 @@ class Race:
                 f"{self.first} {does} {memory} and {self.second} {then} it, "
                 "but nothing orders their tasks"
             )
-        sentences = [f"kernel {self.kernel}, {self.kind}: {problem}.", self.assumption, self.cure]
-        return " ".join(filter(None, sentences))
+        sentences = [f"{self.kind}: {problem}.", self.assumption]
+        return Finding("race", self.second, " ".join(filter(None, sentences)), self.cure)
+
+    def __str__(self) -> str:
+        return f"kernel {self.kernel}, {self.finding.problem} {self.cure}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -70,8 +74,9 @@ class LaunchCheck:
 
     def warn_of_harmless_writes(self) -> None:
         for race in self.harmless:
-            warn_at(race.second, str(race))
+            warn(race.kernel, race.finding, str(race))
 
     def require_no_race(self) -> None:
         if self.races:
-            raise KernelError("\n".join(map(str, self.races)))
+            error = KernelError("\n".join(map(str, self.races)))
+            raise error.with_findings([race.finding for race in self.races])

@@ -8,10 +8,10 @@ stays for the process.
 import os
 
 from zoo_ascend.stand_in import hccl, memory, torch_npu
-from zoo_ascend.stand_in.launches import Launches
+from zoo_ascend.stand_in.launches import KernelLog, Launches
 from zoo_ascend.stand_in.stream import STREAM
 
-__all__ = ["STREAM", "Launches", "install"]
+__all__ = ["STREAM", "KernelLog", "Launches", "install"]
 
 
 def install(checks: bool = False) -> Launches:

@@ -2,9 +2,10 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,19 +20,29 @@ from zoo_ascend.arguments import LaunchArguments
 from zoo_ascend.building import build_folder
 from zoo_ascend.compiled_copy import Compiled, CompiledCopies, CompiledCopy
 from zoo_ascend.emu import Emu
-from zoo_ascend.emu.outputs import run_checking_outputs
 from zoo_ascend.emu.program import Program
-from zoo_ascend.graph.adapter import kernels
-from zoo_ascend.graph.call import Call, signature_of
+from zoo_ascend.graph.adapter import kernels, spellings
+from zoo_ascend.graph.call import Call, Parameter, Signature, signature_of, source_of
+from zoo_ascend.graph.findings import hearing_warnings, warn
 from zoo_ascend.graph.inline import Recording, tensor_behind
 from zoo_ascend.graph.ir import Graph
-from zoo_ascend.graph.recording import trace
+from zoo_ascend.graph.slips import explain
 from zoo_ascend.headers import precompiled_header, write_compiler
 from zoo_ascend.lowering import Toolchain
 from zoo_ascend.stand_in.memory import CardTensor, on_host
+from zoo_ascend.stand_in.old_jit import either_jit
+from zoo_ascend.stand_in.special_values import run_allowing_special_values
 from zoo_ascend.stand_in.stream import STREAM
-from zoo_core.errors import ZooError
+from zoo_core.errors import Finding, KernelError, ZooError
 from zoo_core.plugin.kernel import Jit, Kernel
+
+
+@dataclass
+class KernelLog:
+    """What befell the kernels of one source. A factory makes many, and they count as one."""
+
+    launches: int = 0
+    findings: dict[Finding, None] = field(default_factory=dict)  # a set, in order
 
 
 class Launches:
@@ -42,11 +53,14 @@ class Launches:
         shows only when the host waits. A script is better served by an error at its launch."""
         self.count = 0
         self.compiles = 0
+        self.logs: dict[tuple[str, str], KernelLog] = defaultdict(KernelLog)
+        """By each kernel's name and source. An error is here even if the script caught it."""
         self._compiled: WeakKeyDictionary[Jit, set[str]] = WeakKeyDictionary()
         self.watcher: Callable[[Graph, LaunchArguments, Compiled], None] | None = None
         """Sees each launch before it runs, and may ask for its compile."""
         self._copies = CompiledCopies()
         self._recording: Recording | None = None
+        self._programs: WeakKeyDictionary[Recording, Program] = WeakKeyDictionary()
         self._function = pypto.function
 
     def intercept(self) -> None:
@@ -54,16 +68,45 @@ class Launches:
             self._launch_kernel(Kernel(jit), tensors)
 
         wait = partial(STREAM.synchronise, "synchronize()")
-        kernels.divert_launches(_outside_dynamo(execute_kernel), self._launch_function, wait)
+        execute = _outside_dynamo(execute_kernel)
+        kernels.divert_launches(self._calling, execute, self._launch_last_function, wait)
+        spellings.accept_later_spellings()
         pypto.function = self._record_function
+        pypto.jit = either_jit(self._record, self._launch_recording)
 
     def run(self, program: Program, tensors: Sequence[torch.Tensor]) -> None:
         """Every launch ends here, with host tensors."""
         self.count += 1
-        if self.checks:
-            run_checking_outputs(program, tensors)
-        else:
-            program.run(tensors)
+        with self._logging(program.graph.name, program.graph.source) as log:
+            log.launches += 1
+            if self.checks:
+                run_allowing_special_values(program, tensors)
+            else:
+                program.run(tensors)
+
+    @contextmanager
+    def _logging(self, name: str, source: str) -> Iterator[KernelLog]:
+        log = self.logs[name, source]
+
+        def keep(finding: Finding) -> None:
+            log.findings[replace(finding, source=finding.source or source)] = None
+
+        try:
+            with hearing_warnings(keep):
+                yield log
+        except ZooError as error:
+            for finding in error.findings or [Finding("launch", source, str(error))]:
+                keep(finding)
+            raise
+        except Exception as error:
+            keep(explain(error))
+            raise
+
+    @contextmanager
+    def _calling(self, jit: Jit) -> Iterator[None]:
+        with self._logging(jit.__name__, source_of(Kernel(jit))):
+            signature_of(jit)  # it names slips in the annotations, which PyPTO would trip over
+            yield
 
     def _launch_kernel(self, kernel: Kernel, tensors: Sequence[torch.Tensor]) -> None:
         if len(devices := {str(tensor.device) for tensor in tensors}) > 1:  # 0.2.1 does not look
@@ -81,15 +124,32 @@ class Launches:
             self._compiled[kernel.jit].add(call.specialisation)
             self.compiles += 1
         program = Emu().program(call, self.checks, lenient=True)
-        if self.watcher:
-            STREAM.submit(partial(self._watch, call))
-        submit = STREAM.submit_unawaited if as_a_card else STREAM.submit
-        submit(partial(self.run, program, call.tensors))
+        axes = [parameter.dynamic_axes for parameter in call.signature.tensors]
+        compiled = partial(self._copies.of, program.traced, partial(CompiledCopy.of_call, call))
+        self._submit(program, call.tensors, axes, compiled, unawaited=as_a_card)
 
-    def _watch(self, call: Call) -> None:
-        assert self.watcher
-        compiled = partial(self._copies.of, trace(call), partial(CompiledCopy.of_call, call))
-        self.watcher(trace(call), LaunchArguments.of_call(call), compiled)
+    def _submit(
+        self,
+        program: Program,
+        tensors: Sequence[torch.Tensor],
+        dynamic_axes: Sequence[Collection[int]],
+        compiled: Compiled,
+        unawaited: bool = False,
+    ) -> None:
+        graph, submit = program.traced, STREAM.submit_unawaited if unawaited else STREAM.submit
+
+        def watch() -> None:
+            if self.watcher:
+                with self._logging(graph.name, graph.source):
+                    self.watcher(graph, LaunchArguments.of(graph, tensors, dynamic_axes), compiled)
+
+        try:
+            STREAM.submit(watch)
+        except KernelError:  # a kernel that races may have other faults, which the log should hold
+            with suppress(KernelError):
+                submit(partial(self.run, program, tensors))
+            raise
+        submit(partial(self.run, program, tensors))
 
     @contextmanager
     def _record_function(self, name: str, *args: object) -> Iterator[Any]:
@@ -100,27 +160,34 @@ class Launches:
             return
         self._recording = None
         recording = Recording(name, args, caller.f_code.co_filename, caller.f_lineno)
+        with self._record(recording) as function:
+            yield function
+        self._recording = recording
+
+    @contextmanager
+    def _record(self, recording: Recording) -> Iterator[Any]:
         if self.watcher:
             with suppress(ZooError):  # its launch then says what is missing
                 copy = self._copies.of(recording, CompiledCopy)
                 if copy.is_the_copy:
-                    with copy.compiling(), self._function(name, *args) as function:
+                    with copy.compiling(), recording.block(self._function) as function:
                         yield function
-        with recording.of(self._function) as function:
-            yield function
-        self._recording = recording
+        with self._logging(recording.name, recording.source), recording.of(self._function) as own:
+            yield own
 
-    def _launch_function(self, *args: pypto.Tensor) -> None:
+    def _launch_last_function(self, *args: pypto.Tensor) -> None:
         if self._recording is None:
             raise ZooError("there is nothing to run: record it first, with pypto.function")
-        tensors = self._recording.arguments([tensor_behind(tensor) for tensor in args])
         STREAM.synchronise("a launch from the host")
-        graph = self._recording.graph
-        program = Program(graph, self.checks, lenient=True)
-        if self.watcher:
-            arguments = LaunchArguments.of(graph, tensors, self._recording.dynamic_axes)
-            self.watcher(graph, arguments, partial(self._copies.of, self._recording, _too_late))
-        self.run(program, tensors)
+        self._launch_recording(self._recording, args)
+
+    def _launch_recording(self, recording: Recording, args: Sequence[pypto.Tensor]) -> None:
+        with self._logging(recording.name, recording.source):
+            tensors = recording.arguments([tensor_behind(tensor) for tensor in args])
+            if recording not in self._programs:
+                self._programs[recording] = Program(recording.graph, self.checks, lenient=True)
+            compiled = partial(self._copies.of, recording, _too_late)
+            self._submit(self._programs[recording], tensors, recording.dynamic_axes, compiled)
 
 
 def _too_late() -> CompiledCopy:
@@ -140,12 +207,30 @@ def _compile(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> None:
 def _as_a_card_binds(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> Call:
     """PyPTO takes the shapes from the tensors, whatever sizes the kernel's annotations give."""
     signature, static = signature_of(kernel), []
+    pairs = zip(signature.tensors, tensors, strict=True)
+    tensors = [_reinterpreted(signature, parameter, tensor) for parameter, tensor in pairs]
     for parameter, tensor in zip(signature.tensors, tensors, strict=True):
         replace(parameter, sizes=(), open_rank=True).check(signature.name, tensor)
         sizes = (-1 if i in parameter.dynamic_axes else n for i, n in enumerate(tensor.shape))
         static.append((tensor.dtype, *sizes))
     specialisation = repr((static, kernels.options_key(kernel.jit)))
     return Call(kernel, signature, tensors, kernel.jit.kwargs, specialisation)
+
+
+def _reinterpreted(
+    signature: Signature, parameter: Parameter, tensor: torch.Tensor
+) -> torch.Tensor:
+    """A card gets only an address, and scripts keep BOOL and FP8 in UINT8, and ignore signs."""
+    wanted, given = parameter.dtype or tensor.dtype, tensor.dtype
+    plain_bits = not given.is_floating_point and (
+        given.itemsize == 1 or not wanted.is_floating_point
+    )
+    if wanted == given or wanted.itemsize != given.itemsize or not plain_bits:
+        return tensor
+    problem = f"argument {parameter.name} is {given}, so its bytes are read as {wanted}"
+    remedy = f"Pass its .view({wanted}), since CANN 9.1 checks the types of most arguments."
+    warn(signature.name, Finding("argument", signature.source, problem, remedy))
+    return tensor.view(wanted)
 
 
 def _outside_dynamo(function: Callable[..., None]) -> Callable[..., None]:

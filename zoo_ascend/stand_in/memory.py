@@ -21,6 +21,7 @@ ND_FORMAT = 2
 DEVICES = 8
 
 aten: Any = torch.ops.aten
+_BITS = {torch.float16: torch.int16, torch.bfloat16: torch.int16, torch.float32: torch.int32}
 _UNINITIALISED = (
     *(aten.empty, aten.empty_strided, aten.empty_like),
     *(aten.new_empty, aten.new_empty_strided),
@@ -212,7 +213,22 @@ def _submit(op: Any, compute: Callable[[], Any], tensors: list[Tensor]) -> Any:
 
 
 def _poisoned(host: Tensor) -> Tensor:
+    if host.dtype in _BITS:
+        host.view(_BITS[host.dtype]).fill_(_unwritten_nan(host.dtype))
+        return host
     return host.fill_(poison(host.dtype))
+
+
+def given_special_values(host: Tensor) -> Tensor:
+    """Where it holds an infinity or a NaN that is data, and not the mark of unwritten memory."""
+    if host.dtype not in _BITS:
+        return torch.zeros_like(host, dtype=torch.bool)
+    return ~host.isfinite() & (host.view(_BITS[host.dtype]) != _unwritten_nan(host.dtype))
+
+
+def _unwritten_nan(dtype: torch.dtype) -> int:
+    """A NaN in each type, with a payload that no arithmetic makes."""
+    return 0x7FFA << 8 * (dtype.itemsize - 2)
 
 
 def _following_host(tensor: Tensor) -> Tensor:

@@ -2,8 +2,10 @@
 
 import os
 import runpy
+import signal
 import sys
 import traceback
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,7 +16,7 @@ from zoo_core.errors import PACKAGE_FOLDERS, ZooError
 from zoo_runner.cli import terminal
 
 if TYPE_CHECKING:
-    from zoo_runner.profiling.scripts import ScriptKernel
+    from zoo_runner.profiling.script_report import ScriptError
 
 # Whatever follows the file or the module belongs to it.
 SETTINGS = {"allow_interspersed_args": False}
@@ -32,83 +34,91 @@ def execute(
     profile: Annotated[
         bool, Option("--profile", help="End with each kernel's simulated time on a 910B.")
     ] = False,
+    report_to: Annotated[
+        Path | None,
+        Option(
+            "--report", metavar="FILE.json", help="Write all findings and times, for a program."
+        ),
+    ] = None,
 ) -> None:
     """Run a script or a test suite that was written for a card, with its kernels on emu."""
-    sys.path[0] = os.getcwd() if module else str(Path(target).resolve().parent)
-    if not module and not Path(target).exists():
-        raise ZooError(f"there is no file {target}")
+    if report_to and report_to.suffix == ".py":  # as when the report's own name was left out
+        raise ZooError(f"--report would overwrite {report_to}: give a file such as report.json")
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # a real torch-npu would take the name npu
     from zoo_ascend import stand_in
+    from zoo_ascend.graph.adapter import spellings
+    from zoo_runner.cli import exec_summary
+    from zoo_runner.profiling.script_report import ScriptReport
     from zoo_runner.profiling.scripts import ScriptLaunches
 
-    launches, seen = stand_in.install(checks), ScriptLaunches(refuses_races=checks, timed=profile)
-    if checks or profile:
-        launches.watcher = seen.launching
-    if module and not _is_module(target):  # this imports its packages, which may want the card
-        raise ZooError(f"there is no module {target}")
-    sys.argv = [target, *(arguments or ())]
-    try:
-        status = _run(target, module)
-        _show(seen.kernels, marks_races=not checks)
-    finally:
-        sys.stdout.flush()
-        if launches.as_a_card:
-            terminal.warn(
-                f"On the stand-in: compiles {launches.compiles}, "
-                f"uploads {stand_in.STREAM.uploads}, "
-                f"host synchronisations {stand_in.STREAM.synchronisations}."
-            )
-        count = f"{launches.count} kernel launch{'' if launches.count == 1 else 'es'}"
-        terminal.warn(f"No card was used: zoo ran {count} on its emulator.")
+    report, process = ScriptReport(checks, profile), os.getpid()
+    if report_to := report_to and report_to.absolute():  # the script may change its folder
+        report.write(report_to)  # so that a script which is killed leaves no earlier report
+    launches = stand_in.install(checks)
+    seen = ScriptLaunches(launches, timed=profile)
+    status, error = _run(target, module, arguments or [])
+    if os.getpid() == process:  # and not a child that the script forked
+        report = replace(
+            report, status=status, error=error, spellings=spellings.USED, kernels=seen.kernels
+        )
+        if report_to:
+            report.write(report_to)
+        exec_summary.show(report, launches)
     sys.exit(status)
 
 
-def _is_module(name: str) -> bool:
-    parents = [name.rsplit(".", cut)[0] for cut in range(name.count("."), -1, -1)]
-    return all(parent and find_spec(parent) for parent in parents)
+def _run(target: str, module: bool, arguments: list[str]) -> "tuple[int, ScriptError | None]":
+    """The exit status. As in Python, an uncaught exception gives a traceback and 1."""
+    from zoo_runner.profiling.script_report import ScriptError
 
-
-def _run(target: str, module: bool) -> int | str | None:
-    """The script's exit status. As in Python, an uncaught exception gives a traceback and 1."""
+    sys.path[0] = os.getcwd() if module else str(Path(target).resolve().parent)
+    sys.argv = [target, *arguments]
     try:
+        if not (_is_module(target) if module else Path(target).exists()):
+            terminal.error(problem := f"there is no {'module' if module else 'file'} {target}")
+            return 2, ScriptError(ZooError.__name__, problem, None, "")
         if module:
             runpy.run_module(target, run_name="__main__", alter_sys=True)
         else:
             # Kernels are traced from their file, by a child process that is in another folder.
             runpy.run_path(os.path.abspath(target), run_name="__main__")
     except SystemExit as ended:
-        return ended.code
+        if isinstance(ended.code, int | None):
+            return int(ended.code or 0) % 256, None
+        print(ended.code, file=sys.stderr)
+        return 1, ScriptError(SystemExit.__name__, str(ended.code), None, "")
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT, ScriptError(KeyboardInterrupt.__name__, "", None, "")
     except Exception as error:
-        _report(error)
-        return 1
-    return 0
+        return 1, _print_traceback(error)
+    finally:
+        sys.stdout.flush()
+    return 0, None
 
 
-def _report(error: Exception) -> None:
-    """The traceback starts in the script. For zoo's own errors it ends there too."""
+def _is_module(name: str) -> bool:
+    """This imports its packages, which may want the card."""
+    parents = [name.rsplit(".", cut)[0] for cut in range(name.count("."), -1, -1)]
+    return all(parent and find_spec(parent) for parent in parents)
+
+
+def _print_traceback(error: Exception) -> "ScriptError":
+    """It starts in the script. For zoo's own errors it ends there too."""
+    from zoo_ascend.graph import slips
+    from zoo_runner.profiling.script_report import ScriptError
+
     ours = isinstance(error, ZooError) and not os.environ.get("ZOO_DEBUG")
     hidden = (__file__, "<frozen runpy>", *(PACKAGE_FOLDERS if ours else ()))
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(hidden)]
     report.print(chain=not ours)
-
-
-def _show(kernels: "list[ScriptKernel]", *, marks_races: bool) -> None:
-    rows = [
-        [
-            *(kernel.name, kernel.source, str(len(kernel.profiles))),
-            f"{kernel.microseconds / len(kernel.profiles):,.1f}",
-            *(f"{kernel.microseconds:,.1f}", kernel.longest.bound),
-        ]
-        for kernel in kernels
-        if kernel.profiles
-    ]
-    if rows:
-        terminal.say("Simulated time on an Ascend 910B, not measured:")
-        terminal.table(["kernel", "source", "launches", "mean µs", "total µs", "bound"], rows)
-    for kernel in kernels:
-        races = (str(race) for check in kernel.checks for race in check.races)
-        for race in dict.fromkeys(races) if marks_races else ():
-            terminal.say(f"This time does not count, since the kernel races: {race}", "red")
-        for error in dict.fromkeys(kernel.errors):
-            terminal.warn(f"Races were not checked in kernel {kernel.name}, nor its time: {error}")
+    finding, remedy = slips.explain(error, outer=error.__cause__ or error.__context__), ""
+    if isinstance(error, ZooError):
+        finding = next(iter(error.findings), finding)
+        remedy = finding.remedy if error.findings else ""
+    elif slips.is_about_pypto(error) and (remedy := finding.remedy):
+        terminal.warn(f"{finding.problem}. {remedy}" if finding.kind == "release" else remedy)
+    source = (
+        f"{error.filename}:{error.lineno}" if isinstance(error, SyntaxError) else finding.source
+    )
+    return ScriptError(type(error).__name__, str(error), source or None, remedy)

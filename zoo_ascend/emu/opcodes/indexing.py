@@ -13,7 +13,10 @@ def _checked(indices: Tensor, size: int) -> Tensor:
         ends = [indices.item()] if count == 1 else [int(end) for end in torch.aminmax(indices)]
         lowest, highest = ends[0], ends[-1]
         if lowest < 0 or highest >= size:
-            raise KernelFault(f"index {lowest if lowest < 0 else highest} is outside 0..{size - 1}")
+            raise KernelFault(
+                f"index {lowest if lowest < 0 else highest} is outside 0..{size - 1}",
+                "A card does not check indices. Clip them, and pad a ragged tile with valid ones.",
+            )
     return indices.long()
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -55,6 +55,12 @@ def parsed_annotations(kernel: Kernel) -> list[pypto.Tensor]:
 def states_its_dtype(annotation: pypto.Tensor) -> bool:
     name = "status_dtype" if hasattr(annotation, "status_dtype") else "explicit_dtype"
     return getattr(annotation, name) is not None
+
+
+def seeing(variables: Mapping[str, object], jit: Jit) -> Jit:
+    """`jit` keeps the variables of its caller. Give it those around the kernel instead."""
+    jit._captured_locals = dict(variables)
+    return jit
 
 
 def split_arguments(
@@ -146,13 +152,20 @@ def options_key(jit: Jit) -> object:
 
 
 def divert_launches(
+    around_a_call: Callable[[Jit], AbstractContextManager[None]],
     of_a_kernel: Callable[[Jit, Sequence[torch.Tensor], object], None],
     of_a_function: Callable[..., None],
     synchronize: Callable[[], None],
 ) -> None:
     """jit still parses the arguments, as it does on a card."""
     # 0.2.1 would turn each of zoo's errors into one of its own.
-    JitCallableWrapper.__call__ = inspect.unwrap(JitCallableWrapper.__call__)
+    call = inspect.unwrap(JitCallableWrapper.__call__)
+
+    def call_within(jit: Jit, *args: object, **kwargs: object) -> None:
+        with around_a_call(jit):
+            call(jit, *args, **kwargs)
+
+    JitCallableWrapper.__call__ = call_within
     JitCallableWrapper._execute_kernel = of_a_kernel
     pypto.runtime._device_run_once_data_from_host = of_a_function
     pypto.runtime._device_synchronize = synchronize

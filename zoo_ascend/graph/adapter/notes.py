@@ -11,10 +11,11 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 import pypto
-from pypto import _controller, pypto_impl
+from pypto import _controller, _utils, pypto_impl
 from pypto.frontend.parser import parser
 
-_MACHINERY = (os.path.dirname(pypto.__file__) + os.sep, contextlib.__file__, __file__)
+MACHINERY = [os.path.dirname(pypto.__file__) + os.sep, contextlib.__file__, __file__]
+"""The files whose lines are never a kernel's own."""
 # 0.2.0 gives each op a `backtrace` field that it never uses. 0.2.1 has only the file's name.
 _HAS_BACKTRACE = hasattr(pypto_impl, "SetLocation")
 _SET, _CLEAR = ("SetLocation", "ClearLocation") if _HAS_BACKTRACE else ("SetSpan", "ClearSpan")
@@ -38,7 +39,7 @@ def annotate_ops() -> None:
 
     def located(file: str, line: int, _: str = "", **notes: object) -> None:
         nonlocal place
-        file, line = place = _kernels_own_line() if file.startswith(_MACHINERY) else (file, line)
+        file, line = place = _kernels_own_line() if _is_machinery(file) else (file, line)
         _settings.append(line)  # which places each setting among the ops
         text = json.dumps({"vector_tile": pypto_impl.GetVecTile(), **notes})
         set_location(*((file, line, text) if _HAS_BACKTRACE else (file + MARK + text, line)))
@@ -58,6 +59,7 @@ def annotate_ops() -> None:
     noting("Where", lambda _, *sides: {"scalars": _scalars(sides)})
     for matmul in ("Matmul", "BatchMatmul"):
         noting(matmul, lambda *_: {"cube_tile": pypto_impl.GetCubeTile()[:3]})
+    pypto_impl.Assemble = _utils.source_location(pypto_impl.Assemble)  # it notes no line itself
     _annotate_prints()
     _note_settings()
     # pypto.cond wants only its caller's line, and inspect.stack() takes a third of a trace.
@@ -106,12 +108,31 @@ def _kernels_own_line() -> tuple[str, int]:
     frame: FrameType | None = sys._getframe()
     while frame:
         file = frame.f_code.co_filename
-        if not file.startswith(_MACHINERY):
+        if not _is_machinery(file):
             return file, frame.f_lineno
-        if file == parser.__file__ and hasattr(node := frame.f_locals.get("node"), "lineno"):
-            return frame.f_locals["self"].source_name(), node.lineno  # type: ignore[union-attr]
+        if place := statement_being_parsed(frame):
+            return place
         frame = frame.f_back
     return "", 0
+
+
+def _is_machinery(file: str) -> bool:
+    return file.startswith(tuple(MACHINERY))
+
+
+def statement_being_parsed(frame: FrameType) -> tuple[str, int] | None:
+    if frame.f_code.co_filename != parser.__file__:
+        return None
+    line = getattr(frame.f_locals.get("node"), "lineno", None)
+    return None if line is None else (frame.f_locals["self"].source_name(), line)
+
+
+def shape_and_type(value: object) -> tuple[list[int], str] | None:
+    """Of a PyPTO tensor, with -1 for a dynamic size. An op sees its operands unwrapped."""
+    tensor: Any = value.base() if isinstance(value, pypto.Tensor) else value
+    if not isinstance(tensor, pypto_impl.Tensor) or tensor.IsEmpty():
+        return None
+    return tensor.GetShape(), tensor.GetDataType().name.removeprefix("DT_")
 
 
 def _text_of(scalar: Any) -> str:

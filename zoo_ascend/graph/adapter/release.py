@@ -24,7 +24,7 @@ _NEEDED = [
     "pypto_impl.SetLocation|pypto_impl.SetSpan",
     "pypto_impl.ClearLocation|pypto_impl.ClearSpan",
     "_controller.Controller.end_function",
-    *("_utils.set_source_location", "_utils.clear_source_location"),
+    *("_utils.set_source_location", "_utils.clear_source_location", "_utils.source_location"),
     "cost_model._cost_model_run_once_data_from_host",
     *("frontend.parser.diagnostics.Source", "frontend.parser.parser.Parser.source_name"),
 ]
