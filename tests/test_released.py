@@ -110,6 +110,9 @@ def test_the_hooks_keep_their_arguments(released):
 
 def test_the_commands_keep_their_flags(released):
     today = surface.flags()
+    # Left out, it is still 32768 on a CPU. On a card the cache takes the free memory.
+    assert today["serve --cache-tokens"]["default"] is None
+    today["serve --cache-tokens"]["default"] = 32768
     for flag, was in released["flags"].items():
         now = today[flag]
         assert set(was["choices"]) <= set(now["choices"]), flag

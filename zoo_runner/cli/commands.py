@@ -11,6 +11,7 @@ from typer import Argument, Option
 from zoo_core.discovery.registry import BrokenPlugin, Plugin, Registry
 from zoo_runner.cli import exec as exec_command
 from zoo_runner.cli import options, render, terminal
+from zoo_runner.cli.bench import bench
 from zoo_runner.cli.doctor import doctor
 from zoo_runner.cli.mutate import mutate
 from zoo_runner.cli.profile import profile
@@ -41,6 +42,7 @@ app.command("exec", context_settings=exec_command.SETTINGS)(exec_command.execute
 app.command()(mutate)
 app.command()(profile)
 app.command()(tune)
+app.command()(bench)
 app.command()(serve)
 app.command()(doctor)
 
@@ -107,7 +109,7 @@ def info(
         int | None, Option(help="Tokens in a sequence.", show_default="32768, or the model's limit")
     ] = None,
     sequences: Annotated[int, Option(help="How many sequences the caches must hold.")] = 1,
-    card_gb: Annotated[float, Option(help="A card's memory, in GB.")] = 64,
+    card_gb: options.CardGb = 64,
     *,
     model_options: options.ModelOptions,
     json: options.Json = False,

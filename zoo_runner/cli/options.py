@@ -16,6 +16,16 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 EnforceEager = Annotated[
     bool, Option("--enforce-eager", help="Do not capture decode steps and replay them.")
 ]
+CardGb = Annotated[float, Option(help="A card's free memory, in GB.")]
+CacheTokens = Annotated[
+    int | None,
+    Option(
+        help="The size of the cache that a group's requests share.",
+        show_default="what fits on a card, and 32768 on a CPU",
+    ),
+]
+TENSOR_PARALLEL = "Split each layer across this many devices."
+DATA_PARALLEL = "Groups of ranks, each with its own requests and cache."
 ModelOptions = dict[str, Any]
 """The values of the options that choose and build a model, as keywords of `choose`."""
 
@@ -40,12 +50,8 @@ def _model_options(
         Literal["w8a8"] | None,
         Option(help="INT8 weights and activations in projections and experts."),
     ] = None,
-    tensor_parallel_size: Annotated[
-        int, Option(min=1, help="Split each layer across this many devices.")
-    ] = 1,
-    data_parallel_size: Annotated[
-        int, Option(min=1, help="Groups of ranks, each with its own requests and cache.")
-    ] = 1,
+    tensor_parallel_size: Annotated[int, Option(min=1, help=TENSOR_PARALLEL)] = 1,
+    data_parallel_size: Annotated[int, Option(min=1, help=DATA_PARALLEL)] = 1,
     plugin: Annotated[
         str | None, Option(metavar="PACKAGE", help="Which plugin, where two claim the model.")
     ] = None,

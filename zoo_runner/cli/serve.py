@@ -6,10 +6,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from zoo_core.errors import ZooError
-from zoo_core.host.arguments import whole_number
 from zoo_runner.cli import options, terminal
-
-_MOST_CACHE_TOKENS = 2**31  # kernels find a token's row by an INT32
 
 
 @options.with_model_options(without=["override"])
@@ -20,9 +17,7 @@ def serve(
     api_key: Annotated[
         str | None, Option(envvar="ZOO_API_KEY", help="Require this bearer token.")
     ] = None,
-    cache_tokens: Annotated[
-        int, Option(help="The size of the cache that a group's requests share.")
-    ] = 32768,
+    cache_tokens: options.CacheTokens = None,
     max_requests: Annotated[
         int, Option(min=1, help="Running and waiting together. More get 429.")
     ] = 256,
@@ -45,7 +40,6 @@ def serve(
     """Serve a model over OpenAI's API."""
     if api_key is not None and not (api_key and all("!" <= char <= "~" for char in api_key)):
         raise ZooError("--api-key must be one or more ASCII characters, with no spaces")
-    whole_number("--cache-tokens", cache_tokens, 2, _MOST_CACHE_TOKENS)
     try:
         from zoo_runner.serve.schemas import checkpoint_defaults
         from zoo_runner.serve.server import Server, bind, url_of
@@ -54,10 +48,13 @@ def serve(
             f"zoo serve needs {error.name}, from the extra zoo-core[serve]: "
             "in zoo's checkout, run pip install '.[serve]'"
         ) from error
+    from zoo_core.plugin.step import PAGE_SIZE
     from zoo_runner.chat.formats import named_format
     from zoo_runner.choice import choose
+    from zoo_runner.engine.memory import check_cache_tokens
     from zoo_runner.engine.start import start_engine
 
+    check_cache_tokens(cache_tokens)
     with terminal.showing_progress():
         source, build, target = choose(model, published_weights=True, runs=True, **model_options)
         named = None if chat_format is None else named_format(chat_format, source.plugin.family)
@@ -76,6 +73,12 @@ def serve(
                 defaults=defaults,
             )
             server.compile_every_variant()
+        pages, slots, _ = engine.cache_size
+        each = " in each group" if build.data_parallel_size > 1 else ""
+        terminal.warn(
+            f"The cache holds {pages * PAGE_SIZE:,} tokens{each}, "
+            f"for up to {min(slots, max_requests):,} sequences at once."
+        )
         if defaults:
             listed = ", ".join(f"{name} {value}" for name, value in defaults.items())
             terminal.warn(f"Defaults from generation_config.json: {listed}")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zoo_core.errors import ZooError
 from zoo_core.plugin.step import Chunk
-from zoo_runner.engine.executor import Executor
+from zoo_runner.engine.batcher import Batcher
 from zoo_runner.engine.request import Request, mask_deadline
 from zoo_runner.engine.sampler import logprobs_of
 from zoo_runner.execution.worker import Outputs
@@ -19,7 +19,7 @@ _NOT_FINITE = "the model's logits are not finite: --validate finds the layer at 
 
 
 class Decoding:
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Batcher) -> None:
         self._executor = executor
         self._candidates = executor.candidates
 

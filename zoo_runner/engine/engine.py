@@ -1,7 +1,7 @@
 """The one engine behind `Model.generate` and the server. One thread at a time may step it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from zoo_core.errors import ZooError
 from zoo_core.host.arguments import whole_number
 from zoo_core.plugin.chat import ChatFormat
-from zoo_core.plugin.step import PAGE_SIZE, Chunk, pages_for
+from zoo_core.plugin.step import Chunk, pages_for
 from zoo_runner.chat.answer import AnswerForm
 from zoo_runner.chat.formats import format_of, variant_for
 from zoo_runner.chat.grammar import GrammarCompiler, GrammarProcess
@@ -23,19 +23,12 @@ from zoo_runner.engine import scheduler
 from zoo_runner.engine.decoding import Decoding
 from zoo_runner.engine.executor import Executor
 from zoo_runner.engine.groups import Schedulers
-from zoo_runner.engine.memory import require_room, room_on_the_card
+from zoo_runner.engine.memory import CacheSize, Memory
 from zoo_runner.engine.request import Request, collect_masks
 from zoo_runner.engine.sampling import Sampling
-from zoo_runner.engine.snapshots import Snapshots
 from zoo_runner.execution.network import Network
 
 Prompt = str | Sequence[int]
-
-_STATE_BYTES = 2 * 2**30
-_SNAPSHOT_BYTES = 2**30
-_POOL_BYTES = 2 * 2**30  # past this, the prompts of one call take turns
-_FEWEST_CARD_PAGES, _CARD_SEQUENCES = 256, 64
-_CARD_SHARE = 1 / 3  # of its free memory: `logits` may need as much again
 
 
 class Engine:
@@ -44,7 +37,7 @@ class Engine:
     def __init__(self, network: Network, folder: Path, enforce_eager: bool = False) -> None:
         self.network, self.folder = network, folder
         self.context_limit = network.config.context_limit
-        self._page_bytes = max(network.cache_bytes(1, 0), 1)
+        self.memory, self.cache_size = Memory(network), CacheSize()
         family, vocabulary = network.plugin.family, network.config.vocab_size
         self._format = format_of(family)
         self.chat_format: ChatFormat | None = None
@@ -60,7 +53,7 @@ class Engine:
         checkpoint = network.open(folder)
         self.executor = Executor(network, checkpoint, self._candidates, replay=not enforce_eager)
         self._decoding = Decoding(self.executor)
-        self.scheduler = self._new_scheduler(0, 0)
+        self.scheduler = self._new_scheduler()
 
     @property
     def has_tokenizer(self) -> bool:
@@ -82,59 +75,31 @@ class Engine:
         controls = self._chats.controls
         return GrammarCompiler(self.tokenizer, controls, self._stop_ids, self._candidates)
 
-    def slots_for(self, requests: int) -> int:
-        """How many sequences to keep state for. The other requests wait."""
-        if each := self.network.cache_bytes(0, 1):
-            return min(requests, max(1, _STATE_BYTES // each))
-        return scheduler.STEP_TOKENS
+    def reserve_for(self, needs: list[int]) -> None:
+        """Caches for one call's requests, which each need so many pages."""
+        self._grow(self.memory.for_call(needs))
 
-    def snapshots_for(self, pages: int) -> int:
-        """How many copies of a sequence's state to keep for the prefix cache."""
-        each = self.network.cache_bytes(0, 1)
-        return min(pages, _SNAPSHOT_BYTES // each) if each else 0
+    def reserve(self, pages: int | None, requests: int) -> None:
+        """Caches for a server. Without `pages`, they are as large as a card allows."""
+        self._grow(self.memory.for_server(requests, pages))
 
-    def pages_to_hold(self, needs: Sequence[int]) -> int:
-        """The size of a cache for requests that each need so many pages."""
-        pages = min(sum(needs), _POOL_BYTES // self._page_bytes)
-        return max(self._card_pages if self.network.platform.is_card else pages, *needs, 0)
-
-    @cached_property
-    def _card_pages(self) -> int:
-        """Some kernels are compiled for their cache's height, so on a card it is chosen once."""
-        fitting = int(room_on_the_card(self.network) * _CARD_SHARE) // self._page_bytes
-        return min(max(pages_for(self.context_limit), _FEWEST_CARD_PAGES), fitting)
-
-    def reserve_for(self, needs: Sequence[int]) -> None:
-        """Caches for one call's requests. Those that do not fit together take turns."""
-        self.reserve(
-            self.pages_to_hold(needs),
-            _CARD_SEQUENCES if self.network.platform.is_card else len(needs),
-        )
-
-    def reserve(self, pages: int, requests: int) -> None:
+    def _grow(self, wanted: CacheSize) -> None:
         """While idle, make each group's caches this large or more. Growing them empties them."""
-        first, slots = self.scheduler.groups[0], self.slots_for(requests)
-        if pages <= first.pool.size and slots <= first.slots:
+        held = self.cache_size
+        if wanted.pages <= held.pages and wanted.slots <= held.slots:
             return
-        pages, slots = max(pages, first.pool.size), max(slots, first.slots)
-        self.scheduler = self._new_scheduler(0, 0)
+        # On a card, more pages may leave room for less state than it has now.
+        size = wanted if self.network.platform.is_card else CacheSize(*map(max, wanted, held))
+        self.cache_size = CacheSize()
+        self.scheduler = self._new_scheduler()
         self.executor.release()
-        with_snapshots = slots + self.snapshots_for(pages)
-        size = self.network.cache_bytes(pages + 1, with_snapshots + 1)
-        doing = f"a cache of {pages * PAGE_SIZE:,} tokens"
-        require_room(self.network, size, doing, "ask for fewer tokens, or use more cards")
-        self.executor.allocate(pages, with_snapshots)
-        self.scheduler = self._new_scheduler(pages, slots)
+        self.memory.require_caches(size)
+        self.executor.allocate(size.pages, size.slots + size.snapshots)
+        self.cache_size = size
+        self.scheduler = self._new_scheduler()
 
-    def _new_scheduler(self, pages: int, slots: int) -> Schedulers:
-        def of(group: int) -> scheduler.Scheduler:
-            snapshots, drafting = None, self.network.spec.drafting
-            if self.network.cache_bytes(0, 1):
-                spare = range(slots, slots + self.snapshots_for(pages))
-                snapshots = Snapshots(spare, partial(self.executor.copy_state, group))
-            return scheduler.Scheduler(pages, slots, drafting=drafting, snapshots=snapshots)
-
-        return Schedulers([*map(of, range(self.network.build.data_parallel_size))])
+    def _new_scheduler(self) -> Schedulers:
+        return Schedulers.of(self.network, self.cache_size, self.executor.copy_state)
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
@@ -205,5 +170,6 @@ class Engine:
         """Every position's, on the CPU. It disturbs no request, so it may run between steps."""
         pages, size, executor = range(pages_for(len(tokens))), scheduler.STEP_TOKENS, self.executor
         chunks = [Chunk(tokens[at : at + size], at, pages) for at in range(0, len(tokens), size)]
-        with executor.own_caches(self.pages_to_hold([len(pages)])), executor.naming_faults():
+        height = self.memory.for_call([len(pages)]).pages
+        with executor.own_caches(height), executor.naming_faults():
             return torch.cat([executor.logits(executor.forward([c])).cpu() for c in chunks])

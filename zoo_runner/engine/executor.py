@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,14 +9,9 @@ from torch import Tensor
 from zoo_core.host import progress
 from zoo_core.plugin.layout import Checkpoint, Part
 from zoo_core.plugin.step import Chunk, Tensors
+from zoo_runner.engine.batcher import Batcher
 from zoo_runner.engine.parallel import new_graph_runner
-from zoo_runner.execution.forward_batch import (
-    ForwardBatch,
-    bucket,
-    pad_rows,
-    pad_sequences,
-    tokens_in,
-)
+from zoo_runner.execution.forward_batch import ForwardBatch, tokens_in
 from zoo_runner.execution.graph_runner import GraphRunner
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.worker import Outputs, Worker
@@ -29,7 +22,7 @@ class _Allocation(NamedTuple):
     padding: Chunk
 
 
-class Executor:
+class Executor(Batcher):
     def __init__(
         self,
         network: Network,
@@ -38,9 +31,8 @@ class Executor:
         *,
         replay: bool = False,
     ) -> None:
-        """Only ids below `candidates` are picked: an embedding can have rows that no token has."""
-        self.network, self.replay = network, replay
-        self.candidates = candidates or network.config.vocab_size
+        # A card captures a graph slowly and runs padding for free. On a CPU it is the reverse.
+        super().__init__(network, candidates, replay=replay, pads=network.platform.is_card)
         self._weights = network.end_weights(checkpoint)
         for layer in network.all_layers:
             progress.status(f"Loading layer {layer + 1} of {len(network.all_layers)}")
@@ -48,9 +40,6 @@ class Executor:
         for tensors in self._weights.values():
             network.keep_constant(tensors)
         self._allocated: _Allocation | None = None
-        # A card captures a graph slowly and runs padding for free. On a CPU it is the reverse.
-        self.pads = network.platform.is_card
-        self._row_shape: Sequence[int] = ()
         if network.build.world_size > 1:
             step = network.step([Chunk([0], 0, [0])])
             self._row_shape = tuple(
@@ -64,7 +53,6 @@ class Executor:
 
     @property
     def padding(self) -> Chunk:
-        """It has a page and a slot of its own, beyond those that were asked for."""
         assert self._allocated, "the caches are not allocated"
         return self._allocated.padding
 
@@ -107,49 +95,6 @@ class Executor:
         except RuntimeError:
             self.network.platform.synchronize()
             raise
-
-    def batch(
-        self, chunks: Sequence[tuple[int, Chunk]], replay: bool = True
-    ) -> tuple[ForwardBatch, list[int]]:
-        """Each chunk comes with its data-parallel group. Also returns the row where each starts."""
-        network = self.network
-        groups: list[list[Chunk]] = [[] for _ in range(network.build.data_parallel_size)]
-        places, filled = [], [0] * len(groups)
-        for group, chunk in chunks:
-            places.append((group, filled[group]))
-            filled[group] += len(chunk.token_ids)
-            groups[group].append(chunk)
-        decodes = all(c.start and len(c.token_ids) <= 1 + network.spec.drafting for _, c in chunks)
-        capturable = decodes and replay and self.replay
-        if self.pads and decodes:
-            pad_sequences(groups, self.padding)
-        elif self.pads:
-            for own in groups:
-                pad_rows(own, self.padding, network.config.context_limit)
-        # An idle group's experts still serve the other groups.
-        groups = [own or [self.padding] for own in groups]
-        batch = ForwardBatch(
-            groups,
-            network.layers,
-            self.candidates,
-            self._row_shape,
-            capturable,
-            bucketed=capturable or self.pads,
-        )
-        starts = [*accumulate(batch.rows, initial=0)]
-        return batch, [starts[group] + row for group, row in places]
-
-    def plan(
-        self,
-        batch: ForwardBatch,
-        predicting: Sequence[int] = (),
-        sources: Sequence[int] | None = None,
-    ) -> ForwardBatch:
-        """The batch for the model's layers or, with `sources`, for the MTP layer."""
-        if self.pads:
-            predicting = [*predicting, *[0] * (bucket(len(predicting)) - len(predicting))]
-        layers = batch.layers if sources is None else self.network.all_layers[-1:]
-        return replace(batch, layers=layers, predicting=predicting, sources=sources)
 
     def run(self, batch: ForwardBatch, earlier: Tensor | None = None) -> Outputs:
         return self.graph_runner.run(batch, earlier)

@@ -1,11 +1,15 @@
 """Share requests out among the data-parallel groups, each of which has its own cache."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, Self
 
 from zoo_core.plugin.step import Chunk
+from zoo_runner.engine.memory import CacheSize
 from zoo_runner.engine.request import Request
 from zoo_runner.engine.scheduler import Scheduler
+from zoo_runner.engine.snapshots import Snapshots
+from zoo_runner.execution.network import Network
 
 
 class Pages(NamedTuple):
@@ -18,6 +22,21 @@ class Schedulers:
 
     def __init__(self, groups: Sequence[Scheduler]) -> None:
         self.groups = groups
+
+    @classmethod
+    def of(
+        cls, network: Network, size: CacheSize, copy_state: Callable[[int, int, int], None]
+    ) -> Self:
+        """`copy_state` takes a group, and the slots to copy from and to."""
+
+        def new(group: int) -> Scheduler:
+            snapshots, drafting = None, network.spec.drafting
+            if network.cache_bytes(0, 1):
+                spare = range(size.slots, size.slots + size.snapshots)
+                snapshots = Snapshots(spare, partial(copy_state, group))
+            return Scheduler(size.pages, size.slots, drafting=drafting, snapshots=snapshots)
+
+        return cls([*map(new, range(network.build.data_parallel_size))])
 
     @property
     def busy(self) -> bool:

@@ -2,7 +2,7 @@
 
 from zoo_ascend.platforms import Platform
 from zoo_runner.engine.engine import Engine
-from zoo_runner.engine.memory import require_room
+from zoo_runner.engine.memory import Memory
 from zoo_runner.engine.parallel import new_network
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.source import Source
@@ -12,9 +12,7 @@ def start_engine(
     source: Source, build: Build, platform: Platform, enforce_eager: bool = False
 ) -> Engine:
     network = new_network(source.plugin, source.config, build, platform)
-    doing = f"holding {source.name} in {build.quantization or build.dtype}"
-    remedy = "`zoo info` says how many cards it needs"
-    require_room(network, network.model_bytes(), doing, remedy)
+    Memory(network).require_weights(f"holding {source.name} in {build.quantization or build.dtype}")
     try:
         return Engine(network, source.folder(network.layout), enforce_eager)
     except BaseException:

@@ -103,14 +103,22 @@ def dry_worker(worker: Worker) -> Worker:
 class DryRun:
     """The launches of a step of any chunks, one part of a dry network at a time.
 
-    Every data-parallel group has the same chunks. With `fused`, they are a card's launches.
+    Every data-parallel group has the same chunks, unless `other_groups` gives those of all but the
+    first. With `fused`, they are a card's launches.
     """
 
-    def __init__(self, network: Network, chunks: Sequence[Chunk], *, fused: bool = False) -> None:
+    def __init__(
+        self,
+        network: Network,
+        chunks: Sequence[Chunk],
+        *,
+        fused: bool = False,
+        other_groups: Sequence[Sequence[Chunk]] = (),
+    ) -> None:
         assert isinstance(network.platform, DryPlatform)
         self._platform = network.platform
         self._network, self._chunks, self._fused = network, chunks, fused
-        groups = [chunks] * network.build.data_parallel_size
+        groups = [chunks, *(other_groups or [chunks] * (network.build.data_parallel_size - 1))]
         self._batch = ForwardBatch(groups, (), network.config.vocab_size)
         self._weights: dict[Part, Tensors] = {}
         self._collectives: list[Collective] = []

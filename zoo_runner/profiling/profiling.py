@@ -10,7 +10,7 @@ from zoo_ascend.timing.collectives import all_reduce_cycles, collective_floor_cy
 from zoo_ascend.timing.stitches import HOST_MICROSECONDS_PER_LAUNCH
 from zoo_core.errors import ZooError
 from zoo_core.host import progress
-from zoo_runner.execution.dry_run import DryStep, Phase
+from zoo_runner.execution.dry_run import DryRun, DryStep, Phase
 from zoo_runner.execution.fusion import Launch, parts_of
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.recorder import Collective
@@ -72,6 +72,10 @@ class LayerProfile:
             "kernels": [kernel.to_json() for kernel in self.kernels],
             "collectives": [asdict(collective) for collective in self.collectives],
         }
+
+
+Untimed = list[tuple[LayerProfile, list[Launch]]]
+"""A step's kinds of layer and then its ends, each with its launches."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +170,21 @@ def profile_steps(
     if trace_to:
         prepare_folder(trace_to)
     steps = [_parts(network, workload) for workload in workloads]
+    timed = profile_parts(steps, second_opinion=second_opinion, trace_to=trace_to, card=card)
+    return [
+        Profile(workload, [layer for layer in layers if layer.kernels], ends)
+        for workload, (*layers, ends) in zip(workloads, timed, strict=True)
+    ]
+
+
+def profile_parts(
+    steps: Sequence[Untimed],
+    *,
+    second_opinion: bool = False,
+    trace_to: Path | None = None,
+    card: Npu | None = None,
+) -> list[list[LayerProfile]]:
+    """Steps that are timed together share their compiles."""
     launches = [launch for step in steps for _, part in step for launch in part]
     kernels = profile_calls(launches, second_opinion=second_opinion)
     if trace_to:
@@ -175,30 +194,35 @@ def profile_steps(
             replace(kernel, measured_microseconds=card.microseconds(call))
             for kernel, (_, call) in zip(kernels, launches, strict=True)
         ]
-    remaining, profiles = iter(kernels), []
-    for workload, step in zip(workloads, steps, strict=True):
-        *layers, ends = (
-            replace(layer, kernels=[next(remaining) for _ in part]) for layer, part in step
-        )
-        profiles.append(Profile(workload, [layer for layer in layers if layer.kernels], ends))
-    return profiles
+    remaining = iter(kernels)
+    return [
+        [replace(layer, kernels=[next(remaining) for _ in part]) for layer, part in step]
+        for step in steps
+    ]
 
 
-def _parts(network: Network, workload: Workload) -> list[tuple[LayerProfile, list[Launch]]]:
-    """Each kind of layer and then the ends, not yet timed, with their launches."""
-    progress.status(f"Finding the launches at batch {workload.batch}, context {workload.context:,}")
-    fused = not workload.by_op and workload.kernel not in network.launch.kernels
-    sizes = workload.batch, workload.position + workload.context
-    step = DryStep(network, workload.stage, *sizes, position=workload.position, fused=fused)
+def untimed_parts(network: Network, step: DryRun, predicting: int) -> Untimed:
+    """The head runs on `predicting` rows. With drafting, so does the MTP layer's."""
 
     def untimed(kind: str, count: int) -> LayerProfile:
         return LayerProfile(kind, count, [], [*map(CollectiveProfile.of, step.take_collectives())])
 
-    ends = [*step.embedding, *step.head(workload.batch)]
+    ends = [*step.embedding, *step.head(predicting)]
+    if network.spec.drafting:
+        ends += [*step.draft_input(), *step.head(predicting)]
     parts = [(untimed(ENDS, 1), ends)]
     for kind, numbers in network.layers_by_kind().items():
         launches = step.layer(numbers[0])
         parts.insert(-1, (untimed(kind, len(numbers)), launches))
+    return parts
+
+
+def _parts(network: Network, workload: Workload) -> Untimed:
+    progress.status(f"Finding the launches at batch {workload.batch}, context {workload.context:,}")
+    fused = not workload.by_op and workload.kernel not in network.launch.kernels
+    sizes = workload.batch, workload.position + workload.context
+    step = DryStep(network, workload.stage, *sizes, position=workload.position, fused=fused)
+    parts = untimed_parts(network, step, workload.batch)
     if workload.kernel is None:
         return parts
     every = [launch for _, launches in parts for launch in launches]

@@ -47,17 +47,16 @@ class Server:
         names: Sequence[str],
         *,
         api_key: str | None,
-        cache_tokens: int,
+        cache_tokens: int | None,
         most_requests: int,
         defaults: Json | None = None,
     ) -> None:
-        engine.reserve(pages := pages_for(cache_tokens), most_requests)
+        engine.reserve(cache_tokens and pages_for(cache_tokens), most_requests)
+        pages, slots, _ = engine.cache_size
         # Any one request then fits, so none can wait for ever.
         engine.context_limit = min(engine.context_limit, pages * PAGE_SIZE)
         _try_a_request(engine)
-        self._warm_up = WarmUp(
-            engine.executor, engine.context_limit, engine.slots_for(most_requests)
-        )
+        self._warm_up = WarmUp(engine.executor, engine.context_limit, min(slots, most_requests))
         self.worker = Worker(engine, most_requests, self.drain)
         config = uvicorn.Config(
             Routes(self.worker, names, api_key, defaults or {}).app(),
