@@ -117,7 +117,8 @@ def test_a_model_whose_plugin_is_not_installed_names_the_package(zoo, monkeypatc
 
 
 def test_each_plugin_exports_the_hooks_that_it_writes_out():
-    for package in (Path(__file__).parents[2] / "plugins").glob("*/zoo_*"):
+    for file in (Path(__file__).parents[2] / "plugins").glob("*/zoo_*/hooks.py"):
+        package = file.parent
         module = import_module(package.name)
         homes = {getattr(module, hook).__module__ for hook in hookspecs.REQUIRED}
         assert homes == {f"{package.name}.hooks"}

@@ -78,7 +78,9 @@ def test_the_multimodal_layout_gives_the_same_logits(tiny, tmp_path, platform):
     for name, tensor in load_file(tiny / "model.safetensors").items():
         whole.state_dict()[name.replace("model.", "model.language_model.")].copy_(tensor)
     whole.save_pretrained(tmp_path)
-    edit_tensors(tmp_path, lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(96, 192)}))
+    edit_tensors(
+        tmp_path, lambda tensors: tensors.update({"mtp.other.weight": torch.ones(96, 192)})
+    )
     edit_json(tmp_path / "config.json", image_token_id=250)
     multimodal, ids = zoo_core.load(tmp_path, platform=platform, dtype="float32"), [5, 6, 7]
     assert torch.equal(multimodal.logits(ids), model.logits(ids))

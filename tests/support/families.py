@@ -4,15 +4,19 @@ import json
 
 import pydantic
 
-from support import other_formats as others
 from support.chats import (
     CLOCK,
     DEEPSEEK_TAGS,
     DSML,
     save_chat_tokenizer,
 )
+from zoo_core.plugin import ChatFormat
 from zoo_deepseek_v3_2.chat import FORMAT as V32
+from zoo_deepseek_v3_2.chat_v3 import CALL, CALLS, END_CALL, END_CALLS, SEP
+from zoo_deepseek_v3_2.chat_v3 import FORMAT as R1
 from zoo_deepseek_v4.chat import FORMAT as V4
+from zoo_glm.chat import FORMAT as GLM
+from zoo_gpt_oss.chat import FORMAT as HARMONY
 from zoo_qwen3.chat import FORMAT as QWEN3
 from zoo_qwen3_5.chat import FORMAT as QWEN3_5
 from zoo_runner.chat.answer import Answer, AnswerForm
@@ -21,9 +25,23 @@ from zoo_runner.chat.prompt import ChatEncoder
 from zoo_runner.chat.stream import TextStream
 from zoo_runner.checkpoint.tokenizer import Tokenizer
 
+THINK = ("<think>", "</think>")
+# What zoo-qwen3 had at 3ff4247.
+RESPONSE_TEMPLATE = ChatFormat(
+    reasoning_tags=THINK,
+    call_tags=("<tool_call>", "</tool_call>"),
+    call_field={"content": "json", "transform": {"function": "{content}"}},
+)
+TOKENS = {
+    "glm": [*THINK, *GLM.call_tags, *GLM.other_tags],
+    "r1": [*THINK, CALLS, END_CALLS, CALL, END_CALL, SEP],
+    "harmony": [
+        f"<|{name}|>" for name in ("channel", "message", "start", "end", "call", "constrain")
+    ],
+}
 FORMATS = {"qwen3": QWEN3, "qwen3.5": QWEN3_5, "v3.2": V32, "v4": V4}
-FORMATS |= {"glm": others.GLM, "r1": others.R1}
-MORE_FORMATS = {"harmony": others.HARMONY, "call_field": others.RESPONSE_TEMPLATE}
+FORMATS |= {"glm": GLM, "r1": R1}
+MORE_FORMATS = {"harmony": HARMONY, "call_field": RESPONSE_TEMPLATE}
 MORE_FORMATS |= {"v4-0731": V4.variants[0]}
 MARKINGS = ["special", "added", "text"]
 ASK = [{"role": "user", "content": "Q"}]
@@ -32,8 +50,8 @@ ASK = [{"role": "user", "content": "Q"}]
 class Family:
     def __init__(self, folder, name, marked):
         own = {"tags": DEEPSEEK_TAGS, "template": None} if name.startswith("v") else {}
-        if name in others.TOKENS:
-            own = {"tags": others.TOKENS[name]}
+        if name in TOKENS:
+            own = {"tags": TOKENS[name]}
         save_chat_tokenizer(folder, marked=marked, **own)
         self.tokenizer = Tokenizer(folder)
         self.encoder = ChatEncoder(self.tokenizer, (FORMATS | MORE_FORMATS)[name])
@@ -88,9 +106,9 @@ TWO_CALLS = {
     "glm": "<tool_call>f<arg_key>text</arg_key><arg_value>  7\n</arg_value><arg_key>count</arg_key>"
     '<arg_value>7</arg_value><arg_key>place</arg_key><arg_value>{"x": [true]}</arg_value>'
     "</tool_call><tool_call>clock</tool_call>",
-    "r1": f"{others.CALLS}{others.CALL}function{others.SEP}f\n```json\n"
-    f'{{"text": "  7\\n", "count": 7, "place": {{"x": [true]}}}}\n```{others.END_CALL}\n'
-    f"{others.CALL}function{others.SEP}clock\n```json\n{{}}\n```{others.END_CALL}{others.END_CALLS}",
+    "r1": f"{CALLS}{CALL}function{SEP}f\n```json\n"
+    f'{{"text": "  7\\n", "count": 7, "place": {{"x": [true]}}}}\n```{END_CALL}\n'
+    f"{CALL}function{SEP}clock\n```json\n{{}}\n```{END_CALL}{END_CALLS}",
 }
 ARGUMENTS = {"text": "  7\n", "count": 7, "place": {"x": [True]}}
 

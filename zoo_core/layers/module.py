@@ -68,7 +68,7 @@ class Module(ModuleCompat):
     stored_order: ClassVar[Sequence[str]] = ()
     """Names to put first in the layout, whose order decides how synthetic weights are sharded."""
     launch: Launcher
-    """In `forward`: the launcher, for its `blank`, `selected` and `added`."""
+    """In `forward`: the launcher, for its `blank`, `selected`, `added` and `received`."""
     step: Step
     """In `forward`: the tokens that are running, and where they are cached."""
 

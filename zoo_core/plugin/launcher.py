@@ -7,6 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from zoo_core.plugin.step import Step
+
 
 class Launcher(Protocol):
     """A model's kernels, bound to a platform."""
@@ -32,6 +34,12 @@ class Launcher(Protocol):
 
     def added(self, branch: Tensor) -> None:
         """Report what a stage adds, if that is not just its output less its input."""
+
+    def received(self, step: Step, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """What an earlier layer put in `step.handed`: a row for each token, alike on every rank.
+
+        A stage that runs alone gets zeros instead, which a validation fills from the reference.
+        """
 
     def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Memory on the device, for a kernel to write."""

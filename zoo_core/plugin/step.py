@@ -47,6 +47,7 @@ class Step(StepCompat):
 
     `chunks` holds each sequence's tokens, `first_rows` the row at which each chunk starts, and
     `context` the length of the longest sequence. Every table is INT32, on the device.
+    A layer hands a result to later layers by putting it in `handed`: see `Launcher.received`.
     """
 
     def __init__(self, chunks: Sequence[Chunk], device: torch.device) -> None:
@@ -54,6 +55,7 @@ class Step(StepCompat):
         self.device = device
         self.first_rows = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)][:-1]
         self.context = max(chunk.end for chunk in chunks)
+        self.handed: dict[str, Tensor] = {}
         self._width = pages_for(self.context)
         self._derived: dict[Hashable, Any] = {}
 

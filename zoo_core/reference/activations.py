@@ -31,6 +31,8 @@ class StageReference:
     selections: Mapping[str, Selection] = field(default_factory=dict)
     input: Tensor | None = None
     """What the stage was fed, if that is not the output of the stage before."""
+    received: Mapping[str, Tensor] = field(default_factory=dict)
+    """What earlier layers handed to it, by name. Columns that it lacks at the end are zeros."""
 
 
 class OnDemand(Sequence[Mapping[str, StageReference]]):

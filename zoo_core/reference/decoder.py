@@ -57,6 +57,7 @@ def pre_norm_reference(
                 added=recorder.optional((number, stage, "added")),
                 input=recorder.optional((number, stage, "input")),
                 selections=log.of(number, stage),
+                received=log.received_by(number, stage),
             )
             for stage in ("attention", "mlp")
         }

@@ -22,6 +22,7 @@ class SelectionLog(SelectionLogCompat):
     def __init__(self) -> None:
         self._spill = Spill()
         self._names: dict[tuple[int, str], dict[str, int]] = defaultdict(dict)
+        self._received: dict[tuple[int, str], set[str]] = defaultdict(set)
 
     def add(
         self,
@@ -50,6 +51,18 @@ class SelectionLog(SelectionLogCompat):
     def add_top_keys(self, layer: int, chosen: Tensor, scores: Tensor) -> None:
         """Add the keys that a layer's indexer chose for one sequence, as `TopKeys` reports them."""
         self.add(layer, "attention", TOP_KEYS, chosen, scores)
+
+    def add_received(self, layer: int, stage: str, name: str, rows: Tensor) -> None:
+        """Add what earlier layers handed to a stage for one sequence, as in `StageReference`."""
+        self._received[layer, stage].add(name)
+        self._spill.append((layer, stage, name, "received"), rows)
+
+    def received_by(self, layer: int, stage: str) -> dict[str, Tensor]:
+        """What the stage was handed by name, with every sequence's rows."""
+        return {
+            name: _joined(self._spill.pieces((layer, stage, name, "received")), 0)
+            for name in self._received[layer, stage]
+        }
 
     def of(self, layer: int, stage: str) -> dict[str, Selection]:
         """The stage's choices by name, with every sequence's rows."""

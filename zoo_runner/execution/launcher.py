@@ -15,6 +15,7 @@ from zoo_ascend.platforms import Platform
 from zoo_core.errors import KernelError, ZooError
 from zoo_core.ops.tiles import tile_rows_for
 from zoo_core.plugin.kernel import Kernel
+from zoo_core.plugin.step import Step
 from zoo_runner.execution.recorder import Recorder
 from zoo_runner.execution.tiles import Tiles
 
@@ -38,6 +39,10 @@ class Observer:
 
     def added(self, branch: Tensor) -> None:
         """The runner reported what a stage adds to the residual."""
+
+    def received(self, name: str, handed: Tensor) -> Tensor:
+        """The runner takes an earlier layer's result. The observer may give it another."""
+        return handed
 
 
 class BoundKernels:
@@ -131,6 +136,13 @@ class BoundKernels:
 
     def added(self, branch: Tensor) -> None:
         self._observer.added(branch)
+
+    def received(self, step: Step, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if (handed := step.handed.get(name)) is None:
+            if type(self._observer) is Observer and not self.platform.is_dry:  # it is not alone
+                raise ZooError(f"a layer takes {name!r}, which no earlier layer put in step.handed")
+            handed = self.blank(shape, dtype).zero_()
+        return self._observer.received(name, handed)
 
     def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return (self.platform.blank if self._observer.checks else self.platform.empty)(shape, dtype)

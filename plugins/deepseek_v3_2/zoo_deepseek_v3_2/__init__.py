@@ -1,4 +1,4 @@
-"""DeepSeek V3.2 for zoo. The entry point names this package, so it exports the hooks."""
+"""DeepSeek V3, R1 and V3.2 for zoo. The entry point names this package, which exports the hooks."""
 
 from zoo_deepseek_v3_2.hooks import (
     build_kernels,

@@ -1,8 +1,9 @@
 """DeepSeek V3.2's chats. Its checkpoints have no template, so this follows encoding_dsv32.py."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from zoo_deepseek_v3_2 import dsml
+from zoo_deepseek_v3_2 import chat_v3, dsml
 from zoo_deepseek_v3_2.dsml import ASSISTANT, BOS, DSML, EOS, USER, Json
 
 CALLS, END_CALLS = f"<{DSML}function_calls>", f"</{DSML}function_calls>"
@@ -89,4 +90,7 @@ def render(
     return prompt
 
 
-FORMAT = dsml.chat_format("deepseek_v32", (CALLS, END_CALLS), RESULT_TAGS, render)
+FORMAT = replace(
+    dsml.chat_format("deepseek_v32", (CALLS, END_CALLS), RESULT_TAGS, render),
+    variants=chat_v3.VARIANTS,
+)

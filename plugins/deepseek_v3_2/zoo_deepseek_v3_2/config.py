@@ -1,8 +1,8 @@
-"""DeepSeek V3.2's config.json."""
+"""The config.json of DeepSeek V3, and of V3.2, which adds an indexer."""
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import pydantic
 
@@ -12,7 +12,9 @@ from zoo_core.plugin import Count, DecoderConfig, Rope, Size
 _LARGEST_TOP_K = 4096  # PyPTO's topk needs k within one tile
 
 
-class DeepseekV32Config(DecoderConfig, frozen=True):
+class DeepseekConfig(DecoderConfig, frozen=True):
+    """The keys of latent attention and of the experts."""
+
     defaults: ClassVar[Mapping[str, Any]] = {
         "vocab_size": 129280,
         "hidden_size": 7168,
@@ -27,22 +29,16 @@ class DeepseekV32Config(DecoderConfig, frozen=True):
         "qk_rope_head_dim": 64,
         "qk_nope_head_dim": 128,
         "v_head_dim": 128,
-        "index_topk": 2048,
-        "index_head_dim": 128,
-        "index_n_heads": 64,
         "max_position_embeddings": 163840,
     }
 
     intermediate_size: Size
     num_attention_heads: Count
-    q_lora_rank: Size
+    q_lora_rank: Size | None
     kv_lora_rank: Size
     qk_nope_head_dim: Size
     qk_rope_head_dim: Size
     v_head_dim: Size
-    index_n_heads: Size
-    index_head_dim: Size
-    index_topk: int = pydantic.Field(gt=0, le=_LARGEST_TOP_K, strict=True)
     moe_intermediate_size: Size
     n_routed_experts: Count
     num_experts_per_tok: Size
@@ -65,7 +61,7 @@ class DeepseekV32Config(DecoderConfig, frozen=True):
         return {**config, "n_routed_experts": count} if count else config
 
     @pydantic.model_validator(mode="after")
-    def _check_sizes(self) -> "DeepseekV32Config":
+    def _check_sizes(self) -> Self:
         experts, groups = self.n_routed_experts, self.n_group
         if experts % groups or experts < 2 * groups:
             raise ValueError(
@@ -76,11 +72,8 @@ class DeepseekV32Config(DecoderConfig, frozen=True):
                 f"num_experts_per_tok ({self.num_experts_per_tok}) cannot be chosen from "
                 f"topk_group ({self.topk_group}) of {groups} groups of {self.group_size}"
             )
-        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim > self.index_head_dim:
-            raise ValueError(
-                f"qk_rope_head_dim ({self.qk_rope_head_dim}) must be even, "
-                f"and at most index_head_dim ({self.index_head_dim})"
-            )
+        if self.qk_rope_head_dim % 2:
+            raise ValueError(f"qk_rope_head_dim ({self.qk_rope_head_dim}) must be even")
         if self.mlp_layer_types is not None and len(self.mlp_layer_types) != self.num_hidden_layers:
             raise ValueError(f"mlp_layer_types must have {self.num_hidden_layers} entries")
         return self
@@ -109,3 +102,30 @@ class DeepseekV32Config(DecoderConfig, frozen=True):
         stretched = rope.rope_type != "default" and rope.mscale_all_dim
         gain = rope.yarn_gain(rope.mscale_all_dim or 0.0) if stretched else 1.0
         return float(gain**2 * (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5)
+
+
+class DeepseekV3Config(DeepseekConfig, frozen=True):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **DeepseekConfig.defaults,
+        "max_position_embeddings": 4096,
+    }
+
+    rope_interleave: bool = True
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    mlp_layer_types: None = None  # transformers would not follow it
+
+
+class DeepseekV32Config(DeepseekConfig, frozen=True):
+    q_lora_rank: Size
+    index_n_heads: Size = 64
+    index_head_dim: Size = 128
+    index_topk: int = pydantic.Field(2048, gt=0, le=_LARGEST_TOP_K, strict=True)
+
+    @pydantic.model_validator(mode="after")
+    def _check_indexer(self) -> Self:
+        if self.qk_rope_head_dim > self.index_head_dim:
+            raise ValueError(
+                f"qk_rope_head_dim ({self.qk_rope_head_dim}) must be "
+                f"at most index_head_dim ({self.index_head_dim})"
+            )
+        return self

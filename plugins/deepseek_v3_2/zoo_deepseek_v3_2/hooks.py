@@ -1,4 +1,4 @@
-"""DeepSeek V3.2's hooks. `zoo list` imports this, so torch and pypto are imported only on use."""
+"""The plugin's hooks. `zoo list` imports this, so torch and pypto are imported only on use."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 @hookimpl
 def list_models() -> Family:
     return Family(
-        model_types=["deepseek_v32"],
+        model_types=["deepseek_v3", "deepseek_v32"],
         models=MODELS,
         supports=["w8a8", "tensor-parallel"],
         chat_format="zoo_deepseek_v3_2.chat:FORMAT",

@@ -4,11 +4,11 @@ from torch import Tensor
 
 from zoo_core.layers import GatedMLP, Module, RoutedExperts, Router
 from zoo_core.plugin import Spec
-from zoo_deepseek_v3_2.config import DeepseekV32Config
+from zoo_deepseek_v3_2.config import DeepseekConfig
 
 
 class MixtureOfExperts(Module):
-    def __init__(self, c: DeepseekV32Config, spec: Spec) -> None:
+    def __init__(self, c: DeepseekConfig, spec: Spec) -> None:
         width, inner = c.hidden_size, c.moe_intermediate_size
         self.gate = Router(width, c.routing, spec, score_bias="e_score_correction_bias")
         shared = GatedMLP(width, inner * c.n_shared_experts, spec, reduce=False)

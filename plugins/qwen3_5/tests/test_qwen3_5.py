@@ -166,7 +166,7 @@ BUGS = {
     ),
     "a new sequence finds the last one's state": (
         f"{PLUGIN}.delta_net:DeltaRule",
-        "step.clear_new_sequences(states, heads.state_rows)",
+        "step.clear_new_sequences(states, self.copies * heads.state_rows)",
         "pass",
         0,
     ),

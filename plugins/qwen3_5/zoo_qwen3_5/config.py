@@ -33,6 +33,8 @@ class Qwen35Config(GroupedQueryConfig, frozen=True):
     linear_value_head_dim: int = pydantic.Field(128, gt=0, le=_LARGEST_HEAD, strict=True)
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
+    mtp_num_hidden_layers: pydantic.NonNegativeInt = 1  # vLLM's default: transformers has no MTP
+    mtp_use_dedicated_embeddings: bool = False
 
     @classmethod
     def normalize(cls, config: dict[str, Any]) -> dict[str, Any]:

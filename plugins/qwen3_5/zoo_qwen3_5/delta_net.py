@@ -1,7 +1,5 @@
 """The gated delta net: linear attention whose whole memory is one FP32 matrix a head."""
 
-from itertools import accumulate
-
 import torch
 from torch import Tensor
 
@@ -13,7 +11,6 @@ from zoo_core.layers import (
     cache,
     weight,
 )
-from zoo_core.ops.tiles import ceil_div
 from zoo_core.plugin import Spec, Stored, scale
 from zoo_qwen3_5.config import Qwen35Config
 from zoo_qwen3_5.kernels import chunked, gates
@@ -46,7 +43,7 @@ class GatedDeltaNet(Module):
         bias = Stored(shape=(count,), mean=-2.0, std=0.3, stress_range=(-2.0, 4.0))
         self.dt_bias = weight(bias, prepare=lambda whole: shard(whole)[None])
         self.delta_gates = gates.delta_gates(own.values)
-        self.delta_rule = DeltaRule(own)
+        self.delta_rule = DeltaRule(own, spec.drafting)
         self.norm = weight({"norm.weight": scale(heads.value_dim)})
         self.gated_norm = gates.gated_norm(heads.value_dim, c.rms_norm_eps, spec.dtype)
         output = RowParallelLinear(heads.value_width, width, spec, residual=True)
@@ -61,23 +58,28 @@ class GatedDeltaNet(Module):
 
 
 class DeltaRule(Module):
-    """What each token reads from its heads' states, which it updates first."""
+    """What each token reads from its heads' states, which it updates first.
 
-    def __init__(self, heads: Heads) -> None:
-        self.heads = heads
-        self.states = cache(heads.value_dim, torch.float32, rows_per_sequence=heads.state_rows)
+    When `drafting`, a sequence keeps two states: those before its latest even and odd positions.
+    A draft's update then leaves the state before it, from which its position can run again.
+    """
+
+    def __init__(self, heads: Heads, drafting: bool = False) -> None:
+        self.heads, self.copies = heads, 1 + drafting
+        rows = self.copies * heads.state_rows
+        self.states = cache(heads.value_dim, torch.float32, rows_per_sequence=rows)
         self.delta_sums = chunked.delta_sums(heads.values)
         self.delta_solve = chunked.delta_solve(heads)
-        self.delta_scan = chunked.delta_scan(heads)
-        self.delta_step = delta_step(heads)
+        self.delta_scan = chunked.delta_scan(heads, moves=drafting)
+        self.delta_step = delta_step(heads, moves=drafting)
 
     def forward(self, qkv: Tensor, decays: Tensor, betas: Tensor) -> Tensor:
         heads, step, states = self.heads, self.step, self.states
-        step.clear_new_sequences(states, heads.state_rows)
+        step.clear_new_sequences(states, self.copies * heads.state_rows)
         read = self._blank(len(qkv), heads.value_width)
-        spans, singles = step.derived("delta rule", self._plan)
+        spans, tiles, *decodes = step.derived("delta rule", self._plan)
         if len(spans):
-            tiles, masks = step.prefill_tiles(CHUNK), chunked.masks(step.device)
+            masks = chunked.masks(step.device)
             down, across = (len(tiles) * CHUNK, heads.values), (len(tiles) * heads.values, CHUNK)
             sums = [self._blank(*shape) for shape in (down, across, down)]
             self.delta_sums(decays, betas, tiles, masks, *sums)
@@ -85,18 +87,34 @@ class DeltaRule(Module):
             solved = [self._blank(len(tiles) * heads.values * CHUNK, width) for width in widths]
             self.delta_solve(qkv, tiles, masks, *sums, *solved)
             self.delta_scan(spans, tiles, sums[0], *solved, states, states, read)
-        if len(singles):
-            self.delta_step(qkv, decays, betas, singles, states, states, read)
+        for tokens in filter(len, decodes):
+            self.delta_step(qkv, decays, betas, tokens, states, states, read)
         return read
 
     def _blank(self, *shape: int) -> Tensor:
         return self.launch.blank(shape, torch.float32)
 
-    def _plan(self) -> tuple[Tensor, Tensor]:
-        """Each prefill's first tile, number of tiles and slot; and each decode's row and slot."""
-        prefills = [chunk for chunk in self.step.chunks if len(chunk.token_ids) > 1]
-        counts = [ceil_div(len(chunk.token_ids), CHUNK) for chunk in prefills]
-        spans = zip(accumulate(counts, initial=0), counts, [c.slot for c in prefills], strict=False)
-        rows = zip(self.step.first_rows, self.step.chunks, strict=True)
-        singles = [(row, chunk.slot) for row, chunk in rows if len(chunk.token_ids) == 1]
-        return self.step.table(list(spans)), self.step.table(singles)
+    def _plan(self) -> list[Tensor]:
+        """Each prefill's first tile, number of tiles and slots; the tiles; and then, for the first
+        tokens of the decodes and for their drafts, each row and its slots.
+        """
+        step, longest = self.step, self.copies
+        tables: list[list[tuple[int, ...]]] = [[] for _ in range(2 + longest)]
+        spans, tiles, *decodes = tables
+        for number, (chunk, row) in enumerate(zip(step.chunks, step.first_rows, strict=True)):
+            if (length := len(chunk.token_ids)) <= longest:
+                for at in range(length):
+                    decodes[at].append((row + at, *self._slots(chunk.slot, chunk.start + at, 1)))
+                continue
+            firsts = range(0, length, CHUNK)
+            spans.append((len(tiles), len(firsts), *self._slots(chunk.slot, chunk.start, length)))
+            tiles += [
+                (row + at, min(CHUNK, length - at), number, chunk.start + at) for at in firsts
+            ]
+        return [step.table(rows) for rows in tables]
+
+    def _slots(self, slot: int, start: int, length: int) -> tuple[int, ...]:
+        """Where the state before these positions is and, with two copies, where it goes after."""
+        if self.copies == 1:
+            return (slot,)
+        return 2 * slot + start % 2, 2 * slot + (start + length) % 2

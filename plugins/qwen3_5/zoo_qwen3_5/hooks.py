@@ -57,11 +57,15 @@ def runner_for(spec: Spec, launch: Launcher) -> Runner:
 
 @hookimpl
 def reference_forward(
-    folder: Path, sequences: Sequence[Sequence[int]], layers: int, int8: bool
+    folder: Path,
+    sequences: Sequence[Sequence[int]],
+    layers: int,
+    next_tokens: Sequence[Sequence[int]] | None,
+    int8: bool,
 ) -> Reference:
     from zoo_qwen3_5.reference import reference
 
-    return reference(folder, sequences, layers, int8)
+    return reference(folder, sequences, layers, int8, next_tokens)
 
 
 def _decoder(spec: Spec) -> Decoder:

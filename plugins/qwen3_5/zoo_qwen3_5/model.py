@@ -5,7 +5,7 @@ from torch import Tensor
 
 from zoo_core import layers
 from zoo_core.layers import Decoder, Heads, PreNormLayer
-from zoo_core.plugin import Spec
+from zoo_core.plugin import Part, Spec
 from zoo_qwen3_5.config import Qwen35Config, Qwen35MoeConfig
 from zoo_qwen3_5.delta_net import GatedDeltaNet
 from zoo_qwen3_5.kernels.gates import output_gate
@@ -61,11 +61,26 @@ def decoder(spec: Spec) -> Decoder:
     full = PreNormLayer(norm, GatedAttention(config, spec), mlp, "full attention")
     names = "input_layernorm", "linear_attn", "post_attention_layernorm", "mlp"
     linear = PreNormLayer(norm, GatedDeltaNet(config, spec), mlp, "delta net", names)
+    mtp: dict[Part, layers.Module] = {
+        "draft": layers.MTPInput(
+            config,
+            spec,
+            layers.Embedding(config, spec),
+            enorm="mtp.pre_fc_norm_embedding",
+            hnorm="mtp.pre_fc_norm_hidden",
+            projection="mtp.fc",
+            offset=_OFFSET,
+        ),
+        "draft_head": layers.Head(config, spec, norm.stored_as("mtp.norm")),
+        config.num_hidden_layers: full.stored_as("mtp.layers.0"),
+    }
+    can_draft = config.mtp_num_hidden_layers and not config.mtp_use_dedicated_embeddings
     return Decoder(
         config,
         spec,
         [full if config.is_full(n) else linear for n in range(config.num_hidden_layers)],
         head=layers.Head(config, spec, norm.stored_as("model.norm")),
         alias=lambda name: name.replace("model.", "model.language_model.", 1),
+        mtp=mtp if can_draft else None,
         skip=("model.visual.", "mtp."),
     )

@@ -67,6 +67,10 @@ class SharedSelections(Observer):
     def added(self, branch: Tensor) -> None:
         self._own.added(branch)
 
+    def received(self, name: str, handed: Tensor) -> Tensor:
+        self._link.copy_from_lead(handed := self._own.received(name, handed))
+        return handed
+
 
 def follow_if_launched(count: int) -> None:
     """Under torchrun every process runs the same command. All but the first stay in here."""

@@ -56,6 +56,7 @@ def _write_model(folder: Path, name: str, reference: Reference) -> Layers:
             for choice, selection in expected.selections.items():
                 tensors[f"{stage}.{choice}.chosen"] = selection.chosen
                 tensors[f"{stage}.{choice}.scores"] = selection.scores
+            tensors |= {f"{stage}.received.{key}": t for key, t in expected.received.items()}
             roundings = {choice: s.roundings for choice, s in expected.selections.items()}
             layer.append({"stage": stage, "selections": roundings})
         _save(tensors, folder / f"{name}-{number}.safetensors")
@@ -76,11 +77,13 @@ def _read_model(folder: Path, name: str, described: Layers, draft: Reference | N
                 )
                 for choice, roundings in selections.items()
             }
+            handed = f"{stage}.received."
             return StageReference(
                 output=tensors[f"{stage}.output"],
                 added=tensors.get(f"{stage}.added"),
                 input=tensors.get(f"{stage}.input"),
                 selections=choices,
+                received={k.removeprefix(handed): t for k, t in tensors.items() if handed in k},
             )
 
         return {entry["stage"]: stage(**entry) for entry in described[number]}

@@ -144,6 +144,7 @@ class Comparison:
             return errors.so_far(limit, self.case.plan.median_limit)
 
         observer.choices, wanted = choices, partial(self._is_worth_running, observer, caches)
+        observer.handed = expected.received
         for step, output in model.run_stage(observer, given, caches, wanted):
             errors.add(step, output, observer.branches)
             suspect = stop_early and any(found.past_its_limit for found in measured())

@@ -1,10 +1,11 @@
 """What a validation sees of one stage as it runs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from zoo_ascend.graph.call import Call
 from zoo_core.plugin.kernel import Kernel
@@ -29,6 +30,8 @@ class StageObserver(Observer):
     kernels: set[Kernel] = field(default_factory=set)
     branches: list[Tensor] = field(default_factory=list)
     """What the runner has reported as added, in this step."""
+    handed: Mapping[str, Tensor] = field(default_factory=dict)
+    """For a stage that runs alone: what the reference's earlier layers handed to it."""
     _addresses: set[int] = field(default_factory=set)
     _rows: Tensor = field(default_factory=lambda: torch.empty(0))
 
@@ -53,6 +56,12 @@ class StageObserver(Observer):
 
     def added(self, branch: Tensor) -> None:
         self.branches.append(branch)
+
+    def received(self, name: str, handed: Tensor) -> Tensor:
+        if name not in self.handed:
+            return handed
+        theirs = self.handed[name][self._rows]
+        return functional.pad(theirs, (0, handed.shape[1] - theirs.shape[1])).to(handed)
 
     def has_used(self, tensors: Iterable[Tensor]) -> bool:
         return not self._addresses.isdisjoint(map(_address, tensors))

@@ -78,6 +78,9 @@ class StageErrors:
     def _same_choices(self, rerun: Reference, before: str | None = None) -> Tensor:
         """Our side continues with the reference's choices, so a flipped one is not noise."""
         same = torch.ones(len(self._given), dtype=torch.bool)
+        for name, handed in self._of(rerun).received.items():
+            if not handed.is_floating_point():  # an earlier layer's choice
+                same &= (handed.sort().values == self._expected.received[name].sort().values).all(1)
         for name, theirs in self._of(rerun).selections.items():
             if name == before:
                 break

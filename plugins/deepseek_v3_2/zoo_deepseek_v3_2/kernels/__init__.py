@@ -1,1 +1,1 @@
-"""The kernels that only DeepSeek V3.2 needs."""
+"""The kernels that only DeepSeek V3 and V3.2 need."""

@@ -27,34 +27,36 @@ from zoo_core.ops.tiles import (
     widest_task,
     with_rows,
 )
-from zoo_deepseek_v3_2.config import DeepseekV32Config
+from zoo_deepseek_v3_2.config import DeepseekConfig, DeepseekV32Config
 
 _HEADS_PER_BODY = 8
 _LATENT_EPS = 1e-6  # fixed in the model, whatever rms_norm_eps is
 
 
 @op
-def mla_latents(config: DeepseekV32Config, dtype: torch.dtype) -> Op:
+def mla_latents(config: DeepseekConfig, dtype: torch.dtype) -> Op:
     """Down projections [tokens, q_rank + kv_rank + rope_dim] -> query latents [tokens, q_rank].
 
     Between them come the two norms' weights, angles, the slot mapping and the cache to write.
+    A model whose queries have no low rank has neither their norm nor their latents.
     """
-    element = pypto_dtype(dtype)
-    q_rank, kv_rank, rope_dim = config.q_lora_rank, config.kv_lora_rank, config.qk_rope_head_dim
+    element, q_rank = pypto_dtype(dtype), config.q_lora_rank or 0
+    kv_rank, rope_dim = config.kv_lora_rank, config.qk_rope_head_dim
 
     def emit(
         down: pypto.Tensor([DYNAMIC, q_rank + kv_rank + rope_dim], DT_FP32),
-        q_norm: pypto.Tensor([1, q_rank], DT_FP32),
+        q_norm: pypto.Tensor([1, q_rank], DT_FP32) if q_rank else None,
         kv_norm: pypto.Tensor([1, kv_rank], DT_FP32),
         angles: pypto.Tensor([DYNAMIC, 2 * rope_dim], DT_FP32),
         slots: pypto.Tensor([1, DYNAMIC], DT_INT32),
         cache: pypto.Tensor([DYNAMIC, kv_rank + rope_dim], element),
-        q_latent: pypto.Tensor([DYNAMIC, q_rank], element),
+        q_latent: pypto.Tensor([DYNAMIC, q_rank], element) if q_rank else None,
     ):
         for row in pypto.loop(0, down.shape[0], VECTOR_ROWS):
-            set_vector_tile([VECTOR_ROWS, q_rank])
-            q = rms_normalize(columns_of(down, row, VECTOR_ROWS, 0, q_rank), _LATENT_EPS)
-            q_latent[row:, 0:] = pypto.cast(q * q_norm, element)
+            if q_rank:
+                set_vector_tile([VECTOR_ROWS, q_rank])
+                q = rms_normalize(columns_of(down, row, VECTOR_ROWS, 0, q_rank), _LATENT_EPS)
+                q_latent[row:, 0:] = pypto.cast(q * q_norm, element)
             set_vector_tile([VECTOR_ROWS, kv_rank])
             kv = rms_normalize(columns_of(down, row, VECTOR_ROWS, q_rank, kv_rank), _LATENT_EPS)
             key = columns_of(down, row, VECTOR_ROWS, q_rank + kv_rank, rope_dim)
@@ -63,7 +65,8 @@ def mla_latents(config: DeepseekV32Config, dtype: torch.dtype) -> Op:
 
     def naive(a: Arguments) -> None:
         q, kv, key = a.down.split([q_rank, kv_rank, rope_dim], 1)
-        a.q_latent[:] = functional.rms_norm(q, [q_rank], a.q_norm[0], _LATENT_EPS)
+        if q_rank:
+            a.q_latent[:] = functional.rms_norm(q, [q_rank], a.q_norm[0], _LATENT_EPS)
         kv = functional.rms_norm(kv, [kv_rank], a.kv_norm[0], _LATENT_EPS)
         a.cache[a.slots[0]] = torch.cat([kv, naive_rotate(key, a.angles)], 1).to(dtype)
 
@@ -71,7 +74,7 @@ def mla_latents(config: DeepseekV32Config, dtype: torch.dtype) -> Op:
 
 
 @op
-def mla_queries(config: DeepseekV32Config, heads: int, dtype: torch.dtype) -> Op:
+def mla_queries(config: DeepseekConfig, heads: int, dtype: torch.dtype) -> Op:
     """Queries [tokens, heads * (plain + rope)], key_up, angles -> [tokens, heads * (rank + rope)].
 
     key_up is the key half of kv_b_proj, transposed. Absorbing it into the query means that the

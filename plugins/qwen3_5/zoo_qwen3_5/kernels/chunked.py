@@ -188,11 +188,12 @@ def delta_solve(heads: Heads) -> Op:
 
 
 @op
-def delta_scan(heads: Heads) -> Op:
+def delta_scan(heads: Heads, moves: bool = False) -> Op:
     """Spans [sequences, 3], tiles, sums, `delta_solve`, states twice, out [tokens, value_width].
 
     A span is a sequence's first tile, its number of tiles and its slot. Were the states one
-    argument, each head would wait for the last to have written its own.
+    argument, each head would wait for the last to have written its own. With `moves`, a span ends
+    in another slot, which gets the new state.
     """
     key_dim, value_dim, count = heads.key_dim, heads.value_dim, heads.values
     together = math.gcd(count, 4)  # a stitch's 128 loop bodies then hold many heads' chains
@@ -211,7 +212,7 @@ def delta_scan(heads: Heads) -> Op:
         return [kept + _product(keys, corrections, a_trans=True), read]
 
     def emit(
-        spans: pypto.Tensor([DYNAMIC, 3], DT_INT32),
+        spans: pypto.Tensor([DYNAMIC, 3 + moves], DT_INT32),
         tiles: pypto.Tensor([DYNAMIC, 4], DT_INT32),
         sums: pypto.Tensor([DYNAMIC, count], DT_FP32),
         fresh: pypto.Tensor([DYNAMIC, value_dim], DT_FP32),
@@ -228,6 +229,7 @@ def delta_scan(heads: Heads) -> Op:
                 own = [first + n for n in range(together)]
                 carried = [pypto.tensor([key_dim, value_dim], DT_FP32, "carried") for _ in own]
                 homes = [(spans[span, 2] * count + head) * key_dim for head in own]
+                new_homes = [(spans[span, 2 + moves] * count + head) * key_dim for head in own]
                 for _ in pypto.loop(1):
                     set_vector_tile([key_dim, value_dim], CHUNK * CHUNK)
                     for state, home in zip(carried, homes, strict=True):
@@ -235,7 +237,7 @@ def delta_scan(heads: Heads) -> Op:
                 for index in pypto.loop(spans[span, 1]):
                     tile, solved = [spans[span, 0] + index, [fresh, stale, queries, keys, scores]]
                     ends = is_last(index)
-                    for head, state, home in zip(own, carried, homes, strict=True):
+                    for head, state, home in zip(own, carried, new_homes, strict=True):
                         after, read = advanced(
                             with_rows(state, key_dim), solved, sums, tile, head, tiles[tile, 1]
                         )
@@ -247,7 +249,7 @@ def delta_scan(heads: Heads) -> Op:
 
     def naive(a: Arguments) -> None:
         solved = a.fresh, a.stale, a.queries, a.keys, a.scores
-        for first, tiles, slot in a.spans.tolist():
+        for first, tiles, slot, new_slot in a.spans[:, [0, 1, 2, -1]].tolist():
             state = a.states.view(-1, count, key_dim, value_dim)[slot]
             for tile, (row, n, _, _) in enumerate(a.tiles[first : first + tiles].tolist(), first):
                 fresh, stale, q, k, scores = (
@@ -256,6 +258,6 @@ def delta_scan(heads: Heads) -> Op:
                 new = fresh - stale @ state
                 a.out[row : row + n] = (q @ state + scores @ new).transpose(0, 1).flatten(1)[:n]
                 state = state * a.sums[tile * CHUNK + CHUNK - 1, :, None, None].exp() + k.mT @ new
-            a.new_states.view(-1, *state.shape)[slot] = state
+            a.new_states.view(-1, *state.shape)[new_slot] = state
 
     return Op(emit, naive, jit_options(cube_batch=2, vector_batch=2))

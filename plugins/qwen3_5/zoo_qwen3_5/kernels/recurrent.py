@@ -25,10 +25,11 @@ def _part(matrix: Tile, row: Index, column: Index, width: int) -> Tile:
 
 
 @op
-def delta_step(heads: Heads, *, heads_per_body: int = 4) -> Op:
+def delta_step(heads: Heads, moves: bool = False, *, heads_per_body: int = 4) -> Op:
     """qkv [tokens, width], log decays, betas, rows and slots [n, 2], states twice, out.
 
     PyPTO takes reading and writing one argument in one loop body for a cycle, so it comes twice.
+    With `moves`, each slot is followed by another, which gets the new state.
     """
     key_dim, value_dim, count, group = heads.key_dim, heads.value_dim, heads.values, heads.group
     width, key_width, value_width = heads.width, heads.key_width, heads.value_width
@@ -55,29 +56,29 @@ def delta_step(heads: Heads, *, heads_per_body: int = 4) -> Op:
         qkv: pypto.Tensor([DYNAMIC, width], DT_FP32),
         decays: pypto.Tensor([DYNAMIC, count], DT_FP32),
         betas: pypto.Tensor([DYNAMIC, count], DT_FP32),
-        tokens: pypto.Tensor([DYNAMIC, 2], DT_INT32),
+        tokens: pypto.Tensor([DYNAMIC, 2 + moves], DT_INT32),
         states: pypto.Tensor([DYNAMIC, value_dim], DT_FP32),
         new_states: pypto.Tensor([DYNAMIC, value_dim], DT_FP32),
         out: pypto.Tensor([DYNAMIC, value_width], DT_FP32),
     ):
         for token in pypto.loop(tokens.shape[0]):
-            row, slot = [tokens[token, 0], tokens[token, 1]]
+            row, slot, new_slot = [tokens[token, 0], tokens[token, 1], tokens[token, 1 + moves]]
             for first in pypto.loop(0, count, together):
                 for head in [first + n for n in range(together)]:
-                    home = (slot * count + head) * key_dim
                     with one_task():
-                        state = whole_rows(states, home, key_dim)
+                        state = whole_rows(states, (slot * count + head) * key_dim, key_dim)
                         state, read = stepped(state, qkv, decays, betas, row, head)
-                        new_states[home:, 0:] = state
+                        new_states[(new_slot * count + head) * key_dim :, 0:] = state
                         out[row:, head * value_dim :] = read
 
     def naive(a: Arguments) -> None:
-        for row, slot in a.tokens.tolist():
+        for row, slot, new_slot in a.tokens[:, [0, 1, -1]].tolist():
             q, k, v = heads.naive_split(a.qkv[row, None])
             state = a.states.view(-1, count, key_dim, value_dim)[slot]
             state = state * a.decays[row, :, None, None].exp()
             state += k.mT @ (v - k @ state) * a.betas[row, :, None, None]
-            a.new_states.view(-1, *state.shape)[slot], a.out[row] = state, (q @ state).flatten()
+            a.new_states.view(-1, *state.shape)[new_slot] = state
+            a.out[row] = (q @ state).flatten()
 
     tilings = {"heads_per_body": [n for n in (2, 4, 8) if count % n == 0]}
     return Op(emit, naive, jit_options(vector_batch=together), tilings=tilings)
