@@ -8,6 +8,7 @@ import json
 import math
 import runpy
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ import torch
 
 def main(tree: Path) -> None:
     sys.path.insert(0, str(tree / "examples/pypto_example"))
-    from cann_bench import swi_glu
+    swi_glu = import_module("cann_bench").swi_glu
 
     task = tree / "tasks/level1/swi_glu"
     golden = runpy.run_path(str(task / "golden.py"))["swi_glu"]
@@ -26,7 +27,7 @@ def main(tree: Path) -> None:
     for case in cases:
         x, options = values_of(case), json.loads(case["attrs"])
         try:
-            result = swi_glu(x.npu(), **options).cpu()
+            result = swi_glu(x.to("npu"), **options).cpu()
             torch.testing.assert_close(result, golden(x, **options), equal_nan=True)
         except Exception as error:
             failed.append(f"case {case['case_id']}: {' '.join(str(error).split())}")

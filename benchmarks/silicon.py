@@ -31,7 +31,7 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 INT8, INT32, UINT8, BOOL = torch.int8, torch.int32, torch.uint8, torch.bool
 
 # Each operator's kernel, its rows at batch 1, and its tensors' types and widths.
-HELD_OUT = {
+HELD_OUT: dict[str, tuple[str, int, list[Any]]] = {
     "mul": ("mul_kernel_2d", 3072, [(F16, 32)] * 3),
     "not": ("not_kernel", 256, [(BOOL, 384)] * 2),
     "or": ("or_kernel", 256, [(UINT8, 384)] * 3),

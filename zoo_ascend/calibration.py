@@ -12,7 +12,7 @@ from zoo_ascend.graph.call import Call
 import pypto
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-OVER_SILICON = (0.45, 1.14)
+OVER_SILICON = (0.70, 1.10)
 """The least and the most of simulated over published time, in benchmarks/silicon.py's rows."""
 
 

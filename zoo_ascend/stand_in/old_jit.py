@@ -60,8 +60,8 @@ def _as_in_0_1(
                 "`x: pypto.Tensor([], pypto.DT_FP32)`."
             )
         spellings.note("`pypto.jit` on `pypto.from_torch` tensors", history.OLD_JIT)
-        given = {**dict(enumerate(args)), **kwargs}
-        others = {str(k): v for k, v in given.items() if not isinstance(v, pypto.Tensor)}
+        given = {str(place): arg for place, arg in enumerate(args)} | kwargs
+        others = {k: v for k, v in given.items() if not isinstance(v, pypto.Tensor)}
         key = repr(([_layout(tensor) for tensor in tensors], others, state_of(others)))
         if key not in recordings:
             named = list(map(_named, function.__code__.co_varnames, args))

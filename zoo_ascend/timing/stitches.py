@@ -11,7 +11,8 @@ from zoo_ascend.timing.tasks import TaskCost
 from zoo_core.ops import chip
 
 LAUNCH_CYCLES = 41 * chip.CYCLES_PER_MICROSECOND  # fitted, to `calibration.fitted_kernels`
-BARRIER_CYCLES = 10_000
+BARRIER_CYCLES = 10_000  # `stitchLatency` in PyPTO's cost model
+# PyPTO's performance guide: 1,590 µs from end to end, less 1,230 on the cores, over 256 bodies.
 BODY_CYCLES = round(1.4 * chip.CYCLES_PER_MICROSECOND)
 HOST_MICROSECONDS_PER_LAUNCH = (165, 210)
 

@@ -117,7 +117,7 @@ def gated(gate: Tile, up: Tile, limit: float | None, activation: Activation = "s
 def naive_product(
     x: Tensor, weight: Tensor, x_scales: Tensor | None = None, scales: Tensor | None = None
 ) -> Tensor:
-    x, bands = x.float(), weight.split(1024)  # a whole LM head in FP32 would take gigabytes
+    x, bands = x.float(), torch.split(weight, 1024)  # a whole LM head in FP32 would take gigabytes
     product = torch.cat([x @ band.float().T for band in bands], -1)
     return product if x_scales is None or scales is None else product * x_scales * scales
 

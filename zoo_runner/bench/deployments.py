@@ -89,9 +89,10 @@ def _require_room(layouts: Layouts, build: Build, load: Load) -> None:
     """Without room for every prompt, the clients could never all be served at once."""
     room, each = layouts.room(build), ceil(load.concurrency / build.data_parallel_size)
     if each > STEP_TOKENS:
+        groups = ceil(load.concurrency / STEP_TOKENS)
         raise ZooError(
             f"a group runs at most {STEP_TOKENS} requests at once, so --concurrency "
-            f"{load.concurrency:,} needs --data-parallel-size {ceil(load.concurrency / STEP_TOKENS)}"
+            f"{load.concurrency:,} needs --data-parallel-size {groups}"
         )
     pages = max(each * pages_for(load.input_len), pages_for(load.context))
     if room.pages_beside(each) < pages:

@@ -139,5 +139,5 @@ def schedule(network: Network, size: CacheSize, load: Load) -> Schedule:
                 first_token[numbers[request]] = len(recorder.steps)
             if request.done:
                 ended[numbers.pop(request)] = len(recorder.steps)
-    moments = map(np.array, (sent, first_token, ended))
-    return Schedule(recorder.steps, *moments, preemptions=scheduler.preemptions)
+    moments = np.array(sent), np.array(first_token), np.array(ended)
+    return Schedule(recorder.steps, *moments, scheduler.preemptions)

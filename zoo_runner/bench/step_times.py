@@ -51,9 +51,8 @@ def profiled_microseconds(
     times = []
     for step, parts in zip(steps, profile_parts(untimed), strict=True):
         card = sum(part.count * part.estimate_cycles for part in parts) / CYCLES_PER_MICROSECOND
-        host = sum(part.count * len(part.kernels) for part in parts)
-        host *= 0 if replay and step.decodes else mean(HOST_MICROSECONDS_PER_LAUNCH)
-        times.append(max(card, host))
+        host = sum(p.count * len(p.kernels) for p in parts) * mean(HOST_MICROSECONDS_PER_LAUNCH)
+        times.append(card if replay and step.decodes else max(card, host))
     return times
 
 

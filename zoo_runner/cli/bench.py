@@ -1,6 +1,7 @@
 """`zoo bench`."""
 
 from dataclasses import asdict
+from operator import itemgetter
 from typing import Annotated, Any
 
 from typer import Option
@@ -73,7 +74,7 @@ def bench(
             | {"serve_command": one.serve_command(model, others)}
             for one in deployments
         ]
-    results.sort(key=lambda result: -result["output_throughput"])
+    results.sort(key=itemgetter("output_throughput"), reverse=True)
     report = {
         "format_version": FORMAT_VERSION,
         "simulated": True,

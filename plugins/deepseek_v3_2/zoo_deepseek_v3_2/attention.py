@@ -151,7 +151,9 @@ class LightningIndexer(Module):
         def in_halves(rows: Tensor) -> Tensor:
             if not interleaved:
                 return rows
-            first, rest = rows.unflatten(0, (-1, dim)).split([turned, dim - turned], 1)
+            first, rest = torch.split(
+                rows.view(-1, dim, *rows.shape[1:]), [turned, dim - turned], 1
+            )
             return torch.cat([pairs_to_halves(first, 1, turned), rest], 1).flatten(0, 1)
 
         def as_row(vector: Tensor) -> Tensor:

@@ -34,6 +34,14 @@ _EVERY_SUBGRAPH = -1
 notes.MACHINERY.append(__file__)
 
 
+class PrecisionType(IntEnum):
+    INTRINSIC, HIGH_PRECISION = 0, 1
+
+
+class TopKAlgo(IntEnum):
+    MERGE_SORT, RADIX_SELECT = 0, 1
+
+
 def accept_later_spellings() -> None:
     """For the rest of the process."""
     if history.lacks("9.1"):
@@ -104,8 +112,7 @@ def _accept_names() -> None:
 
         return call
 
-    pypto.PrecisionType = IntEnum("PrecisionType", ["INTRINSIC", "HIGH_PRECISION"], start=0)
-    pypto.TopKAlgo = IntEnum("TopKAlgo", ["MERGE_SORT", "RADIX_SELECT"], start=0)
+    pypto.PrecisionType, pypto.TopKAlgo = PrecisionType, TopKAlgo
     pypto.index_add_ub = alias("pypto.index_add_ub", pypto.index_add)
     pypto.index_add__ub = alias("pypto.index_add__ub", pypto.index_add_)
     pypto.Tensor.remainder = alias("Tensor.remainder", pypto.remainder)

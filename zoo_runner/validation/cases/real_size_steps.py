@@ -149,5 +149,5 @@ class RandomModel:
     def _fill(self, tensor: Tensor, std: float) -> None:
         values = torch.randn(min(_PERIOD, math.prod(tensor.shape)), generator=self._generator)
         period = self.network.platform.place((values * std).to(tensor.dtype))
-        for piece in tensor.view(-1).split(_PERIOD):
+        for piece in torch.split(tensor.view(-1), _PERIOD):
             piece.copy_(period[: len(piece)])

@@ -17,6 +17,7 @@ from zoo_core.host.tokens import random_tokens
 from zoo_core.plugin.step import PAGE_SIZE, pages_for
 from zoo_core.reference import Reference
 from zoo_runner.engine.engine import Engine
+from zoo_runner.engine.memory import CacheSize
 from zoo_runner.engine.model import Model
 from zoo_runner.engine.request import Request
 from zoo_runner.execution.network import Network
@@ -45,8 +46,8 @@ class _DrivenEngine(Engine):
     def reserve_for(self, needs: Sequence[int]) -> None:
         """`generate` would make room for every request."""
 
-    def snapshots_for(self, pages: int) -> int:
-        return min(super().snapshots_for(pages), _SNAPSHOTS)
+    def resize(self, pages: int, slots: int) -> None:
+        self._grow(CacheSize(pages, slots, _SNAPSHOTS if self.network.cache_bytes(0, 1) else 0))
 
     def step(self) -> list[Request]:
         self.steps += 1
@@ -89,7 +90,7 @@ class Generation:
         # Two of them decode across a page's edge. The shortest takes page 0, so it shows a write.
         lengths = [min(length, room) for length in (5, PAGE_SIZE - 6, 2 * PAGE_SIZE - 6)]
         prompts = random_tokens(lengths, config.vocab_size, seed)
-        engine.reserve(sum(map(pages_for, lengths)) + 1, len(prompts))
+        engine.resize(sum(map(pages_for, lengths)) + 1, len(prompts))
         short, middle, long = engine.known_texts = self._generate("in a full cache", prompts)
         self._use_the_top_of_a_card(model)
         self._generate("at the top of a card's cache", prompts)
@@ -109,7 +110,7 @@ class Generation:
         )
         slots = min(_MOST_SLOTS, _STATE_BYTES // max(1, twin.cache_bytes(0, 1)))
         self._count()
-        engine.reserve(max(pages, _FREE_PAGES), max(slots, 4))
+        engine.resize(max(pages, _FREE_PAGES), max(slots, 4))
         pool = engine.scheduler.groups[0].pool
         pool.take(pool.size - _FREE_PAGES)
 

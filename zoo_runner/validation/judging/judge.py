@@ -82,8 +82,8 @@ class Judge:
         if not len(errors):
             return check
         limit = None if check.passed else check.limit
-        plotted = {"_row_errors": errors.tolist(), "_lengths": self.workload.lengths}
-        return replace(check, **located(errors, limit, self.workload.tokens), **plotted)
+        check = replace(check, _row_errors=errors.tolist(), _lengths=self.workload.lengths)
+        return replace(check, **located(errors, limit, self.workload.tokens))
 
 
 def located(

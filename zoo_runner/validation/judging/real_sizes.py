@@ -151,7 +151,7 @@ def _identity(step: PlannedLaunches) -> object:
     """Each launch's graph and sizes, and the values of the tables that the host made for it."""
 
     def described(tensor: torch.Tensor) -> object:
-        values = b"" if tensor.is_meta else tensor.flatten().view(torch.uint8).numpy()
+        values = b"" if tensor.is_meta else tensor.flatten().view(torch.uint8).numpy().data
         return tensor.shape, zlib.crc32(values)
 
     return [
