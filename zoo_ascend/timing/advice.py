@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from rich.filesize import decimal as size
 
 from zoo_ascend.timing.launch import CORES, TimedLaunch
-from zoo_ascend.timing.moves import LINE_BYTES
 from zoo_ascend.timing.stitches import BARRIER_CYCLES, LAUNCH_CYCLES
 from zoo_ascend.timing.tasks import LOAD_LATENCY
 from zoo_core.ops import chip
@@ -103,12 +102,12 @@ def _traffic(launch: TimedLaunch, needed_bytes: int) -> Iterator[_Hint]:
     for source, kind, step, count in launch.steps():
         if step.move:
             moved[source, kind] += count * step.move.bytes
-            if step.move.burst_bytes < LINE_BYTES:
+            if step.move.burst_bytes < chip.L2_LINE_BYTES:
                 bursts[source, step.move.burst_bytes] += count * step.move.burst_cycles
     if bursts:
         source, length = max(bursts, key=bursts.__getitem__)
         text = (
-            f"it moves runs of {length} bytes, and memory serves {LINE_BYTES} at a time. "
+            f"it moves runs of {length} bytes, and memory serves {chip.L2_LINE_BYTES} at a time. "
             "Widen the tile's last axis, or reshape the tensor to longer rows."
         )
         yield sum(bursts.values()), source, text

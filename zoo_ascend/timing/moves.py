@@ -11,7 +11,6 @@ import numpy as np
 from zoo_ascend.leaves import L0C, VECTOR_BUFFER, Tile
 from zoo_core.ops import chip
 
-LINE_BYTES = 512  # of the L2 cache, which serves a burst in whole lines
 GATHER_CYCLES_PER_ROW = 50  # assumed: the scalar pipe reads each index, and starts a move
 
 # Both are fitted, to the ReLU and the addition of `calibration.fitted_kernels`.
@@ -60,7 +59,7 @@ def move(tile: Tile, tensor: Tile, *, loads: bool, by_row: bool, is_nz: bool) ->
         table = _FROM_L0C if tile.memory == L0C else _TO_L1 if is_nz else _TO_L1_AS_NZ
     burst = size // bursts
     cycles = max(table.cycles(size), bursts * (GATHER_CYCLES_PER_ROW if by_row else 0))
-    shared = bursts * (-burst % LINE_BYTES) / chip.L2_BYTES_PER_CYCLE
+    shared = bursts * (-burst % chip.L2_LINE_BYTES) / chip.L2_BYTES_PER_CYCLE
     if on_vector:
         cycles = max(cycles, bursts * VECTOR_BURST_CYCLES)
         shared += bursts * SHARED_BURST_CYCLES

@@ -39,7 +39,9 @@ class Projection:
             bias_name(name): replace(bias, shape=(self.matrices[name].shape[self.transposed],))
             for name in self.biased
         }
-        layouts = map(self.method.layout, self.matrices, self.matrices.values())
+        shards = spec.ranks.count if self.sharded_inputs and self.method.int8 else 1
+        matrices = (replace(matrix, input_shards=shards) for matrix in self.matrices.values())
+        layouts = map(self.method.layout, self.matrices, matrices)
         stored = {name: tensor for layout in (*layouts, biases) for name, tensor in layout.items()}
         return cast(Matrix, MatrixWeight(stored, partial(self._load, spec)))
 

@@ -49,15 +49,14 @@ class _PerTokenQuantizer(Quantizer):
 
 
 class _ShardedPerTokenQuantizer(Quantizer):
-    """The ranks agree on each token's scale, so the codes are those of a single rank."""
+    """A rank scales its own part of a row, as in vLLM. The two kernels' names are released."""
 
     def __init__(self, width: int, spec: Spec) -> None:
-        self.ranks = spec.ranks
         self.scales = int8.row_scales(width, spec.dtype)
         self.codes = int8.per_token_quant(width, spec.dtype)
 
     def forward(self, x: Tensor, matrix: Matrix | None = None) -> Sequence[Tensor]:
-        scales = self.ranks.all_reduce(self.scales(x), "max")
+        scales = self.scales(x)
         return self.codes(x, scales), scales
 
 

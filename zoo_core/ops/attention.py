@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import pypto
 import torch
@@ -9,7 +10,7 @@ from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC
 from torch import Tensor
 
 from zoo_core.ops.activations import soft_cap
-from zoo_core.ops.chip import REDUCTION_TILE_BYTES
+from zoo_core.ops.chip import L2_LINE_BYTES, REDUCTION_TILE_BYTES
 from zoo_core.ops.definition import Arguments, Op, op
 from zoo_core.ops.kv_cache import naive_gather, read_pages
 from zoo_core.ops.tiles import (
@@ -47,7 +48,8 @@ KEYS_PER_TILE = 512
 """The keys in a tile of prefill attention."""
 PREFILL_TOKENS = 128
 """The queries in a tile of prefill attention: the cube's tallest."""
-_TASK_COLUMNS = 512  # of the cache
+_TASK_COLUMNS = 1024  # of the cache
+_LONG_TILE_ELEMENTS, _LONG_TILE_KEYS = 2**20, 2048
 _SCORE_TILE = REDUCTION_TILE_BYTES // 4
 MASKED = -1e30
 """The score of a hidden key. It is finite, so that no infinities are subtracted."""
@@ -153,6 +155,23 @@ def _by_head(tile: Tile, dim: int) -> list[Tile]:
     return [pypto.view(tile, shape, [0, column], valid_shape=valid) for column in columns]
 
 
+def _block_diagonals(runs: list[Tile], blocks: int) -> list[Tile]:
+    """For each `blocks` runs of queries, a matrix with those on its diagonal and zeros elsewhere."""
+    if blocks == 1:
+        return runs
+    height, dim = runs[0].shape
+    set_vector_tile([len(runs) * height, blocks * dim], 2 * VECTOR_TILE_ELEMENTS)
+    with one_task():
+        zeros = pypto.full([height, dim], 0.0, runs[0].dtype)
+        bands = [
+            pypto.concat([run if n == number % blocks else zeros for n in range(blocks)], -1)
+            for number, run in enumerate(runs)
+        ]
+        stack = pypto.concat(bands, 0)
+    shape = [blocks * height, blocks * dim]
+    return [pypto.view(stack, shape, [row, 0]) for row in range(0, stack.shape[0], shape[0])]
+
+
 def is_first(iteration: Index) -> bool:
     """Whether this is a loop's first iteration. PyPTO records the body once for each answer."""
     return bool(pypto.cond(pypto.is_loop_begin(iteration)))
@@ -250,16 +269,21 @@ def decode_attention(
     table, `Step.decode_tiles`, `causal_mask` if there is a window, any sinks [heads, 1], and out,
     which is shaped as the queries.
 
-    A task takes `keys_per_task` keys of `heads_per_task` key-value heads. With one head, scheduling
-    the task would take longer than loading its keys.
+    A task takes `keys_per_task` keys of `heads_per_task` key-value heads, or up to four times as
+    many keys while a sequence has that many left: stitching a small task takes longer than loading
+    its keys. Narrow heads share a matmul, so that their keys load in whole cache lines.
     """
     element, group = pypto_dtype(dtype), heads // kv_heads
     divisors = [n for n in range(1, min(kv_heads, 8) + 1) if kv_heads % n == 0]
     together = heads_per_task or max(n for n in divisors if n == 1 or n * head_dim <= _TASK_COLUMNS)
+    filling = ceil_div(L2_LINE_BYTES, head_dim * dtype.itemsize)
+    joined = max(n for n in range(1, filling + 1) if together % n == 0)
     # A lone head takes more keys instead, but a window's mask is only one tile wide.
     most_keys = KEYS_PER_TILE * (1 if how.window else 2)
-    tile_keys = keys_per_task or (most_keys if kv_heads == 1 else KEYS_PER_TILE)
-    rows, kv_tile = together * group, [tile_keys, together * head_dim]
+    short = keys_per_task or (most_keys if kv_heads == 1 else KEYS_PER_TILE)
+    rows, width = together * group, together * head_dim
+    long = min(4 * short, _LONG_TILE_KEYS, _LONG_TILE_ELEMENTS // width // short * short)
+    has_long_tiles = long > short and not how.window
 
     def emit(
         queries: pypto.Tensor([DYNAMIC, head_dim], element),
@@ -271,37 +295,49 @@ def decode_attention(
         sinks: pypto.Tensor([heads, 1], DT_FP32) if how.sinks else None,
         out: pypto.Tensor([DYNAMIC, head_dim], element),
     ):
+        def add_keys(softmax: OnlineSoftmax, start: Index, count: int, is_start: bool) -> Any:
+            length = (position + 1 - start).min(count)
+            pages = block_table, sequence, start, length, [count, width], kv_head * head_dim
+            runs = [whole_rows(queries, row + n * group, group) for n in range(together)]
+            q = _block_diagonals(runs, joined)
+            scores = _scores(
+                q, _by_head(read_pages(key_cache, *pages), joined * head_dim), how.scale
+            )
+            if how.softcap:
+                scores = soft_cap(scores, how.softcap)
+            if how.window:
+                lead = position - start
+                scores = scores + _too_old(mask, lead, how.window, [1, count], [1, length])
+            values = _by_head(read_pages(value_cache, *pages), joined * head_dim)
+            return softmax.add(scores, values, is_start)
+
         for tile in pypto.loop(tiles.shape[0]):
             token, _, sequence, position = query_tile(tiles, tile)
             first = _first_key(position, how.window)
+            rest = position // long * long if has_long_tiles else first
             for kv_head in pypto.loop(0, kv_heads, together):
                 row = token * heads + kv_head * group
-                softmax = OnlineSoftmax(rows, head_dim, rows)
-                for block in pypto.loop((position - first) // tile_keys + 1):
-                    start = first + block * tile_keys
-                    length = (position + 1 - start).min(tile_keys)
-                    pages = (block_table, sequence, start, length, kv_tile, kv_head * head_dim)
-                    q = [whole_rows(queries, row + n * group, group) for n in range(together)]
-                    keys = _by_head(read_pages(key_cache, *pages), head_dim)
-                    scores = _scores(q, keys, how.scale)
-                    if how.softcap:
-                        scores = soft_cap(scores, how.softcap)
-                    if how.window:
-                        lead, shape = position - start, [1, tile_keys]
-                        scores = scores + _too_old(mask, lead, how.window, shape, [1, length])
-                    values = _by_head(read_pages(value_cache, *pages), head_dim)
-                    mix, total = softmax.add(scores, values, is_first(block))
+                softmax = OnlineSoftmax(rows, joined * head_dim, rows)
+                for block in pypto.loop(position // long) if has_long_tiles else ():
+                    add_keys(softmax, block * long, long, is_first(block))
+                for block in pypto.loop((position - rest) // short + 1):
+                    start = rest + block * short
+                    mix, total = add_keys(softmax, start, short, bool(pypto.cond(start == first)))
                     if is_last(block):
                         with one_task():
                             if how.sinks:
                                 own = whole_rows(sinks, kv_head * group, rows)
                                 total = total + softmax.weight_of(own)
-                            out[row:, 0:] = pypto.cast(mix / total, element)
+                            mixed = pypto.cast(mix / total, element)
+                            for n in range(together):
+                                corner = [n * group, n % joined * head_dim]
+                                own = pypto.view(mixed, [group, head_dim], corner)
+                                out[row + n * group :, 0:] = own
 
     def naive(a: Arguments) -> None:
         _naive(a, heads, kv_heads, head_dim, how)
 
-    options = jit_options(cube_merge=tile_keys // PAGE_SIZE, cube_batch=together)
+    options = jit_options(cube_merge=short // PAGE_SIZE, cube_batch=together // joined)
     tilings = {"heads_per_task": divisors[-3:], "keys_per_task": (most_keys // 2, most_keys)}
     return Op(emit, naive, options, tilings=tilings)
 

@@ -6,7 +6,7 @@ SCHEDULERS = 6  # AI CPUs, which hand tasks to the cores
 CYCLES_PER_MICROSECOND = 1800  # the clock of PyPTO's cost model
 
 MEMORY_BYTES = 64 * 2**30
-L2_BYTES = 192 * 2**20
+L2_LINE_BYTES = 512  # the cache serves a run of adjacent bytes in whole lines
 MEMORY_BYTES_PER_CYCLE = 32 * CUBE_CORES
 L2_BYTES_PER_CYCLE = 110 * CUBE_CORES
 

@@ -5,7 +5,7 @@ from pypto import DT_FP32, DT_INT32, DYNAMIC
 
 from zoo_core.ops.activations import ACTIVATIONS, Activation
 from zoo_core.ops.definition import Arguments, Op, op
-from zoo_core.ops.tiles import Index, Tile, set_vector_tile, whole_rows
+from zoo_core.ops.tiles import Index, Tile, set_vector_tile, unrolled, whole_rows
 
 _TILE_ELEMENTS = 4096  # each tap keeps a tile alive
 
@@ -36,7 +36,7 @@ def short_convolution(
         out: pypto.Tensor([DYNAMIC, width], DT_FP32),
         tile_rows: int,
     ):
-        for tile in pypto.loop(tiles.shape[0]):
+        for tile in unrolled(tiles.shape[0]) if tile_rows == 1 else pypto.loop(tiles.shape[0]):
             result = convolved(inputs, weights, tiles[tile, 2], tiles[tile, 1], tile_rows)
             result = result + biases if bias else result
             out[tiles[tile, 0] :, 0:] = ACTIVATIONS[activation][0](result) if activation else result

@@ -6,7 +6,7 @@ each is followed by its scales, as in `linear`. With `bias`, a stack is then fol
 [1, experts * outputs].
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import pypto
 import torch
@@ -21,11 +21,27 @@ from zoo_core.ops.tiles import Index, Tile, jit_options, pypto_dtype
 __all__ = ["expert_down", "expert_swiglu", "grouped_matmul"]
 
 
+_EXPERTS_IN_A_STITCH = 32
+
+
+def _in_short_stitches(count: int) -> Iterator[Index]:
+    """The cores wait until a launch's first long stitch is built, so each holds few experts."""
+    for first in pypto.loop(0, count, _EXPERTS_IN_A_STITCH):
+        end = (first + _EXPERTS_IN_A_STITCH).min(count)
+        yield from pypto.loop(first, end, submit_before_loop=True)
+
+
 def _blocks(
-    x: Tile, x_scales: Tile, starts: Tile, counts: Tile, outputs: int, tile_rows: int
+    x: Tile,
+    x_scales: Tile,
+    starts: Tile,
+    counts: Tile,
+    experts: Iterable[Index],
+    outputs: int,
+    tile_rows: int,
 ) -> Iterator[tuple[list[Tile], Index, Index, Index]]:
     """The loops: a tile of an expert's rows and their scales, the expert, a row and a column."""
-    for expert in pypto.loop(starts.shape[1]):
+    for expert in experts:
         for column in pypto.loop(0, outputs, Columns.widest(x.shape[1], outputs).block):
             for offset in pypto.loop(0, counts[0, expert], tile_rows):
                 row, count = starts[0, expert] + offset, counts[0, expert] - offset
@@ -105,7 +121,8 @@ def expert_swiglu(
         out: pypto.Tensor([DYNAMIC, inner], element),
         tile_rows: int,
     ):
-        for rows, expert, row, column in _blocks(x, x_scales, starts, counts, inner, tile_rows):
+        sorted_rows = x, x_scales, starts, counts, _in_short_stitches(starts.shape[1])
+        for rows, expert, row, column in _blocks(*sorted_rows, inner, tile_rows):
             gate = _product(rows, gates, gate_scales, gate_biases, expert, inner, column)
             up = _product(rows, ups, up_scales, up_biases, expert, inner, column)
             out[row:, column:] = pypto.cast(gated(gate, up, limit, activation), element)
@@ -139,7 +156,8 @@ def grouped_matmul(
         out: pypto.Tensor([DYNAMIC, width], DT_FP32),
         tile_rows: int,
     ):
-        for rows, expert, row, column in _blocks(x, x_scales, starts, counts, width, tile_rows):
+        sorted_rows = x, x_scales, starts, counts, pypto.loop(starts.shape[1])
+        for rows, expert, row, column in _blocks(*sorted_rows, width, tile_rows):
             out[row:, column:] = _product(rows, downs, scales, biases, expert, width, column)
 
     def naive(a: Arguments) -> None:

@@ -15,6 +15,7 @@ from zoo_core.ops.tiles import (
     set_cube_tile,
     set_vector_tile,
     to_fp32,
+    unrolled,
     whole_rows,
     with_rows,
 )
@@ -108,7 +109,7 @@ def dispatch(width: int, chosen: int, dtype: torch.dtype) -> Op:
         rows: pypto.Tensor([DYNAMIC, chosen], DT_INT32),
         out: pypto.Tensor([DYNAMIC, width], element),
     ):
-        for token in pypto.loop(x.shape[0]):
+        for token in unrolled(x.shape[0]):
             set_vector_tile([1, width])
             row = whole_rows(x, token, 1)
             for pick in range(chosen):
@@ -141,7 +142,7 @@ def combine(width: int, chosen: int) -> Op:
         weights: pypto.Tensor([DYNAMIC, chosen], DT_FP32),
         out: pypto.Tensor([DYNAMIC, width], DT_FP32),
     ):
-        for token in pypto.loop(base.shape[0]):
+        for token in unrolled(base.shape[0]):
             set_vector_tile([1, width], 4096)
             out[token:, 0:] = mixed(whole_rows(base, token, 1), outputs, rows, weights, token)
 

@@ -70,10 +70,7 @@ def quantize_rows(width: int, dtype: torch.dtype) -> Op:
 
 @op
 def row_scales(width: int, dtype: torch.dtype) -> Op:
-    """x [tokens, width] -> each row's scale [tokens, 1].
-
-    Ranks that split a row agree on its scale between this and `per_token_quant`.
-    """
+    """x [tokens, width] -> each row's scale [tokens, 1], for `per_token_quant`."""
     element, rows = pypto_dtype(dtype), row_tile_height(width)
 
     def emit(x: pypto.Tensor([DYNAMIC, width], element), out: pypto.Tensor([DYNAMIC, 1], DT_FP32)):

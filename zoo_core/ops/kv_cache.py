@@ -13,6 +13,7 @@ from zoo_core.ops.tiles import (
     pypto_dtype,
     round_up,
     set_vector_tile,
+    unrolled,
     whole_rows,
 )
 from zoo_core.plugin.step import PAGE_SIZE, pages_for
@@ -98,8 +99,8 @@ def store_rows(width: int, dtype: torch.dtype, copies: int = 1) -> Op:
         moves: pypto.Tensor([DYNAMIC, 1 + copies], DT_INT32),
         ring: pypto.Tensor([DYNAMIC, width], element),
     ):
-        for move in pypto.loop(moves.shape[0]):
-            for copy in pypto.loop(copies) if copies > 1 else [0]:
+        for move in unrolled(moves.shape[0]):
+            for copy in range(copies):
                 set_vector_tile([1, width])
                 ring[moves[move, 1 + copy] :, 0:] = whole_rows(rows, moves[move, 0], 1)
 

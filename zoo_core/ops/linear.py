@@ -28,7 +28,7 @@ __all__ = ["grouped_linear", "linear", "swiglu"]
 
 _WIDEST_TASK = 256  # with 128 rows, all of the 128 KB accumulator
 _NARROWEST_TASK = 64  # below this a task reloads more activations than it loads weights
-_BLOCK_WEIGHTS = 2**20
+_BLOCK_WEIGHTS = 2**22
 _TASKS_OF_A_MATRIX = 4
 _TILINGS = {"task_columns": (128, 192, 256), "tasks_per_body": (2, 4, 8)}
 
@@ -52,7 +52,8 @@ class Columns:
         waves = ceil_div(outputs, CUBE_CORES * _WIDEST_TASK)
         task = task or max(round_up(ceil_div(outputs, CUBE_CORES * waves), 16), _NARROWEST_TASK)
         task = min(task, round_up(outputs, 16))
-        tasks = tasks or max(1, min(_BLOCK_WEIGHTS // (task * inputs), CUBE_CORES))
+        count, most = ceil_div(outputs, task), min(_BLOCK_WEIGHTS // (task * inputs), CUBE_CORES)
+        tasks = tasks or ceil_div(count, ceil_div(count, max(1, most)))  # in equal blocks
         return cls(task, min(task * tasks, outputs))
 
     @classmethod
@@ -61,7 +62,7 @@ class Columns:
         larger, since a stitch holds only 128 of those.
         """
         task = min(_WIDEST_TASK, round_up(outputs, 16))
-        most = min(max(1, 2 * _BLOCK_WEIGHTS // (task * inputs)), _TASKS_OF_A_MATRIX)
+        most = min(max(1, _BLOCK_WEIGHTS // (task * inputs)), _TASKS_OF_A_MATRIX)
         tasks = max(n for n in range(1, most + 1) if ceil_div(outputs, task) % n == 0)
         return cls(task, min(task * tasks, outputs))
 

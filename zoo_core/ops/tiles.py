@@ -29,6 +29,7 @@ __all__ = [
     "to_fp32",
     "token_runs",
     "tuned",
+    "unrolled",
     "whole_rows",
     "widest_task",
     "with_rows",
@@ -46,7 +47,6 @@ VECTOR_TILE_ELEMENTS = chip.VECTOR_BUFFER_BYTES // 6 // 4
 # Half of an L0 buffer, and under half of L1, so that the next tile loads while one is in use.
 _L0_TILE_BYTES = chip.L0A_BYTES // 2
 _L1_TILE_BYTES = chip.L1_BYTES * 3 // 8
-_RUN_TOKENS = 16
 _ACCUMULATOR_ELEMENTS = chip.L0C_BYTES // 4
 
 _PYPTO_DTYPES = {
@@ -111,11 +111,19 @@ def token_runs(tokens: Index, tile_rows: int) -> Iterator[tuple[Index, int]]:
 
     Lowering misjudges a ragged tile that it has to split, so the last few tokens go one by one.
     """
-    run = _RUN_TOKENS if tile_rows > 64 else 1
-    whole = tokens // run * run if run > 1 else tokens
-    for first, end, count in [(0, whole, run), (whole, tokens, 1)][: 1 + (run > 1)]:
+    run = min(tile_rows // 4, VECTOR_ROWS)
+    whole = tokens // run * run
+    for first, end, count in (0, whole, run), (whole, tokens, 1):
         for token in pypto.loop(first, end, count):
             yield token, count
+
+
+def unrolled(count: Index, by: int = 4) -> Iterator[Index]:
+    """A loop from 0 with `by` iterations in a body, for work that takes less time than stitching."""
+    whole = count // by * by
+    for first in pypto.loop(0, whole, by):
+        yield from (first + offset for offset in range(by))
+    yield from pypto.loop(whole, count)
 
 
 def tile_rows_for(rows: int) -> int:
@@ -157,7 +165,11 @@ def set_cube_tile(
     if m == 16 and 2 * beside >= k1:
         k1 = min(k1, beside)
     else:
-        left = k1
+        left = 0
+    line = chip.L2_LINE_BYTES // item  # a load that ends within a line wastes the rest of it
+    if line < k1 < depth:
+        k1 -= k1 % max(line, k0)
+    left = left or k1
     pypto.set_cube_tile_shapes([m, m], [k0, left, k1], [n0, n])
 
 

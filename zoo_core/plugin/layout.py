@@ -32,6 +32,8 @@ class Stored:
     """Other names that a file may store it under. A leading "model." may also come or go."""
     scheme: Scheme | None = None
     """`Decoder` sets it for each matrix that the checkpoint stores as integers."""
+    input_shards: int = 1
+    """`RowParallelLinear` sets it: in W8A8, each of so many runs of an input row has a scale."""
     stress: tuple[float, float] | None = None
     """A mean and a std for the logic twin, where it takes larger values to test the kernels."""
     stress_range: tuple[float, float] | None = None

@@ -4,10 +4,10 @@ The conditions are ambient because they must reach `streamed_model` and `pre_nor
 through `reference_forward`, which plugins write and which does not take them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -34,6 +34,9 @@ class Conditions:
     dtype: torch.dtype = torch.float32
     """BF16 is torch's autocast: products are rounded, and the residual stays FP32, as ours does."""
     feed: Feed | None = None
+    input_shards: Mapping[str, int] = field(default_factory=dict)
+    """For a matrix whose input rows are rounded to INT8 in several runs, as ranks do: how many.
+    Each is under its stored name, less any leading "model."."""
     honoured: bool = False
     """Set once a model has run under them. A reference written from scratch ignores them."""
     config: Any = None

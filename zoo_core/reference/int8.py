@@ -19,11 +19,12 @@ class Int8Projection:
     """ModelSlim's name for its type."""
     tensor: Callable[[str], Tensor | None]
     """Reads the module's tensor with a suffix, if it has one."""
+    shards: int = 1
 
     def __call__(self, x: Tensor) -> Tensor:
         """The module's output, with its bias."""
         if self.kind != "W8A8":
-            return self._times(through_int8(x), self.values()) + self._or_zero("bias")
+            return self._times(through_int8(x, self.shards), self.values()) + self._or_zero("bias")
         step = self._get("input_scale").to(x.dtype).flatten()
         zero = self._or_zero("input_offset") + self._or_zero("input_zero_point")
         codes = (x / step + zero).round().clamp(-128, 127)

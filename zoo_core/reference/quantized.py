@@ -27,7 +27,11 @@ def unpacked_fp4(packed: Tensor) -> Tensor:
     return ((1 - 2 * sign) * magnitude).index_select(0, nibbles).view(len(packed), -1)
 
 
-def through_int8(rows: Tensor) -> Tensor:
-    """Each row after a round trip through INT8, in which its largest magnitude is 127."""
-    step = rows.abs().amax(-1, keepdim=True) / 127
-    return torch.where(step == 0, 0.0, torch.round(rows / step) * step)
+def through_int8(rows: Tensor, shards: int = 1) -> Tensor:
+    """Each row after a round trip through INT8, in which its largest magnitude is 127.
+
+    With `shards`, each of so many equal runs of a row has a scale of its own.
+    """
+    runs = torch.unflatten(rows, -1, (shards, -1))
+    step = runs.abs().amax(-1, keepdim=True) / 127
+    return torch.where(step == 0, 0.0, torch.round(runs / step) * step).flatten(-2)

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from zoo_core.errors import ZooError
+from zoo_core.reference import conditions
 from zoo_core.reference.int8 import Int8Projection
 from zoo_core.reference.quantized import scaled_blocks, unpacked_fp4
 
@@ -79,9 +80,13 @@ class StoredTensors:
             found = [module + spelt for spelt in spellings if module + spelt in self._files]
             return self._read(found[0]) if found else None
 
-        return Int8Projection(
-            kind if self._types is None else self._types[f"{module}weight"], tensor
-        )
+        kind = kind if self._types is None else self._types[f"{module}weight"]
+        return Int8Projection(kind, tensor, self.input_shards(name))
+
+    def input_shards(self, name: str) -> int:
+        """How many ranks each round a run of this matrix's input to INT8."""
+        stored = self._names.get(name, name).removeprefix("model.")
+        return conditions.current().input_shards.get(stored, 1)
 
     def __getitem__(self, name: str) -> Tensor:
         """The values, in FP32 unless they are integers."""

@@ -32,6 +32,7 @@ class StoredMatrix:
         """If `dequantized`, stored codes are only its values, and its inputs are not rounded."""
         self.dtype, self.shape = dtype, shape
         self._tensors, self._names, self._int8 = tensors, names, int8 and not tensors.is_int8
+        self._shards = tensors.input_shards(names[0])
         self._coded = [None if dequantized else tensors.int8(name) for name in names]
 
     @classmethod
@@ -46,10 +47,13 @@ class StoredMatrix:
             if any(weight._coded):
                 return weight._by_stored_types(x)
             pieces = (piece for name in weight._names for piece in weight._tensors.pieces(name))
-            return rounded_product(x, pieces, *bias, **kwargs or {}, int8=weight._int8)
+            rounding = {"int8": weight._int8, "shards": weight._shards}
+            return rounded_product(x, pieces, *bias, **kwargs or {}, **rounding)
         if function is torch.addmm:  # transformers' Conv1D, whose weight is [inputs, outputs]
             bias, x, weight = args
-            return rounded_product(x, [weight._whole().T], bias, int8=weight._int8)
+            return rounded_product(
+                x, [weight._whole().T], bias, int8=weight._int8, shards=weight._shards
+            )
         whole = (arg._whole() if isinstance(arg, cls) else arg for arg in args)
         return function(*whole, **kwargs or {})
 
@@ -87,13 +91,13 @@ def _precisions(x: Tensor) -> tuple[torch.dtype, torch.dtype]:
 
 
 def rounded_product(
-    x: Tensor, pieces: Iterable[Tensor], bias: Tensor | None = None, *, int8: bool
+    x: Tensor, pieces: Iterable[Tensor], bias: Tensor | None = None, *, int8: bool, shards: int = 1
 ) -> Tensor:
     """x @ weight.T + bias. Under autocast it rounds as a BF16 product does, at FP32's speed."""
     narrow, wide = _precisions(x)
     x = x.to(narrow).to(wide)
     if int8:
-        x, pieces = through_int8(x), (through_int8(piece).to(wide) for piece in pieces)
+        x, pieces = through_int8(x, shards), (through_int8(piece).to(wide) for piece in pieces)
     else:
         pieces = (piece.to(narrow).to(wide) for piece in pieces)
     with torch.autocast("cpu", enabled=False):

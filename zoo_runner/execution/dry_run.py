@@ -104,7 +104,7 @@ class DryRun:
     """The launches of a step of any chunks, one part of a dry network at a time.
 
     Every data-parallel group has the same chunks, unless `other_groups` gives those of all but the
-    first. With `fused`, they are a card's launches.
+    first. With `fused`, they are a card's launches; but unless `joined`, none holds two stages.
     """
 
     def __init__(
@@ -113,11 +113,13 @@ class DryRun:
         chunks: Sequence[Chunk],
         *,
         fused: bool = False,
+        joined: bool = True,
         other_groups: Sequence[Sequence[Chunk]] = (),
     ) -> None:
         assert isinstance(network.platform, DryPlatform)
         self._platform = network.platform
-        self._network, self._chunks, self._fused = network, chunks, fused
+        self._network, self._chunks = network, chunks
+        self._trace = partial(ForwardTrace, fused=fused, joined=joined)
         groups = [chunks, *(other_groups or [chunks] * (network.build.data_parallel_size - 1))]
         self._batch = ForwardBatch(groups, (), network.config.vocab_size)
         self._weights: dict[Part, Tensors] = {}
@@ -161,8 +163,7 @@ class DryRun:
         pages = 1 + max(max(chunk.pages) for chunk in chunks)
         slots = 1 + max(chunk.slot for chunk in chunks)
         caches = {layer: network.new_caches(layer, pages, slots) for layer in batch.layers}
-        worker, earlier = Worker(network, self._weights, caches), self._hidden
-        traced = ForwardTrace(worker, batch, earlier, fused=self._fused)
+        traced = self._trace(Worker(network, self._weights, caches), batch, self._hidden)
         self._hidden = traced.hidden
         self._collectives += collectives_in(traced.parts[part], network.spec.ranks)
         return launches_in(traced.parts[part])
@@ -181,6 +182,7 @@ class DryStep(DryRun):
         *,
         position: int = 0,
         fused: bool = False,
+        joined: bool = True,
     ) -> None:
         if phase not in ("decode", "prefill"):
             raise ZooError(f"unknown stage {phase!r}: choose decode or prefill")
@@ -190,4 +192,4 @@ class DryStep(DryRun):
         whole_number("batch times context", batch * (context - start), 1, _MOST_NEW_TOKENS)
         tokens = random_tokens([context - start] * batch, network.config.vocab_size, seed=0)
         chunks = [Chunk(tokens[n], start, range(n * each, (n + 1) * each), n) for n in range(batch)]
-        super().__init__(network, chunks, fused=fused)
+        super().__init__(network, chunks, fused=fused, joined=joined)

@@ -24,7 +24,13 @@ class ForwardTrace(InputBuffers):
     """One run of a dry worker. Its tables stay on the host, where a runner may use their values."""
 
     def __init__(
-        self, worker: Worker, batch: ForwardBatch, earlier: Tensor | None = None, *, fused: bool
+        self,
+        worker: Worker,
+        batch: ForwardBatch,
+        earlier: Tensor | None = None,
+        *,
+        fused: bool,
+        joined: bool = True,
     ) -> None:
         super().__init__(torch.device("cpu"), bucketed=batch.bucketed)
         self.tables: list[Tensor] = []
@@ -43,7 +49,7 @@ class ForwardTrace(InputBuffers):
         earlier = None if earlier is None else torch.empty(earlier.shape, device="meta")
         with self.building():
             inputs = worker.prepare(batch, self)
-        with launch.fused_stages(fused), launch.recorder.recording(self._note):
+        with launch.fused_stages(fused, joined), launch.recorder.recording(self._note):
             self.hidden = worker.forward(batch, inputs, earlier, self._begin).hidden
         results = (event.result for event in self.events if isinstance(event, TorchCall))
         self._made = {id(tensor): tensor for tensor in tensors_in([self._handed_out, *results])}

@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import pypto
@@ -65,19 +66,22 @@ class _Effects:
         )
 
 
-def fuse_stage(name: str, launches: Sequence[Launch]) -> list[Launch]:
-    """The fewest launches that do what these do in turn. None writes a table that steers it."""
+def fuse_stages(stages: Sequence[str], launches: Sequence[Launch]) -> list[Launch]:
+    """The fewest launches that do what these do in turn. None writes a table that steers it.
+
+    `stages` has each launch's stage. A fused launch is named after those that it holds.
+    """
     trace_ahead(call for _, call in launches)
-    groups: list[list[Launch]] = [[]]
-    earlier: list[_Effects] = []
-    for launch in launches:
-        own = _Effects.of(launch[1])
+    effects, starts = [_Effects.of(call) for _, call in launches], [0]
+    for number, own in enumerate(effects):
+        earlier = effects[starts[-1] : number]
         if any(own.steered_by & e.writes or own.writes & e.steered_by for e in earlier):
-            groups.append([])
-            earlier = []
-        groups[-1].append(launch)
-        earlier.append(own)
-    return [group[0] if len(group) == 1 else (name, fuse(name, group)) for group in groups]
+            starts.append(number)
+    fused = []
+    for start, end in pairwise([*starts, len(launches)]):
+        name, group = "+".join(dict.fromkeys(stages[start:end])), launches[start:end]
+        fused.append(group[0] if len(group) == 1 else (name, fuse(name, group)))
+    return fused
 
 
 def fuse(name: str, launches: Sequence[Launch]) -> Call:

@@ -30,6 +30,8 @@ class Observer:
     """Whether to look for what would go wrong on the card. `emu` can look the furthest."""
     fused: bool | None = None
     """Whether a stage is one launch. By default it is on a card, where launches take time."""
+    joins_stages = True
+    """Whether a layer's fused stages may be one launch."""
 
     def launching(self, name: str, call: Call) -> None:
         """The kernel is about to run."""
@@ -71,17 +73,25 @@ class BoundKernels:
         finally:
             self._observer = outer
 
-    def fused_stages(self, fused: bool) -> AbstractContextManager[None]:
+    def fused_stages(self, fused: bool, joined: bool = True) -> AbstractContextManager[None]:
         """Within it, stages are fused or not, whatever the platform, and nothing observes them."""
         observer = Observer()
-        observer.fused = fused
+        observer.fused, observer.joins_stages = fused, joined
         return self.observed_by(observer)
 
+    def stage(self, name: str) -> AbstractContextManager[None]:
+        return self._queuing(self.recorder.fusing(name))
+
+    def layer(self) -> AbstractContextManager[None]:
+        """Within it, fused stages share a launch, unless a collective comes between them."""
+        joined = self._observer.joins_stages
+        return self._queuing(self.recorder.joining_stages() if joined else nullcontext())
+
     @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
+    def _queuing(self, queue: AbstractContextManager[None]) -> Iterator[None]:
         fused = self.platform.is_card if self._observer.fused is None else self._observer.fused
         try:
-            with self.recorder.fusing(name) if fused else nullcontext():
+            with queue if fused else nullcontext():
                 yield
         except BaseException:
             self._unchecked.clear()

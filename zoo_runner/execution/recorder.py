@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.recording import trace
 from zoo_core.plugin.ranks import Ranks, all_reduce_
-from zoo_runner.execution.fusion import Launch, fuse_stage, parts_of
+from zoo_runner.execution.fusion import Launch, fuse_stages, parts_of
 
 _MOST_OPS = 48  # bounds a compile, and the weights that queued launches keep in memory
 
@@ -131,7 +131,7 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 class Recorder(TorchFunctionMode):
     """Stands between a runner and its platform, and reports events in the order that they run.
 
-    In a fused stage, launches wait in a queue until the stage ends or a torch call needs them.
+    In a fused stage, launches wait in a queue until its layer ends or a torch call needs them.
     """
 
     def __init__(self, execute: Callable[[str, Call], None], *, skips_collectives: bool) -> None:
@@ -139,7 +139,9 @@ class Recorder(TorchFunctionMode):
         self._execute, self._skips_collectives = execute, skips_collectives
         self._listener: Callable[[Event], None] | None = None
         self._stage: str | None = None
+        self._joins_stages = False
         self._queue: list[Launch] = []
+        self._queued_stages: list[str] = []
         self._queued_buffers: set[object] = set()
 
     @contextmanager
@@ -159,11 +161,25 @@ class Recorder(TorchFunctionMode):
             return
         self._stage = stage
         try:
+            with self.joining_stages():
+                yield
+        finally:
+            self._stage = None
+
+    @contextmanager
+    def joining_stages(self) -> Iterator[None]:
+        """The launches of the stages within it wait until it ends, so stages may share a kernel."""
+        if self._joins_stages:
+            yield
+            return
+        self._joins_stages = True
+        try:
             with nullcontext() if self._listener else self:
                 yield
             self.flush()
         finally:
-            self._stage, self._queue, self._queued_buffers = None, [], set()
+            self._joins_stages = False
+            self._queue, self._queued_stages, self._queued_buffers = [], [], set()
 
     def launch(self, name: str, call: Call) -> None:
         with DisableTorchFunction():  # the emulator's own torch calls are part of the launch
@@ -174,13 +190,15 @@ class Recorder(TorchFunctionMode):
             if len(self._queue) == _MOST_OPS or any(_repeats(call, c) for _, c in self._queue):
                 self.flush()
             self._queue.append((name, call))
+            self._queued_stages.append(self._stage)
             self._queued_buffers.update(tensor.untyped_storage() for tensor in call.tensors)
 
     def flush(self) -> None:
-        queue, self._queue, self._queued_buffers = self._queue, [], set()
+        queue, stages = self._queue, self._queued_stages
+        self._queue, self._queued_stages, self._queued_buffers = [], [], set()
         if queue:
             with DisableTorchFunction():
-                for launch in fuse_stage(self._stage or "", queue):
+                for launch in fuse_stages(stages, queue):
                     self._run(*launch)
 
     def _run(self, name: str, call: Call) -> None:

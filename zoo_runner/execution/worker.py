@@ -74,8 +74,9 @@ class Worker:
         hidden = ranks.groups.own(ranks.everyone.all_reduce(hidden))
         for layer in batch.layers:
             begin(layer)
-            for stage in runner.stages(layer).values():
-                hidden = stage(hidden, self.weights[layer], self.caches[layer], inputs.step)
+            with self.network.launch.layer():
+                for stage in runner.stages(layer).values():
+                    hidden = stage(hidden, self.weights[layer], self.caches[layer], inputs.step)
         head: Part = "head" if batch.sources is None else "draft_head"
         begin(head)
         if ranks.groups.count > 1:

@@ -221,7 +221,10 @@ def _parts(network: Network, workload: Workload) -> Untimed:
     progress.status(f"Finding the launches at batch {workload.batch}, context {workload.context:,}")
     fused = not workload.by_op and workload.kernel not in network.launch.kernels
     sizes = workload.batch, workload.position + workload.context
-    step = DryStep(network, workload.stage, *sizes, position=workload.position, fused=fused)
+    joined = workload.kernel is None or "+" in workload.kernel  # a stage can be named alone
+    step = DryStep(
+        network, workload.stage, *sizes, position=workload.position, fused=fused, joined=joined
+    )
     parts = untimed_parts(network, step, workload.batch)
     if workload.kernel is None:
         return parts

@@ -30,7 +30,8 @@ class _Reader(Module):
         self.hyper_read = hyper.hyper_read(c, count)
 
     def read(self, streams: Tensor) -> tuple[Tensor, Tensor]:
-        mixes = self.hyper_mixes(self.hyper_proj(streams, self.fn), streams, self.scale, self.base)
+        product = self.hyper_proj(streams, self.fn, tile_rows=16)  # so narrow that it is one task
+        mixes = self.hyper_mixes(product, streams, self.scale, self.base)
         return self.hyper_read(streams, mixes), mixes
 
 
@@ -61,7 +62,7 @@ class HyperConnection(_Reader):
         self, streams: Tensor, norm: Callable[[Tensor], Tensor], block: Callable[[Tensor], Tensor]
     ) -> Tensor:
         x, mixes = self.read(streams)
+        mixing = self.sinkhorn(mixes.view(len(mixes), -1, self.count))  # beside the block's work
         branch = block(norm(x))
         self.launch.added(branch)
-        mixing = self.sinkhorn(mixes.view(len(mixes), -1, self.count))
         return self.hyper_write(branch, streams, mixes, mixing.flatten(1))

@@ -13,7 +13,7 @@ from zoo_core.host import progress
 from zoo_core.host.disk_cache import cached
 from zoo_core.plugin.layout import Checkpoint
 from zoo_core.reference import Reference
-from zoo_core.reference.conditions import Conditions, under
+from zoo_core.reference.conditions import Conditions, current, under
 from zoo_runner.checkpoint.tokenizer import has_tokenizer
 from zoo_runner.execution.network import Network
 from zoo_runner.validation.cases.plan import Plan
@@ -65,6 +65,12 @@ class Case:
         layers, drafting = self.layers, self.network.spec.drafting
         if self.only and self.only.layer in range(layers) and not whole:
             layers, drafting = (self.only.layer or 0) + 1, False
+        current().input_shards = {
+            spelling.removeprefix("model."): matrix.input_shards
+            for name, matrix in self.network.layout.items()
+            for spelling in (name, *matrix.aliases)
+            if matrix.input_shards > 1
+        }
         progress.status("Starting transformers")
         reference: Reference = self.network.plugin.call(
             "reference_forward",

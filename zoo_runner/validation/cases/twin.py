@@ -17,6 +17,7 @@ from zoo_core.plugin.config import flattened
 from zoo_core.plugin.kernel import Kernel
 from zoo_core.plugin.layout import stored_elements
 from zoo_core.plugin.quantization import is_int8
+from zoo_core.plugin.step import PAGE_SIZE
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import Source
 from zoo_runner.execution.tiles import Tiles, retiled
@@ -37,12 +38,14 @@ _WIDTHS = {
     re.compile(".*_rank"): 64,
 }
 _VOCABULARY = 1000
-_SMALL_BLOCKS = {"task_columns": 32, "tasks_per_body": 3}
+_SMALL_BLOCKS = {"task_columns": 32, "tasks_per_body": 3, "keys_per_task": PAGE_SIZE}
 _SUM_EPSILON = 1e-2  # beside a sum of about 1, a published epsilon is lost in rounding
 
 
 class SmallBlocks(Tiles):
-    """Gives a thin projection several blocks of columns, with a ragged last one."""
+    """Gives a thin projection several blocks of columns, with a ragged last one, and attention
+    several of its longest tiles.
+    """
 
     def applied_to(self, kernel: Kernel, rows: int) -> Kernel:
         offered = kernel.op.tilings if kernel.op else {}

@@ -1,4 +1,4 @@
-"""A card runs each stage as one kernel, and `emu` its ops one by one. Both must give the same."""
+"""A card runs each layer as one kernel, and `emu` its ops one by one. Both must give the same."""
 
 from collections.abc import Iterator
 
@@ -33,30 +33,31 @@ class _Launches(Observer):
 
 
 def fused_checks(case: Case) -> Iterator[Check]:
-    """One for each stage that launches other kernels than those before it."""
+    """One for each stage of each kind of layer that launches other kernels than those before it."""
     network, seen = case.network, set()
     work = Workload([max(case.workload.texts, key=len)], _SCHEDULES, seed=0)
     for layer, *_ in network.layers_by_kind().values():
         weights = network.weights(case.checkpoint, layer)
-        for stage in network.stages(layer):
-            expected = _added(case, work, layer, stage, weights, plain := _Launches(fused=False))
-            if (kernels := frozenset(plain.kernels)) in seen:
+        expected = _added(case, work, layer, weights, plain := _Launches(fused=False))
+        if (kernels := frozenset(plain.kernels)) in seen:
+            continue
+        seen.add(kernels)
+        try:
+            ours = _added(case, work, layer, weights, fused := _Launches(fused=True))
+            if fused.kernels == plain.kernels:  # a runner need not fuse
                 continue
-            seen.add(kernels)
-            try:
-                ours = _added(case, work, layer, stage, weights, fused := _Launches(fused=True))
-                if fused.kernels == plain.kernels:  # a runner need not fuse
-                    continue
-                error, detail = float(metrics.relative_l2(ours, expected).max()), None
-            except KernelError as fault:
-                error, detail = torch.inf, str(fault)
+            errors = {s: float(metrics.relative_l2(ours[s], expected[s]).max()) for s in expected}
+            detail = None
+        except KernelError as fault:
+            errors, detail = dict.fromkeys(expected, torch.inf), str(fault)
+        for stage, error in errors.items():
             yield Check(
                 layer=layer,
                 stage=stage,
                 metric="fused against op by op",
                 error=error,
                 limit=metrics.LOGIC_LIMIT,
-                rows=len(expected),
+                rows=len(expected[stage]),
                 detail=detail,
                 kernels=plain.sources,
                 twin=case.plan.twin,
@@ -64,14 +65,18 @@ def fused_checks(case: Case) -> Iterator[Check]:
 
 
 def _added(
-    case: Case, work: Workload, layer: int, stage: str, weights: Tensors, observer: Observer
-) -> Tensor:
-    network, added = case.network, []
+    case: Case, work: Workload, layer: int, weights: Tensors, observer: Observer
+) -> dict[str, Tensor]:
+    """What each stage adds to the stream."""
+    network, stages = case.network, case.network.stages(layer)
     embedding = network.weights(case.checkpoint, "embedding")
     caches = network.new_caches(layer, work.pages, work.slots)
+    added = []
     for planned in work.steps():
         step = network.step(planned.chunks)
-        hidden = network.runner.embed(embedding, step)
-        with network.launch.observed_by(observer):
-            added.append(network.stages(layer)[stage](hidden, weights, caches, step) - hidden)
-    return torch.cat(added)
+        streams = [network.runner.embed(embedding, step)]
+        with network.launch.observed_by(observer), network.launch.layer():
+            for stage in stages.values():
+                streams.append(stage(streams[-1], weights, caches, step))
+        added.append(torch.stack(streams).diff(dim=0))
+    return dict(zip(stages, torch.cat(added, 1), strict=True))

@@ -13,6 +13,7 @@ from zoo_core.ops.tiles import VECTOR_ROWS, Index, Tile, columns_of, rows_of, se
 from zoo_deepseek_v4.config import DeepseekV4Config
 
 _TILE_ELEMENTS = 4096  # each output keeps a tile of every stream alive
+_SINKHORN_ROWS = 4  # each token's matrix takes instructions of its own
 
 
 def _column(matrix: Tile, row: Index, column: Index) -> Tile:
@@ -93,11 +94,10 @@ def sinkhorn(config: DeepseekV4Config) -> Op:
         mixes: pypto.Tensor([DYNAMIC, 2 + count, count], DT_FP32),
         out: pypto.Tensor([DYNAMIC, count, count], DT_FP32),
     ):
-        for row in pypto.loop(0, mixes.shape[0], VECTOR_ROWS):
-            set_vector_tile([VECTOR_ROWS, count, count])
-            out[row:, 0:, 0:] = balanced(
-                pypto.view(mixes, [VECTOR_ROWS, count, count], [row, 2, 0])
-            )
+        shape = [_SINKHORN_ROWS, count, count]
+        for row in pypto.loop(0, mixes.shape[0], _SINKHORN_ROWS):
+            set_vector_tile(shape)
+            out[row:, 0:, 0:] = balanced(pypto.view(mixes, shape, [row, 2, 0]))
 
     def naive(a: Arguments) -> None:
         a.out[:] = a.mixes[:, 2:].softmax(-1) + eps

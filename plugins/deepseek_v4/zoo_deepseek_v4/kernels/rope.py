@@ -16,6 +16,7 @@ from zoo_core.ops.tiles import (
     pypto_dtype,
     rows_of,
     set_vector_tile,
+    unrolled,
 )
 
 
@@ -43,7 +44,7 @@ def query_rope(
         angles: pypto.Tensor([DYNAMIC, 1, 2 * rope_dim], DT_FP32),
         out: pypto.Tensor([DYNAMIC, heads, dim], element),
     ):
-        for row in pypto.loop(queries.shape[0]):
+        for row in unrolled(queries.shape[0]):
             set_vector_tile([1, heads, dim], ROPE_TILE_ELEMENTS)
             x = rows_of(queries, row, 1)
             if norm_eps is not None:

@@ -17,7 +17,7 @@ from zoo_core.ops.tiles import (
 )
 from zoo_qwen3_5.kernels.heads import Heads, unit_rows
 
-_TILE_COLUMNS = 64  # a state's columns are independent, and its rows are summed in one tile
+_TILE = 64, 128  # whole rows of a published state, which load in whole cache lines
 
 
 def _part(matrix: Tile, row: Index, column: Index, width: int) -> Tile:
@@ -25,7 +25,7 @@ def _part(matrix: Tile, row: Index, column: Index, width: int) -> Tile:
 
 
 @op
-def delta_step(heads: Heads, moves: bool = False, *, heads_per_body: int = 4) -> Op:
+def delta_step(heads: Heads, moves: bool = False, *, heads_per_body: int = 8) -> Op:
     """qkv [tokens, width], log decays, betas, rows and slots [n, 2], states twice, out.
 
     PyPTO takes reading and writing one argument in one loop body for a cycle, so it comes twice.
@@ -45,7 +45,7 @@ def delta_step(heads: Heads, moves: bool = False, *, heads_per_body: int = 4) ->
         query = unit_column(qkv, row, head // group * key_dim)
         key = unit_column(qkv, row, key_width + head // group * key_dim)
         value = _part(qkv, row, 2 * key_width + head * value_dim, value_dim)
-        pypto.set_vec_tile_shapes(key_dim, min(round_up(value_dim, 16), _TILE_COLUMNS))
+        pypto.set_vec_tile_shapes(*map(min, _TILE, (key_dim, round_up(value_dim, 16))))
         decay = pypto.expand_clone(pypto.exp(_part(decays, row, head, 1)), [1, value_dim])
         state = state * decay
         error = (value - pypto.sum(state * key, 0, keepdim=True)) * _part(betas, row, head, 1)
@@ -80,5 +80,5 @@ def delta_step(heads: Heads, moves: bool = False, *, heads_per_body: int = 4) ->
             a.new_states.view(-1, *state.shape)[new_slot] = state
             a.out[row] = (q @ state).flatten()
 
-    tilings = {"heads_per_body": [n for n in (2, 4, 8) if count % n == 0]}
-    return Op(emit, naive, jit_options(vector_batch=together), tilings=tilings)
+    tilings = {"heads_per_body": [n for n in (2, 4, 8, 16) if count % n == 0]}
+    return Op(emit, naive, jit_options(vector_batch=min(together, 4)), tilings=tilings)
