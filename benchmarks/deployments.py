@@ -59,6 +59,17 @@ PREFILLS = [
     Deployment("qwen3-14b", None, 1, 1, 512, "prefill", 4096),
     Deployment("qwen3-32b", None, 4, 1, 512, "prefill", 4096),
 ]
+# In W8A8, each on the fewest cards that `zoo info` gives for this load.
+NEW_FAMILIES = [
+    Deployment(model, "w8a8", cards, 32, 4100)
+    for model, cards in [
+        ("gpt-oss-20b", 1),
+        ("gpt-oss-120b", 4),
+        ("deepseek-v3", 32),
+        ("glm-5", 32),
+        ("glm-5.2", 32),
+    ]
+]
 
 
 def milliseconds(cycles: int) -> float:
@@ -104,3 +115,7 @@ def against_the_vendor() -> None:
 
 def prefill() -> None:
     list(profiled(PREFILLS))
+
+
+def new_families() -> None:
+    list(profiled(NEW_FAMILIES))

@@ -1,12 +1,12 @@
 """Our kernels beside those of PyPTO's makers, by the same measure and in one run.
 
-It needs hicann/pypto at r0.2.0: name its folder in PYPTO_SOURCE. Their kernels keep the tilings of
-their own tests. Each side is one launch.
+It needs hicann/pypto at r0.2.0: name its folder in PYPTO_SOURCE. At each size, their kernel takes
+the quickest of the tilings that their own tests use. Each side is one launch.
 """
 
 import os
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 
 import torch
 from silicon import (
@@ -31,7 +31,7 @@ from zoo_runner.execution.network import Network
 from zoo_runner.execution.source import resolve
 from zoo_runner.profiling.kernels import profile_calls
 
-Pair = tuple[str, Call, Call]  # a shape, ours and theirs
+Pair = tuple[str, Call, *tuple[Call, ...]]  # a shape, ours, and theirs in each of its tilings
 
 DECODES = [(4, 8200), (16, 2100), (16, 8200), (64, 4100)]  # batches and contexts
 PROMPTS = [128, 256, 512, 1024, 2048]
@@ -70,23 +70,29 @@ def paged_attention() -> Iterator[Pair]:
 def mla_prolog() -> Iterator[Pair]:
     """Ours is W8A8, with a BF16 cache. Theirs has BF16 down projections, and an INT8 cache."""
     module = makers_module(DEEPSEEK, "mla_prolog_quant_impl")
-    tiles = module.MlaTileConfig()
-    vars(tiles).update(mv_tile=8, q_vec_tile0=1, q_vec_tile1=32, k_vec_tile0=2, k_vec_tile1=512)
-    tiles.unroll_list = [8, 4, 2, 1]
-    rope = module.RopeTileShapeConfig([128, 128], [128, 128, 128], [16, 128, 128, 128])
+    few, many = module.MlaTileConfig(), module.MlaTileConfig()
+    vars(few).update(mv_tile=8, q_vec_tile0=1, q_vec_tile1=32, k_vec_tile0=2, k_vec_tile1=512)
+    vars(many).update(mv_tile=8, q_vec_tile0=32, q_vec_tile1=128, k_vec_tile0=32, k_vec_tile1=512)
+    few.unroll_list, many.unroll_list = [8, 4, 2, 1], [128, 64, 32, 16, 8, 4, 2, 1]
+    many.tile_bs, many.m_tile, many.pre_quant_cube_tile[:2] = 128, 128, [128, 128]
+    rope = partial(module.RopeTileShapeConfig, four_dim=[16, 128, 128, 128])
+    tilings = [
+        (module.mla_prolog_quant_d, few, rope([128, 128], [128, 128, 128])),
+        (module.mla_prolog_quant_p, many, rope([32, 64], [32, 32, 128])),
+    ]
     caches = [blank(t, 64, 128, 1, width) for t, width in ((INT8, 512), (BF16, 64), (F32, 4))]
     for tokens in (4, 8, 16, 64):
-        theirs = Call.bind(
-            module.mla_prolog_quant_d,
+        arguments = (
             *(blank(BF16, tokens, 7168), blank(BF16, 7168, 1536), blank(INT8, 1536, 128 * 192)),
             *(blank(F32, 128 * 192, 1), blank(BF16, 128, 128, 512), blank(BF16, 7168, 576)),
             *(blank(BF16, 1536), blank(BF16, 512), *[blank(BF16, tokens, 64)] * 2),
             *(blank(torch.int64, tokens), *caches, blank(INT8, tokens, 1536)),
             *(blank(F32, tokens, 1), blank(BF16, tokens, 128, 512), blank(BF16, tokens, 128, 64)),
-            *(*caches, 1e-5, 1e-5, "PA_BSND", tiles, rope),
+            *(*caches, 1e-5, 1e-5, "PA_BSND"),
         )
+        theirs = (Call.bind(kernel, *arguments, *tiles) for kernel, *tiles in tilings)
         own = ours("deepseek-v3.2", "decode", tokens, 128, "mla_", "q_up", w8a8=True)
-        yield f"{tokens} tokens", own, theirs
+        yield f"{tokens} tokens", own, *theirs
 
 
 def indexer() -> Iterator[Pair]:
@@ -132,10 +138,10 @@ def delta_rule() -> Iterator[Pair]:
 def show(pairs_of: Callable[[], Iterator[Pair]]) -> None:
     print(f"{pairs_of.__name__}. {pairs_of.__doc__}")
     pairs = list(pairs_of())
-    profiles = iter(profile_calls([(shape, call) for shape, *both in pairs for call in both]))
-    for own, theirs in zip(profiles, profiles, strict=True):
-        times = f"{own.microseconds:8,.0f}{theirs.microseconds:8,.0f}"
-        print(f"  {own.name:14}{times}{own.microseconds / theirs.microseconds:8.2f}", flush=True)
+    profiles = iter(profile_calls([(shape, call) for shape, *calls in pairs for call in calls]))
+    for shape, *calls in pairs:
+        own, *theirs = (next(profiles).microseconds for _ in calls)
+        print(f"  {shape:14}{own:8,.0f}{min(theirs):8,.0f}{own / min(theirs):8.2f}", flush=True)
 
 
 def against_the_makers() -> None:

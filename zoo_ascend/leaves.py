@@ -111,9 +111,13 @@ def _leaf(function: dict[str, Any]) -> Leaf:
 
 
 def _sources(ops: Sequence[dict[str, Any]]) -> list[str]:
-    sources = [
-        f"{op['file'].partition(MARK)[0]}:{op['line']}" if op.get("file") else "" for op in ops
-    ]
+    def written_at(op: dict[str, Any]) -> str:
+        """A move that the compiler inserts has whichever line was traced last."""
+        is_a_move = any(word in op["opcode"] for word in ("COPY_IN", "COPY_OUT", "L1_TO_"))
+        file = "" if is_a_move else op.get("file", "").partition(MARK)[0]
+        return file and f"{file}:{op['line']}"
+
+    sources = [*map(written_at, ops)]
     in_order = list(enumerate(ops))
     # A store takes its line from the op that made its tile, and a load from the first to use it.
     for order, uses, gives in (

@@ -9,7 +9,17 @@ from zoo_core.errors import ZooError
 from zoo_core.hookspecs import hookimpl
 
 if TYPE_CHECKING:
-    from zoo_runner.api import compile, launch, load, profile, races, relaunch, torch_op, validate
+    from zoo_runner.api import (
+        compile,
+        launch,
+        load,
+        profile,
+        races,
+        relaunch,
+        torch_op,
+        tune,
+        validate,
+    )
 
 __all__ = [
     "Family",
@@ -25,6 +35,7 @@ __all__ = [
     "races",
     "relaunch",
     "torch_op",
+    "tune",
     "validate",
 ]
 

@@ -1,16 +1,18 @@
 """The Python interface: the functions that `zoo_core` exports."""
 
-from collections.abc import Collection, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
 from zoo_ascend.graph.call import Call
 from zoo_ascend.lowering import CompiledKernel, compile_fully
-from zoo_ascend.platforms import select_platform
+from zoo_ascend.platforms import Npu, select_platform
 from zoo_ascend.races.findings import Race
 from zoo_ascend.races.launches import check_calls
 from zoo_core.errors import ZooError
+from zoo_core.host import progress
 from zoo_core.plugin.kernel import Kernel
 from zoo_runner.choice import choose
 from zoo_runner.engine.model import Model
@@ -20,6 +22,7 @@ from zoo_runner.execution.build import Build
 from zoo_runner.execution.source import PathOrName
 from zoo_runner.profiling.kernels import KernelProfile, profile_kernel
 from zoo_runner.profiling.outputs import prepare_folder
+from zoo_runner.tuning.kernel import Tuning, tune_kernel
 from zoo_runner.validation.cases.settings import Settings
 from zoo_runner.validation.diagnosis.dump import relaunch_dump
 from zoo_runner.validation.report import Report
@@ -152,6 +155,29 @@ def races(kernel: Kernel, *args: object, **kwargs: object) -> list[Race]:
         raise check
     check.warn_of_harmless_writes()
     return check.races
+
+
+def tune(
+    make_kernel: Callable[..., Kernel],
+    choices: Mapping[str, Iterable[Any]],
+    *args: object,
+    platform: str = "auto",
+    **kwargs: object,
+) -> Tuning:
+    """Try `make_kernel(**choice)` on these arguments, and return the quickest with the whole table.
+
+    `choices` maps each keyword to its values. A choice is dropped if it does not compile, races, or
+    changes the result that the first one gives on `emu`. Times are simulated, or on `npu` by the
+    card's clock. Nothing is written, and progress goes to stderr.
+    """
+    target = select_platform(platform)
+    with progress.listening(lambda text, _: print(text, file=sys.stderr)):
+        return tune_kernel(
+            make_kernel,
+            choices,
+            lambda kernel: Call.bind(kernel, *args, **kwargs),
+            target if isinstance(target, Npu) else None,
+        )
 
 
 def torch_op(kernel: Kernel, *, writes: Collection[str] | None = None, **options: object) -> Any:

@@ -156,7 +156,7 @@ def _by_head(tile: Tile, dim: int) -> list[Tile]:
 
 
 def _block_diagonals(runs: list[Tile], blocks: int) -> list[Tile]:
-    """For each `blocks` runs of queries, a matrix with those on its diagonal and zeros elsewhere."""
+    """For each `blocks` runs of queries, a matrix of zeros with those on its diagonal."""
     if blocks == 1:
         return runs
     height, dim = runs[0].shape
@@ -337,7 +337,7 @@ def decode_attention(
     def naive(a: Arguments) -> None:
         _naive(a, heads, kv_heads, head_dim, how)
 
-    options = jit_options(cube_merge=short // PAGE_SIZE, cube_batch=together // joined)
+    options = jit_options(cube_merge=short // PAGE_SIZE, cube_batch=min(together // joined, 2))
     tilings = {"heads_per_task": divisors[-3:], "keys_per_task": (most_keys // 2, most_keys)}
     return Op(emit, naive, options, tilings=tilings)
 

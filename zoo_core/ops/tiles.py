@@ -119,7 +119,7 @@ def token_runs(tokens: Index, tile_rows: int) -> Iterator[tuple[Index, int]]:
 
 
 def unrolled(count: Index, by: int = 4) -> Iterator[Index]:
-    """A loop from 0 with `by` iterations in a body, for work that takes less time than stitching."""
+    """A loop from 0 with `by` iterations in a body, for work that is quicker than stitching."""
     whole = count // by * by
     for first in pypto.loop(0, whole, by):
         yield from (first + offset for offset in range(by))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from zoo_core.errors import PACKAGE_FOLDERS, ZooError
-from zoo_runner.cli import terminal
+from zoo_runner.cli import options, terminal
 
 if TYPE_CHECKING:
     from zoo_runner.profiling.script_report import ScriptError
@@ -32,13 +32,17 @@ def execute(
         bool, Option("--checks", help="Stop at a race, or whatever else would fail on a card.")
     ] = False,
     profile: Annotated[
-        bool, Option("--profile", help="End with each kernel's simulated time on a 910B.")
+        bool, Option("--profile", help="End with each kernel's simulated time, by source line.")
     ] = False,
     report_to: Annotated[
         Path | None,
         Option(
             "--report", metavar="FILE.json", help="Write all findings and times, for a program."
         ),
+    ] = None,
+    trace: options.Trace = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw each kernel's tasks: .png, .svg or .pdf.")
     ] = None,
 ) -> None:
     """Run a script or a test suite that was written for a card, with its kernels on emu."""
@@ -51,8 +55,12 @@ def execute(
     from zoo_runner.profiling.script_report import ScriptReport
     from zoo_runner.profiling.scripts import ScriptLaunches
 
+    profile = bool(profile or trace or plot)
     report, process = ScriptReport(checks, profile), os.getpid()
-    if report_to := report_to and report_to.absolute():  # the script may change its folder
+    # The script may change its folder.
+    report_to, trace, plot = (path and path.absolute() for path in (report_to, trace, plot))
+    exec_summary.check_destinations(trace, plot)
+    if report_to:
         report.write(report_to)  # so that a script which is killed leaves no earlier report
     launches = stand_in.install(checks)
     seen = ScriptLaunches(launches, timed=profile)
@@ -64,6 +72,7 @@ def execute(
         if report_to:
             report.write(report_to)
         exec_summary.show(report, launches)
+        exec_summary.draw(report, target, trace, plot)
     sys.exit(status)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from functools import wraps
 from inspect import Signature, signature
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
@@ -16,6 +17,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 EnforceEager = Annotated[
     bool, Option("--enforce-eager", help="Do not capture decode steps and replay them.")
 ]
+Trace = Annotated[Path | None, Option(metavar="DIR", help="Write Perfetto traces and task graphs.")]
 CardGb = Annotated[float, Option(help="A card's free memory, in GB.")]
 CacheTokens = Annotated[
     int | None,

@@ -37,9 +37,7 @@ def profile(
     cost_model: Annotated[
         bool, Option("--cost-model", help="Also run PyPTO's own cost model, which is slow.")
     ] = False,
-    trace: Annotated[
-        Path | None, Option(metavar="DIR", help="Write Perfetto traces and task graphs.")
-    ] = None,
+    trace: options.Trace = None,
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw the swimlane or sweep: .png, .svg or .pdf.")
     ] = None,

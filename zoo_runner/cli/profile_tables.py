@@ -153,7 +153,7 @@ def _show_warnings(profiles: Sequence[Profile]) -> None:
     kernels = [k for profile in profiles for part in profile.parts for k in part.kernels]
     for race in dict.fromkeys(f"{k.name}: {race}" for k in kernels for race in k.races):
         say(f"This time does not count, since the launch races. {race}", "red")
-    found = ((k.name, warning) for k in kernels for warning in (*k.races, *k.warnings))
+    found = ((k.name, warning) for k in kernels for warning in k.warnings)
     warnings = dict.fromkeys(f"{name}, {warning}" for name, warning in found)
     if warnings:
         say()

@@ -9,7 +9,7 @@ from zoo_core.errors import ZooError
 from zoo_runner.cli import options, terminal
 
 
-@options.with_model_options(without=["override"])
+@options.with_model_options()
 def serve(
     model: options.Model,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",

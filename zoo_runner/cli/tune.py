@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
+from zoo_core.errors import ZooError
 from zoo_core.host.outputs import OutputFile
 from zoo_runner.cli import options, terminal
 
@@ -14,13 +15,13 @@ if TYPE_CHECKING:
     from zoo_ascend.platform import Platform
     from zoo_runner.execution.build import Build
     from zoo_runner.execution.source import Source
-    from zoo_runner.profiling.tuning import Tuned
+    from zoo_runner.tuning.model import Tuned
 
 # For each height of tile, batches and prompts whose prefill and decode steps launch it.
 _RUNS = {16: [(1, 520)], 64: [(1, 60), (4, 8)], 128: [(1, 520), (65, 2)]}
 
 
-@options.with_model_options(without=["speculative", "data_parallel_size", "override"])
+@options.with_model_options(without=["speculative", "data_parallel_size"])
 def tune(
     model: options.Model,
     kernel: Annotated[
@@ -40,9 +41,11 @@ def tune(
     from zoo_runner.execution.dry_run import dry_network
     from zoo_runner.execution.kernels import with_tiles
     from zoo_runner.execution.tiles import Tiles, tiles_file
-    from zoo_runner.profiling import tuning
+    from zoo_runner.tuning.model import tune_model
 
     source, build, target = choose(model, **model_options)
+    if model_options["override"] and not output:
+        raise ZooError("with --override, give --output: the plugin does not ship your kernel")
     file = output or tiles_file(source.plugin)
     # Reading it refuses any file that is not a plugin's tilings.
     (destination := OutputFile(file, "--output", signature=b"")).check()
@@ -50,7 +53,7 @@ def tune(
     card = target if isinstance(target, Npu) else None
     with terminal.showing_progress():
         plain = replace(source, plugin=with_tiles(source.plugin, Tiles()))
-        results = tuning.tune(dry_network(plain, build, routed=True), kernel, card)
+        results = tune_model(dry_network(plain, build, routed=True), kernel, card)
         tiles = Tiles({**shipped.by_case, **{one.case: one.tiling for one in results}})
         tuned = replace(source, plugin=with_tiles(source.plugin, tiles))
         _validate(tuned, build, target, results)
@@ -86,7 +89,7 @@ def _validate(
 
 
 def _show(results: "list[Tuned]", *, simulated: bool) -> None:
-    from zoo_runner.profiling.tuning import described
+    from zoo_runner.tuning.search import described
 
     if simulated:
         terminal.say("Simulated µs of a 910B, with the launch. Not measured on hardware.", "yellow")

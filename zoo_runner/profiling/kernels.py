@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
@@ -83,9 +83,22 @@ def profile_kernel(name: str, call: Call, *, second_opinion: bool = False) -> Ke
 def profile_calls(
     launches: Sequence[tuple[str, Call]], *, second_opinion: bool = False
 ) -> list[KernelProfile]:
-    """A profile for each launch. Each specialisation is compiled once, on whichever core is free.
+    """A profile for each launch. `second_opinion` also runs PyPTO's cost model."""
+    profiles = []
+    with closing(try_profiles(launches, second_opinion)) as outcomes:
+        for outcome in outcomes:
+            if isinstance(outcome, ZooError):
+                raise outcome
+            profiles.append(outcome)
+    return profiles
 
-    `second_opinion` also runs PyPTO's cost model.
+
+def try_profiles(
+    launches: Sequence[tuple[str, Call]], second_opinion: bool = False
+) -> Generator[KernelProfile | ZooError, None, None]:
+    """Each launch's profile, or why it does not compile.
+
+    Each specialisation is compiled once, on whichever core is free.
     """
     Toolchain.build("profiling")
     trace_ahead(call for _, call in launches)
@@ -100,20 +113,28 @@ def profile_calls(
         runs = list(group.values())
         enforce_buffers(trace(runs[0].call))
         jobs.append(compile_job(runs[0].call, partial(_profile_runs, runs, second_opinion)))
-    found: dict[object, KernelProfile] = {}
+    found: dict[object, KernelProfile | ZooError] = {}
+    waiting = enumerate(groups.values(), 1)
     with closing(run_in_children(jobs)) as outcomes:
-        for number, group in enumerate(groups.values(), 1):
-            kernel = next(iter(group.values())).call.signature.name
-            progress.status(f"Timing kernel {kernel}: {number} of {len(jobs)}")
-            if isinstance(results := next(outcomes), ZooError):
-                raise results
-            for (own, run), (profile, check) in zip(group.items(), results, strict=True):
-                found[own] = profile
-                remember(trace(run.call), run.arguments, check)
-    return [
-        replace(found[key], name=name, ops=[own for own, _ in parts_of(name, call)])
-        for key, (name, call) in zip(keys, launches, strict=True)
-    ]
+        for key, (name, call) in zip(keys, launches, strict=True):
+            if key not in found:  # so it is the first launch of the next group
+                number, group = next(waiting)
+                progress.status(f"Timing kernel {call.signature.name}: {number} of {len(jobs)}")
+                found |= _remembered(group, next(outcomes))
+            if not isinstance(outcome := found[key], ZooError):
+                outcome = replace(outcome, name=name, ops=[own for own, _ in parts_of(name, call)])
+            yield outcome
+
+
+def _remembered(
+    group: "dict[object, _Run]", results: list[tuple[KernelProfile, LaunchCheck]] | ZooError
+) -> dict[object, KernelProfile | ZooError]:
+    """The race check can use what a profile's compile has found."""
+    if isinstance(results, ZooError):
+        return dict.fromkeys(group, results)
+    for run, (_, check) in zip(group.values(), results, strict=True):
+        remember(trace(run.call), run.arguments, check)
+    return {key: profile for key, (profile, _) in zip(group, results, strict=True)}
 
 
 class _Run(NamedTuple):

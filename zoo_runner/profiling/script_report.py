@@ -68,7 +68,8 @@ class ScriptReport:
 
 def _findings(kernel: ScriptKernel) -> list[Finding]:
     """Errors first."""
-    advice = (_advice(kernel, text) for profile, _ in kernel.timed for text in profile.warnings)
+    texts = (text for profile, _ in kernel.timed for text in (*profile.warnings, *profile.advice))
+    advice = (_advice(kernel, text) for text in texts)
     races = (race.finding for race in kernel.races)
     distinct = dict.fromkeys([*kernel.log.findings, *races, *kernel.unexamined, *advice])
     return sorted(distinct, key=lambda finding: finding.severity != "error")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from zoo_ascend.graph.call import Call
+from zoo_ascend.graph.ir import Graph
 from zoo_ascend.graph.recording import trace
 from zoo_ascend.platform import poison
 from zoo_runner.validation.judging.metrics import LOGIC_LIMIT
@@ -77,14 +78,18 @@ def _is_biased(flips: Tensor, codes: Tensor, total: int) -> bool:
     return count >= max(_BIASED_COUNT, _BIASED_SHARE * total) and drift > _BIASED_AGREEMENT * count
 
 
+def has_top_k(graph: Graph) -> bool:
+    """If so, its integers may come in any order."""
+    return any(op.opcode in _CHOOSING for body in graph.bodies() for op in body.ops)
+
+
 class NaiveAnswer:
     """What a launch should write. Make it before the launch runs."""
 
     def __init__(self, call: Call) -> None:
         graph = trace(call)
         self._outputs = {graph.arguments[at]: at for at in graph.written_arguments()}
-        self.chooses = any(op.opcode in _CHOOSING for body in graph.bodies() for op in body.ops)
-        """Whether it has a top-k, whose integers may come in any order."""
+        self.chooses = has_top_k(graph)
         self.call = self._with_own_outputs(call)
         """The launch with its arguments as they were."""
         self.expected: dict[str, Tensor] = {}

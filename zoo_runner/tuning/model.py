@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import geometric_mean
 
 from zoo_ascend.graph.buffers import single_buffered_tiles
@@ -12,15 +13,12 @@ from zoo_ascend.graph.rules import enforce_rules
 from zoo_ascend.platforms import Npu
 from zoo_core.errors import ZooError
 from zoo_core.host import progress
-from zoo_core.ops.chip import CYCLES_PER_MICROSECOND
 from zoo_runner.execution.dry_run import DryStep
 from zoo_runner.execution.fusion import Launch
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.tiles import Tiling, TilingKey, retiled
-from zoo_runner.profiling.kernels import profile_calls
 from zoo_runner.profiling.profiling import SWEEPS, Workload, sweep_of
-
-_WORTH_KEEPING = 0.99  # of the best time so far
+from zoo_runner.tuning.search import WORTH_KEEPING, Choice, launch_times, quickest, search
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Tuned:
     refused: int  # by the hardware rules or the compiler, for a race, or as it is single-buffered
 
 
-def tune(network: Network, kernel: str | None = None, card: Npu | None = None) -> list[Tuned]:
+def tune_model(network: Network, kernel: str | None = None, card: Npu | None = None) -> list[Tuned]:
     """`network` is a dry one, with no tilings applied. A `card`'s clock replaces the measure."""
     cases = _cases(network)
     names = dict.fromkeys(name for launches in cases.values() for name, _ in launches)
@@ -66,28 +64,31 @@ def _cases(network: Network) -> dict[TilingKey, list[Launch]]:
 
 
 def _search(case: TilingKey, launches: Sequence[Launch], card: Npu | None) -> Tuned:
-    """One setting at a time, each with the best found so far for the others."""
+    """Each choice is timed on a whole grid, so it varies one setting at a time."""
     name, first = launches[0]
-    best: Tiling = {}
-    before = least = _microseconds(launches, card)
-    tried = refused = 0
-    assert first.kernel.op
-    for setting, values in first.kernel.op.tilings.items():
-        for value in (value for value in values if value != first.kernel.op.sizes[setting]):
-            tiling, tried = {**best, setting: value}, tried + 1
-            progress.notice(f"Trying {name} for {case.rows} rows with {described(tiling)}")
-            try:
-                time = _microseconds(_with_tiling(launches, tiling), card)
-            except ZooError:
-                refused += 1
-                continue
-            if time < _WORTH_KEEPING * least:
-                best, least = tiling, time
-    return Tuned(name, case, best, before, least, tried, refused)
+    op = first.kernel.op
+    assert op
 
+    def tiling_of(choice: Choice) -> Tiling:
+        return {setting: value for setting, value in choice.items() if value != op.sizes[setting]}
 
-def described(tiling: Tiling) -> str:
-    return ", ".join(f"{setting}={value}" for setting, value in tiling.items())
+    def microseconds(choice: Choice) -> float | ZooError:
+        try:
+            times = [*launch_times(_with_tiling(launches, tiling_of(choice)), card)]
+        except ZooError as error:
+            return error
+        problem = next((time for time in times if isinstance(time, ZooError)), None)
+        return problem or geometric_mean(time for time in times if isinstance(time, float))
+
+    progress.notice(f"Tuning {name} for {case.rows} rows")
+    choices = {s: [*dict.fromkeys([op.sizes[s], *values])] for s, values in op.tilings.items()}
+    own, *others = table = search(choices, partial(map, microseconds), most_combinations=0)
+    best = quickest(table, WORTH_KEEPING)
+    if not (own.microseconds and best and best.microseconds):
+        raise ZooError(f"kernel {name} cannot be timed as it is: {own.dropped}")
+    refused = sum(one.microseconds is None for one in others)
+    times = own.microseconds, best.microseconds
+    return Tuned(name, case, tiling_of(best.choice), *times, len(others), refused)
 
 
 def _with_tiling(launches: Sequence[Launch], tiling: Tiling) -> list[Launch]:
@@ -96,15 +97,6 @@ def _with_tiling(launches: Sequence[Launch], tiling: Tiling) -> list[Launch]:
         for name, call in launches
     ]
     enforce_rules(graph := trace(calls[0][1]))
-    if warnings := single_buffered_tiles(graph):
+    if tiling and (warnings := single_buffered_tiles(graph)):
         raise ZooError(warnings[0])
     return calls
-
-
-def _microseconds(launches: Sequence[Launch], card: Npu | None) -> float:
-    profiles = profile_calls(launches)  # a compile that fails there cannot spoil this process
-    if races := [race for profile in profiles for race in profile.races]:
-        raise ZooError(str(races[0]))
-    if card and all(clocked := [card.microseconds(call) or 0.0 for _, call in launches]):
-        return geometric_mean(clocked)  # the stand-in card has no clock
-    return geometric_mean(p.estimate_cycles for p in profiles) / CYCLES_PER_MICROSECOND

@@ -1,0 +1,1 @@
+"""The search for quicker tilings: of any kernel, or of a model's ops."""
