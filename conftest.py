@@ -8,12 +8,6 @@ from hypothesis import settings
 settings.register_profile("zoo", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("zoo")
 
-SLOW = [
-    r"the_logic_run_places_a_bug|a_window_that_a_plugin_ignores|what_only_rounding_spoils",
-    r"names_the_one_op\[(deepseek|qwen3.5)|experts_that_wrap_round|a_clamp_that_is_deleted",
-    r"keeps_the_published_experts_and_thresholds\[deepseek-v4|a_step_on_two_ranks_with_its_files",
-]
-
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -32,8 +26,6 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if any(re.search(pattern, item.nodeid) for pattern in SLOW):
-            item.add_marker("slow")
         # A test that a class inherits from the conformance kit cannot be decorated.
         for mark in item.iter_markers("slow_inherited"):
             if item.name in mark.args or item.originalname in mark.args:

@@ -39,7 +39,11 @@ def test_plugins_import_only_public_names():
     ]:
         for node in ast.walk(ast.parse(path.read_text().replace("$", ""))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("zoo_core"):
-                public = {*getattr(import_module(node.module), "__all__", ()), "layers"}
+                public = {
+                    *getattr(import_module(node.module), "__all__", ()),
+                    "layers",
+                    "reference",
+                }
                 private += [f"{path}: {a.name}" for a in node.names if a.name not in public]
     assert private == []
 

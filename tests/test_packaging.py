@@ -88,13 +88,15 @@ def test_wheels_the_plugin_guide_and_a_git_url_install_and_validate(
     assert plugins() == dict.fromkeys(["zoo-deepseek-v3-2", "zoo-deepseek-v4", "zoo-qwen3"], "ok")
     pip("uninstall", "--yes", "zoo-deepseek-v3-2", "zoo-deepseek-v4")
 
-    printed = run_page("plugins.md", tmp_path, programs)
+    if not quick:
+        pip("install", "--no-deps", ROOT / "examples/gpt2")
+    printed = run_page("plugins.md", tmp_path, programs, consoles=not quick)
     assert "PASS" in printed
     assert "skipped" not in printed
 
     if quick:
         return
-    pip("uninstall", "--yes", "zoo-core", "zoo-qwen3", "zoo-my-model")
+    pip("uninstall", "--yes", "zoo-core", "zoo-qwen3", "zoo-my-model", "zoo-gpt2")
     url = repository(tmp_path / "repository")
     pip("install", url, f"{url}#subdirectory=plugins/llama")
     assert plugins() == {"zoo-llama": "ok"}

@@ -139,7 +139,7 @@ def test_a_cache_that_takes_no_more_bytes_is_named(monkeypatch, tmp_path):
         return launch_one()
 
     monkeypatch.setenv("ZOO_CACHE_DIR", str(tmp_path))
-    with pytest.raises(ZooError, match=f"cannot write to the cache folder {tmp_path}: File too"):
+    with pytest.raises(ZooError, match=f"cannot write to the cache folder {tmp_path}.*: File too"):
         run_in_child(with_no_room, "filling the disk")
 
 

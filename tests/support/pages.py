@@ -23,9 +23,9 @@ def blocks(page, *languages):
     return [(language, text) for language, text in found if language in languages]
 
 
-def examples(page):
+def examples(page, consoles=True):
     """Its `sh` and `python` blocks, and the commands of its `console` blocks."""
-    for language, text in blocks(page, "sh", "python", "console"):
+    for language, text in blocks(page, "sh", "python", *["console"] * consoles):
         if language != "console":
             yield language, text
             continue
@@ -39,13 +39,13 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def run_page(name, folder, programs):
+def run_page(name, folder, programs, consoles=True):
     """Returns what the page's examples print, run in order with `programs` first on the PATH."""
     env = {**os.environ, "PATH": f"{programs}:{os.environ['PATH']}", "no_proxy": "127.0.0.1"}
     env["OMP_NUM_THREADS"] = "1"
     env["ZOO_CACHE_DIR"] = str(folder / "cache")
     printed = ""
-    for language, text in examples(ROOT / "docs" / name):
+    for language, text in examples(ROOT / "docs" / name, consoles):
         script = folder / f"example.{language}"
         script.write_text(text.replace("8000", str(free_port())))
         command = ["bash", "-eu", script] if language == "sh" else ["python", script]

@@ -49,7 +49,7 @@ KEYS_PER_TILE = 512
 PREFILL_TOKENS = 128
 """The queries in a tile of prefill attention: the cube's tallest."""
 _TASK_COLUMNS = 1024  # of the cache
-_LONG_TILE_ELEMENTS, _LONG_TILE_KEYS = 2**20, 2048
+_LONG_TILE_ELEMENTS = 2**20
 _SCORE_TILE = REDUCTION_TILE_BYTES // 4
 MASKED = -1e30
 """The score of a hidden key. It is finite, so that no infinities are subtracted."""
@@ -282,7 +282,7 @@ def decode_attention(
     most_keys = KEYS_PER_TILE * (1 if how.window else 2)
     short = keys_per_task or (most_keys if kv_heads == 1 else KEYS_PER_TILE)
     rows, width = together * group, together * head_dim
-    long = min(4 * short, _LONG_TILE_KEYS, _LONG_TILE_ELEMENTS // width // short * short)
+    long = min(4 * short, _LONG_TILE_ELEMENTS // width // short * short)
     has_long_tiles = long > short and not how.window
 
     def emit(

@@ -7,7 +7,7 @@ import torch
 from pypto import DT_FP32, DT_INT8, DYNAMIC
 from torch import Tensor
 
-from zoo_core.ops.activations import ACTIVATIONS, Activation, soft_cap
+from zoo_core.ops.activations import ACTIVATIONS, Activation, gated, naive_gated, soft_cap
 from zoo_core.ops.chip import CUBE_CORES
 from zoo_core.ops.compat import forwarding
 from zoo_core.ops.definition import Arguments, Op, op
@@ -107,28 +107,12 @@ def _dequantized(product: Tile, x_scales: Tile, scales: Tile, row: Index, column
     return rescaled(product, rows_of(x_scales, row, product.shape[0]), scales, column)
 
 
-def gated(gate: Tile, up: Tile, limit: float | None, activation: Activation = "silu") -> Tile:
-    """activation(gate) * up, clamped first if there is a limit."""
-    if limit is not None:
-        gate = pypto.minimum(gate, limit)
-        up = pypto.maximum(pypto.minimum(up, limit), -limit)
-    return ACTIVATIONS[activation][0](gate) * up
-
-
 def naive_product(
     x: Tensor, weight: Tensor, x_scales: Tensor | None = None, scales: Tensor | None = None
 ) -> Tensor:
     x, bands = x.float(), torch.split(weight, 1024)  # a whole LM head in FP32 would take gigabytes
     product = torch.cat([x @ band.float().T for band in bands], -1)
     return product if x_scales is None or scales is None else product * x_scales * scales
-
-
-def naive_gated(
-    gate: Tensor, up: Tensor, limit: float | None, activation: Activation = "silu"
-) -> Tensor:
-    if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return ACTIVATIONS[activation][1](gate) * up
 
 
 @op

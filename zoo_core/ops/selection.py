@@ -41,7 +41,7 @@ __all__ = [
 
 _TOP_K_TILE = 1 << (TOP_K_TILE_BYTES // 4).bit_length() - 1  # the power of two that fits, in FP32
 _WIDEST_GATHER = 2048
-_SCORED_PAGES = 8  # by one task
+_SCORED_PAGES = 16  # by one task
 
 
 @op
@@ -85,7 +85,7 @@ def index_scores(heads: int, dim: int, dtype: torch.dtype, tokens_per_key: int) 
             keys = naive_gather(a.key_cache, pages, torch.arange(count), page_rows)
             a.out[token, :count] = weights[token] @ (queries[token] @ keys.T * dim**-0.5).relu()
 
-    return Op(emit, naive, jit_options(cube_merge=size // page_rows, vector_batch=8))
+    return Op(emit, naive, jit_options(cube_merge=min(size // page_rows, 8), vector_batch=8))
 
 
 def keys_per_round(count: int) -> int:

@@ -24,8 +24,8 @@ from zoo_core.plugin.kernel import Kernel
 
 Launch = tuple[str, Call]
 
-
 _MOST_KERNELS = 1024
+_FEW_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -136,8 +136,8 @@ def _is_rowwise(graph: Graph) -> bool:
 
 def _vector_batch(call: Call) -> int:
     """With many rows, a task takes several tiles, or scheduling would be the limit."""
-    tiles = tile_rows_for(len(call.tensors[0])) // VECTOR_ROWS
-    return tiles if tiles > 1 and _is_rowwise(trace(call)) else 0
+    rows = tile_rows_for(len(call.tensors[0]))
+    return rows // VECTOR_ROWS if rows > _FEW_ROWS and _is_rowwise(trace(call)) else 0
 
 
 @lru_cache(_MOST_KERNELS)

@@ -126,9 +126,8 @@ def test_a_true_near_tie_passes(fp8, tmp_path, platform):
 BUGS = {
     "the indexer rotates adjacent pairs": (
         f"{PLUGIN}.attention:LightningIndexer",
-        "heads * dim, spec, **exact",
-        "heads * dim, spec, **exact, prepare=lambda w: w.view(32, 32, -1)"
-        "[:, [*range(0, 16, 2), *range(1, 16, 2), *range(16, 32)]].flatten(0, 1)",
+        "if not interleaved:",
+        "if interleaved:",
         (0, "attention", "choice of keys"),
     ),
     "the newest position is never selected": (
@@ -187,3 +186,4 @@ def test_the_mtp_layer_is_accounted_for(fp8, tmp_path):
 
 def test_published_size():
     assert model_info("deepseek-v3.2")["parameters"] == 671_877_944_064
+    assert model_info("deepseek-r1")["parameters"] == 671_026_419_200

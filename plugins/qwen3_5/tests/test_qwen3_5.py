@@ -72,6 +72,7 @@ class TestConformance(Conformance):
     plugin = "zoo-qwen3-5"
     config = TINY | {"max_position_embeddings": 512}
     compiled = ("qwen3.5-4b",)
+    speculative = "mtp"
     sim_prompts = (130, 2)  # the state is then carried from one chunk to the next
 
 

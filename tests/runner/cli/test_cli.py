@@ -91,7 +91,7 @@ def test_an_unreachable_hub_points_to_weights():
 
 def test_an_unexpected_error_is_not_a_failed_validation(zoo, tiny, monkeypatch):
     monkeypatch.delenv("ZOO_DEBUG", raising=False)
-    monkeypatch.setattr("zoo_core.reference.streaming._empty_model", lambda *_: 1 / 0)
+    monkeypatch.setattr("zoo_core.reference.streaming.empty_model", lambda *_: 1 / 0)
     status, _, err = zoo("run", tiny, "--validate", "--prompt-len", 3)
     assert status == 2
     assert "ZeroDivisionError" in err

@@ -58,12 +58,12 @@ def test_only_the_experts_reached_are_read_on_both_sides(tmp_path, monkeypatch):
     save_published(tmp_path, TINY_V32, num_hidden_layers=1, first_k_dense_replace=0)
     monkeypatch.setattr("zoo_core.layers.experts._STREAM_ABOVE_BYTES", 0)
     read = {SafetensorsCheckpoint: set(), StoredTensors: set()}
-    for side, method in ((SafetensorsCheckpoint, "_stored"), (StoredTensors, "_read")):
+    for side, method in ((SafetensorsCheckpoint, "_at"), (StoredTensors, "_read")):
 
-        def spy(self, name, honest=getattr(side, method), side=side):  # noqa: B008
-            if ".experts." in name:
+        def spy(self, place, honest=getattr(side, method), side=side):  # noqa: B008
+            if ".experts." in (name := getattr(place, "name", place)):
                 read[side].add(name.split(".")[5])
-            return honest(self, name)
+            return honest(self, place)
 
         monkeypatch.setattr(side, method, spy)
     report = zoo_core.validate(tmp_path, dtype="float32", batch=1, prompt_len=1, decode_steps=1)

@@ -104,7 +104,7 @@ def test_requests_go_to_the_group_with_the_least_work():
 
 def test_info_shows_the_room_gained(zoo, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(V4))
-    model, groups = ("info", tmp_path, "--card-gb=0.1"), "--data-parallel-size=2"
+    model, groups = ("info", tmp_path, "--card-gb=4.44"), "--data-parallel-size=2"
     whole, split = (
         json.loads(zoo(*model, size, "--json")[1]) for size in ("--tensor-parallel-size=2", groups)
     )

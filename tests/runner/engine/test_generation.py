@@ -12,7 +12,6 @@ from support.serving import load_tiny
 
 from zoo_core import ZooError
 from zoo_core.plugin.step import PAGE_SIZE, Chunk
-from zoo_runner.engine import engine as engine_module
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +49,7 @@ def test_cached_decode_equals_the_uncached_reference_across_page_edges(tiny, mod
 def test_prompts_take_turns_when_pages_are_short(tiny, platform, model, monkeypatch):
     prompts = [random_ids(length, seed=length) for length in (130, 4, 200, 9)]
     expected = tokens(model.generate(prompts, max_tokens=3))
-    monkeypatch.setattr(engine_module, "_POOL_BYTES", 1)
+    monkeypatch.setattr("zoo_runner.engine.memory._HOST_BYTES", 1)
     small = load_tiny(tiny, platform)
     assert tokens(small.generate(prompts, max_tokens=3)) == expected
     assert small._engine.scheduler.pool.size == 2

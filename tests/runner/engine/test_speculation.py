@@ -2,7 +2,7 @@ import json
 import shutil
 
 import pytest
-from support.checkpoints import random_ids, save_byte_tokenizer, save_published
+from support.checkpoints import TINY_QWEN3_5, random_ids, save_byte_tokenizer, save_published
 from support.deepseek import TINY_V4, TINY_V32
 
 import zoo_core
@@ -14,12 +14,16 @@ from zoo_runner.engine import scheduler
 MODELS = {
     "v3.2": {**TINY_V32, "vocab_size": 5, "num_hidden_layers": 2, "num_nextn_predict_layers": 1},
     "v4": {**TINY_V4, "vocab_size": 5, "num_hidden_layers": 3},
+    "qwen3.5": {**TINY_QWEN3_5, "vocab_size": 5},
 }
 PROMPTS = [random_ids(length, seed=length, vocabulary=5) for length in (1, 10, 120)]
 NEW = 16
 
 
-@pytest.fixture(scope="module", params=[pytest.param("v3.2", marks=pytest.mark.slow), "v4"])
+@pytest.fixture(
+    scope="module",
+    params=["v4", *(pytest.param(n, marks=pytest.mark.slow) for n in ("v3.2", "qwen3.5"))],
+)
 def models(request, tmp_path_factory, platform):
     folder = tmp_path_factory.mktemp("mtp")
     save_published(folder, MODELS[request.param], speculative="mtp")

@@ -30,7 +30,7 @@ def test_a_mixed_step_has_the_fused_launches_of_the_real_one(tiny):
     # The real caches have one more page, for padding.
     chunks = [Chunk([3], 9, [4], 0), *MIXED[1:]]
     dry = DryRun(network.on(DryPlatform()), chunks, fused=True)
-    assert [name for name, _ in dry.layer(0)] == ["attention", "mlp"]
+    assert [name for name, _ in dry.layer(0)] == ["attention+mlp"]
     expected = [*dry.embedding, *dry.layer(0), *dry.layer(1)]
     assert described(launches_in(events)) == described(expected)
 
@@ -40,7 +40,7 @@ def test_experts_are_routed_across_data_parallel_groups(tmp_path):
     build = Build(tensor_parallel_size=2, data_parallel_size=2)
     network = dry_network(resolve(tmp_path), build, routed=True)
     dry, row = DryRun(network, MIXED), 4 * network.config.hidden_size
-    assert dry.take_collectives() == [Collective("sum", 2 * 23 * row, 2)]
+    assert dry.take_collectives() == [Collective("sum", 2 * 23 * row, 4)]
     calls = {call.signature.name: call for _, call in dry.layer(network.layers[-1])}
     collectives = dry.take_collectives()
     assert (collectives[0].bytes, collectives[-1].bytes) == (23 * row, 2 * 23 * row)

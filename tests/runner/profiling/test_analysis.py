@@ -140,6 +140,7 @@ def profile(zoo, tiny):
     return run
 
 
+@pytest.mark.slow
 def test_a_step_on_two_ranks_with_its_files(profile, tmp_path):
     files = ("--trace", tmp_path / "trace", "--plot", tmp_path / "lanes.png")
     sizes = ("--batch", 2, "--context", 130, "--tensor-parallel-size", 2)
@@ -251,8 +252,9 @@ def test_info_gives_each_kernels_source(zoo, tiny):
 def test_dump_passes_keeps_graphs_and_overwrites_nothing(zoo, tiny, tmp_path, monkeypatch):
     from zoo_runner.profiling import compiling
 
-    every = compiling._distinct_calls
-    monkeypatch.setattr(compiling, "_distinct_calls", lambda *given: every(*given)[:1])
+    every = compiling._variants
+    monkeypatch.setattr(compiling, "_other_steps", lambda _: [])
+    monkeypatch.setattr(compiling, "_variants", lambda *given: every(*given)[:1])
     monkeypatch.chdir(tmp_path)
     assert zoo("run", tiny, "--compile-only", "--dump-passes", "my passes")[0] == 0
     assert list(tmp_path.glob("my passes/01-embedding-decode/Pass_*ExpandFunction/*.json"))

@@ -12,7 +12,9 @@ import pytest
 from support.chats import CLOCK
 from support.checkpoints import save_byte_tokenizer, save_checkpoint
 from support.serving import KEY, in_a_process, in_a_thread, load_tiny, raw_request
+from support.variants import save_variant
 
+import zoo_core
 from zoo_runner.serve import connection
 
 HELLO = [{"role": "user", "content": "héllo"}]
@@ -252,12 +254,21 @@ def test_sigterm_drains_across_two_ranks(checkpoint, model):
     assert "to test a deployment before the card is" in err
 
 
+@pytest.mark.slow
+def test_a_server_runs_an_override(checkpoint, tmp_path):
+    text = f"mlp_swiglu={save_variant(tmp_path / 'mine.py', gain=30.0)}:swiglu"
+    plain, own = (zoo_core.load(checkpoint, override=o).generate(["a"], 9)[0] for o in (None, text))
+    with in_a_process(checkpoint, "--override", text) as (_, client):
+        call = {"model": str(checkpoint), "prompt": "a", "max_tokens": 9, "temperature": 0}
+        assert client.api.completions.create(**call).choices[0].text == own.text != plain.text
+
+
 def test_a_port_in_use_and_bad_options(zoo, checkpoint):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, _, err = zoo("serve", checkpoint, "--port", taken.getsockname()[1])
     assert (status, "Address already in use" in err) == (2, True)
     assert f"to 2147483648, not {10**20}" in zoo("serve", "a/b", "--cache-tokens", 10**20)[2]
-    assert "have deepseek_v32, " in zoo("serve", checkpoint, "--chat-format", "xml")[2]
+    assert "deepseek_v32, deepseek_v4" in zoo("serve", checkpoint, "--chat-format", "xml")[2]
     assert "--api-key must be" in zoo("serve", checkpoint, "--api-key", "")[2]
 
 

@@ -22,8 +22,8 @@ SOFTMAX = f"{OPS}.attention:OnlineSoftmax"
 # name: (what is edited, right, wrong), (the first wrong stage, its earliest possible position)
 BUGS = {
     "decode forgets all but its last tile": (
-        (DECODE, "is_first(block))", "True)"),
-        ("attention", 512),
+        (DECODE, "bool(pypto.cond(start == first))", "True"),
+        ("attention", 128),
     ),
     "later pages of a tile are wrong": (
         (f"{OPS}.kv_cache:read_pages", "offset // page_rows)", "min(offset // page_rows, 2))"),
@@ -31,18 +31,18 @@ BUGS = {
     ),
     "the peak goes stale on the third tile": (
         (SOFTMAX, "= peak, total, mix", "= peak if first else self._peak * 1.0, total, mix"),
-        ("attention", 1024),
+        ("attention", 256),
     ),
     "each tile's peak replaces the running maximum": (
         (SOFTMAX, "pypto.maximum(peak, before)", "peak * 1.0"),
-        ("attention", 384),
+        ("attention", 128),
     ),
     "RoPE's positions in FP16": (
         (f"{OPS}.rope:_table", "dtype=torch.float32)", "dtype=torch.float32).half().float()"),
         ("attention", 2049),
     ),
     "the fourth sequence reads the third's pages": (
-        (DECODE, "(block_table, sequence,", "(block_table, sequence - (sequence == 3),"),
+        (DECODE, "block_table, sequence,", "block_table, sequence - (sequence == 3),"),
         ("attention", 0),
     ),
     "chunks of two tokens are skipped": (
@@ -55,7 +55,7 @@ BUGS = {
     ),
     "attention 4% too large": ((DECODE, "mix / total", "mix / total * 1.04"), ("attention", 0)),
     "the MLP 2% too large": (
-        (f"{OPS}.linear:gated", "(gate) * up", "(gate) * up * 1.02"),
+        (f"{OPS}.activations:gated", "(gate) * up", "(gate) * up * 1.02"),
         ("mlp", 0),
     ),
     "epsilon ten times too large": (
@@ -82,6 +82,7 @@ def _imported():
 
 
 @pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.slow
 def test_the_logic_run_places_a_bug(zoo, platform, monkeypatch, tmp_path, bug):
     edit, (stage, earliest) = BUGS[bug]
     plant(monkeypatch, tmp_path, *edit)
@@ -101,6 +102,7 @@ def test_the_default_run_includes_it_and_says_how_to_replay_it(zoo, tiny, monkey
     assert failed(zoo, *shlex.split(report["replay"])[2:])["checks"] == [failure]
 
 
+@pytest.mark.slow
 def test_what_only_rounding_spoils_at_a_long_context(zoo, monkeypatch, tmp_path):
     """FP32 holds every position, so the logic run cannot see this."""
     plant(monkeypatch, tmp_path, *BUGS["RoPE's positions in FP16"][0])
@@ -108,6 +110,7 @@ def test_what_only_rounding_spoils_at_a_long_context(zoo, monkeypatch, tmp_path)
     assert (failure["stage"], failure["position"]) == ("attention", 2049)
 
 
+@pytest.mark.slow
 def test_a_window_that_a_plugin_ignores(zoo, tmp_path, monkeypatch):
     """The Llama plugin knows nothing of windows, and transformers' Mistral does."""
     config = {**TINY_QWEN3, "model_type": "mistral", "max_position_embeddings": 1400}
@@ -184,12 +187,14 @@ def one_layer(folder, config, context, **changes):
     return save_published(folder, config, quantized=False, **changes)
 
 
+@pytest.mark.slow
 def test_a_clamp_that_is_deleted(zoo, monkeypatch, tmp_path):
     folder = one_layer(tmp_path / "v4", TINY_V4, 64, swiglu_limit=10.0)
-    plant(monkeypatch, tmp_path, f"{OPS}.linear:gated", "limit is not None", "False")
+    plant(monkeypatch, tmp_path, f"{OPS}.activations:gated", "limit is not None", "False")
     assert failed(zoo, folder, "--twin", "logic", "--only", "0:mlp")["first_failure"]["failed_rows"]
 
 
+@pytest.mark.slow
 def test_experts_that_wrap_round(zoo, monkeypatch, tmp_path):
     folder = one_layer(tmp_path / "v3", TINY_V32, 64, first_k_dense_replace=0, n_routed_experts=40)
     edit = (f"{OPS}.expert_matmuls:_product", "(stack, expert,", "(stack, expert % 32,")
@@ -207,7 +212,13 @@ def test_a_top_k_that_forgets_earlier_rounds(zoo, monkeypatch, tmp_path):
     assert failure["sequence"] >= report["twins"][0]["sequences"] - 3  # in the long one's steps
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3.2", "deepseek-v4-flash", "deepseek-v4-pro"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "deepseek-v3.2",
+        *(pytest.param(f"deepseek-v4-{n}", marks=pytest.mark.slow) for n in ("flash", "pro")),
+    ],
+)
 def test_a_twin_keeps_the_published_experts_and_thresholds(name):
     source = resolve(name)
     model = Network(source.plugin, source.config, Build(), Emu())

@@ -33,7 +33,7 @@ def test_a_dump_relaunches_the_op_as_its_source_is_now(tiny, monkeypatch, tmp_pa
         return ended.value.code, capsys.readouterr().out
 
     with monkeypatch.context() as patch:
-        plant(patch, tmp_path, "zoo_core.ops.linear:gated", "(gate) * up", "(gate) * up * 1.5")
+        plant(patch, tmp_path, "zoo_core.ops.activations:gated", "(gate) * up", "(gate) * up * 1.5")
         assert zoo_core.validate(tiny, **SMALL, dump=tmp_path / "dump").wrong_op.rows == [0, 1]
         assert relaunched() == (1, "out is wrong in rows 0 to 1, columns 0 to 159\n")
     assert relaunched() == (0, "Every output agrees with the naive version.\n")

@@ -34,7 +34,9 @@ def test_faults_are_caught_and_a_blind_validation_lets_them_survive(zoo, short, 
 
 
 def test_a_model_that_is_already_wrong_is_refused(zoo, short, monkeypatch, tmp_path):
-    plant(monkeypatch, tmp_path, "zoo_core.ops.linear:gated", "(gate) * up", "(gate) * up * 2.0")
+    plant(
+        monkeypatch, tmp_path, "zoo_core.ops.activations:gated", "(gate) * up", "(gate) * up * 2.0"
+    )
     status, out, err = zoo("mutate", short)
     assert (status, out) == (2, "")
     assert "fails its validation at stage mlp with no fault planted" in err

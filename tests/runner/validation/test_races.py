@@ -24,7 +24,7 @@ needs_0_2_0 = pytest.mark.skipif(SINCE_0_2_1, reason="0.2.1 orders reads along a
 @pytest.mark.parametrize("model", ["qwen3-0.6b", "qwen3-30b-a3b"])
 def test_a_dense_and_an_moe_layer_have_no_race_at_their_published_widths(model):
     checked = check_steps(dry_network(resolve(model), Build(), routed=True), [decode(16)])
-    assert {"attention", "mlp"} <= {launch.name for launch, _ in checked}
+    assert "attention+mlp" in {launch.name for launch, _ in checked}
     assert [race for _, check in checked for race in check.races] == []
 
 
@@ -40,20 +40,20 @@ def with_no_barrier_after_a_norm(monkeypatch):
 
 
 def with_the_routing_in_one_launch(monkeypatch):
-    monkeypatch.setattr(recorder, "fuse_stage", lambda name, ops: [(name, fusion.fuse(name, ops))])
+    monkeypatch.setattr(recorder, "fuse_stages", lambda _, ops: [("all", fusion.fuse("all", ops))])
 
 
 def with_a_loop_bound_read_first(monkeypatch):
     """`dispatch` moves to the first launch, so the second begins with the experts' loop."""
 
-    def cut(name, ops, honest=fusion.fuse_stage):
+    def cut(stages, ops, honest=fusion.fuse_stages):
         names = [call.signature.name for _, call in ops]
         if "dispatch" not in names:
-            return honest(name, ops)
+            return honest(stages, ops)
         after = names.index("dispatch") + 1
-        return [*honest(name, ops[:after]), *honest(name, ops[after:])]
+        return [*honest(stages[:after], ops[:after]), *honest(stages[after:], ops[after:])]
 
-    monkeypatch.setattr(recorder, "fuse_stage", cut)
+    monkeypatch.setattr(recorder, "fuse_stages", cut)
 
 
 def files_of(race):
@@ -107,7 +107,7 @@ def test_compile_only_and_the_profile_show_a_race(zoo, tmp_path, monkeypatch):
 def test_the_verdict_says_what_it_checked_or_why_it_did_not(zoo, tmp_path, monkeypatch):
     folder = synthetic_checkpoint(tmp_path, TINY_QWEN3 | SMALL)
     last_line = zoo("run", folder, "--validate")[1].splitlines()[-1]
-    assert "No race was found in the 12 launches (embedding, attention, mlp," in last_line
+    assert "No race was found in the 10 launches (embedding, attention+mlp," in last_line
     assert "a decode step of 16 at contexts up to 256, and of a ragged prefill" in last_line
     assert zoo_core.validate(folder, prompt_len=5).races is None
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -76,9 +76,16 @@ def test_a_reference_that_is_not_finite_fails(tiny, platform, monkeypatch, value
     assert failure.detail == "the reference has NaN or Inf"
 
 
-@pytest.mark.parametrize("value", [torch.nan, 0.0])
-def test_nan_or_nothing_on_both_sides_fails(zoo, folder, platform, value):
-    edit_tensors(folder, lambda t: t["model.layers.1.mlp.down_proj.weight"].fill_(value))
+def test_a_stage_that_adds_nothing_passes_with_a_warning(zoo, folder, platform):
+    edit_tensors(folder, lambda t: t["model.layers.1.mlp.down_proj.weight"].zero_())
+    status, out, _ = zoo("run", folder, "--validate", "--prompt-len", 9, "--platform", platform)
+    assert status == 0
+    assert "Layer 1's mlp adds nothing" in out
+    assert "a stage that showed nothing" in out.splitlines()[-1]
+
+
+def test_nan_on_both_sides_fails(zoo, folder, platform):
+    edit_tensors(folder, lambda t: t["model.layers.1.mlp.down_proj.weight"].fill_(torch.nan))
     status, out, _ = zoo(
         "run", folder, "--validate", "--prompt-len", 9, "--json", "--platform", platform
     )

@@ -37,7 +37,7 @@ BUGS = {
         MOE,
         "mlp",
         (
-            "zoo_deepseek_v3_2.kernels.router:choose_experts",
+            "zoo_core.ops.routing:choose_experts",
             "chosen, -1, True",
             "chosen, -1, False",
         ),
@@ -56,7 +56,9 @@ def checkpoint(folder, config):
     return save_published(folder / "checkpoint", config, quantized=False, num_hidden_layers=1)
 
 
-@pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.parametrize(
+    "bug", ["qwen3", "llama", *(pytest.param(bug, marks=pytest.mark.slow) for bug in [*BUGS][2:])]
+)
 def test_the_failure_names_the_one_op(platform, monkeypatch, tmp_path, bug):
     config, stage, edit, kernel = BUGS[bug]
     folder = checkpoint(tmp_path, config)

@@ -63,9 +63,18 @@ def larger_sizes(
         kept = {k: v for k, v in config.items() if WIDTHS.fullmatch(key) or not WIDTHS.fullmatch(k)}
         return len(coincidences(kept, published))
 
-    for size in range(twin[key] + step, twin[key] + step * _TRIES, step):
-        changed = {**twin, **(change := dict.fromkeys(tied, size))}
-        if count(changed) < count(twin) and _has_whole_heads(changed):
+    sizes = range(twin[key] + step, twin[key] + step * _TRIES, step)
+    changes = [dict.fromkeys(tied, size) for size in sizes]
+    if HEADS.fullmatch(key):  # heads that come in groups of these may have to grow with them
+        groups = {k: n // twin[key] for k, n in _sizes(twin).items() if HEADS.fullmatch(k)}
+        changes += [
+            dict.fromkeys(tied, size) | {other: size * group}
+            for size in sizes
+            for other, group in groups.items()
+            if group > 1
+        ]
+    for change in changes:
+        if count(changed := {**twin, **change}) < count(twin) and _has_whole_heads(changed):
             yield change
 
 

@@ -109,8 +109,8 @@ def twin_network(
                 if config | change != config:
                     network, config = build(config | change), config | change
                 break
-    # Twice, since one size's change can make room for another's.
-    for key in coincidences.resizable(config) * 2 if distinct_sizes else ():
+    # Several rounds, since one size's change can make room for another's.
+    for key in coincidences.resizable(config) * 3 if distinct_sizes else ():
         for change in coincidences.larger_sizes(key, config, published):
             with suppress(ZooError):
                 network, config = build(config | change), config | change

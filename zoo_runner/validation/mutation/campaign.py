@@ -1,4 +1,4 @@
-"""Plant one fault after another, and replay the stages of the logic run that meet each."""
+"""Plant one fault after another, and replay the part of a validation that meets each."""
 
 import random
 from collections import defaultdict
@@ -29,8 +29,10 @@ from zoo_runner.validation.coverage.probe import Probe
 from zoo_runner.validation.coverage.tracker import Tracker
 from zoo_runner.validation.judging.comparison import Comparison
 from zoo_runner.validation.mutation.faults import Fault, faults_in
+from zoo_runner.validation.mutation.tilings import ShippedTilings
 
 FORMAT_VERSION = 1
+_SHARE_OF_TILINGS = 0.1  # their launches take far longer than the twin's
 
 
 @dataclass(frozen=True)
@@ -111,12 +113,18 @@ def run_campaign(source: Source, build: Build, count: int, seed: int) -> Outcome
             for graph, seen in emu.seen.items()
             for fault in faults_in(pruned(graph), seen.taken)
         ]
-        chosen = list(islice(_shuffled([pair for pair in faults if pair[1].runs], seed), count))
+        tilings = ShippedTilings.of(source, model, seed)
+        chosen = list(islice(_shuffled(tilings.faults(), seed), int(count * _SHARE_OF_TILINGS)))
+        chosen[:0] = islice(_shuffled(faults, seed), count - len(chosen))
         survivors: list[Survivor] = []
         for number, (graph, fault) in enumerate(chosen, start=1):
             progress.status(f"Mutant {number} of {len(chosen)}: {len(survivors)} survived so far")
-            emu.mutant = {graph: Program(fault.plant(), True)}
-            if not any(map(comparison.fails, emu.seen[graph].targets)):
+            emu.mutant = {graph: (mutant := Program(fault.plant(), True))}
+            if graph in tilings.answers:
+                is_caught = tilings.catches(graph, mutant)
+            else:
+                is_caught = any(map(comparison.fails, emu.seen[graph].targets))
+            if not is_caught:
                 survivors.append(Survivor(graph.name, fault.source, fault.change))
     reached = {Line(graph.name, fault.source) for graph, fault in faults if fault.runs}
     lines = dict.fromkeys(Line(graph.name, fault.source) for graph, fault in faults)
@@ -129,7 +137,8 @@ def _shuffled(faults: list[tuple[Graph, Fault]], seed: int) -> Iterator[tuple[Gr
     """Each kind of fault on each line of each kernel gets a turn, before any gets a second."""
     sites: dict[tuple[str, str, str], list[tuple[Graph, Fault]]] = defaultdict(list)
     for graph, fault in faults:
-        sites[graph.name, fault.source, fault.kind].append((graph, fault))
+        if fault.runs:
+            sites[graph.name, fault.source, fault.kind].append((graph, fault))
     generator, turns = random.Random(seed), list(sites.values())
     while turns := [site for site in turns if site]:
         generator.shuffle(turns)
