@@ -5,6 +5,7 @@ import hashlib
 import re
 import signal
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -76,24 +77,30 @@ def stitch(
         tensors = arguments.stand_ins()  # named, since PyPTO keeps only their addresses
         process.run_control_flow([pypto.from_torch(tensor) for tensor in tensors], simulate)
 
-    # The host's schedulers now and then spin for ever, so a first try is given up early.
-    failure = ZooError("PyPTO's runtime did not run the launch")
-    for most_seconds in (0,) if simulate else (_STALL_SECONDS, 0):
+    def attempt(most_seconds: float) -> StitchedLaunch:
+        failure = ZooError("PyPTO's runtime did not run the launch")
         try:
             run_in_child(partial(run, most_seconds), "running the launch's control flow")
-        except ZooError as error:
+        except ZooError as error:  # as when it ends early, with all that is needed in the log
             if simulate:
                 raise
             failure = error
-        if "SIGPROF" not in str(failure):
-            break
-    *messages, last = log.read_text(errors="replace").split("\f")
-    if last not in ("end", "overflow"):
-        errors = (m.partition("!")[2] for m in (*messages, last) if "ErrCode" in m)
-        raise ZooError(" ".join([str(failure), *errors][:2]))
-    launch = _read_log(messages)
-    launch.stitches, launch.overflowed = _read_topology(topology, lowered), last == "overflow"
-    return launch
+        *messages, last = log.read_text(errors="replace").split("\f")
+        errors = [m.partition("!")[2] for m in (*messages, last) if "ErrCode" in m]
+        if last not in ("end", "overflow"):
+            raise ZooError(" ".join([str(failure), *errors[:1]]))
+        launch = _read_log(messages)
+        launch.stitches, launch.overflowed = _read_topology(topology, lowered), last == "overflow"
+        if launch.stitches and not (launch.argument_at and all(launch.body_logs)):
+            unknown = "this PyPTO's runtime does not log its tasks in a form that zoo knows"
+            raise ZooError(" ".join([unknown, *errors[:1]]))
+        return launch
+
+    if not simulate:
+        # On a busy host the schedulers now and then spin for ever, or give up, so it tries twice.
+        with suppress(ZooError):
+            return attempt(_STALL_SECONDS)
+    return attempt(0)
 
 
 def _read_log(messages: list[str]) -> StitchedLaunch:

@@ -11,7 +11,6 @@ from zoo_ascend.races.ports import Ports
 from zoo_ascend.races.search import StitchSearch
 from zoo_ascend.races.steering import steering_races
 from zoo_ascend.stitching import StitchedLaunch
-from zoo_core.errors import ZooError
 
 _FEWER_BODIES = (
     f"Keep stitch_function_max_num at {MOST_BODIES_IN_A_STITCH} or less, and so too "
@@ -31,8 +30,6 @@ def check_launch(
     harmless: list[Race] = []
     for stitch, logs in zip(launch.stitches, launch.body_logs, strict=True):
         accesses = StitchAccesses(stitch, logs, ports, memory)
-        if not (launch.argument_at and logs):
-            raise ZooError("this PyPTO's runtime does not log its tasks in a form that zoo knows")
         for race, is_harmless in StitchSearch(stitch, accesses).races():
             (harmless if is_harmless else races).append(race)
     return LaunchCheck(

@@ -31,7 +31,10 @@ class Router(Module):
         self.router = Linear(width, count, spec, bias=bias, w8a8=False).stored_as("")
         self.score_bias = self.group_of = self.choose_groups = None
         if score_bias:
-            self.score_bias = weight({score_bias: Stored(shape=(count,), std=0.1)})
+            # The twin's scores saturate, so a larger bias would keep some experts from any token.
+            self.score_bias = weight(
+                {score_bias: Stored(shape=(count,), std=0.1, stress=(0, 2e-3))}
+            )
         elif routing.topk_group:
             self.score_bias = weight({}, prepare=lambda: torch.zeros(1, count))
         if routing.topk_group:

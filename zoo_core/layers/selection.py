@@ -29,7 +29,7 @@ class TopKeys(Module):
     ) -> None:
         self.count, self.tokens_per_key = count, tokens_per_key
         self.index_scores = index_scores(heads, dim, dtype, tokens_per_key)
-        self.top_keys = top_keys(count)
+        self.top_keys = top_keys(count, may_see_none=tokens_per_key > 1)
 
     def forward(self, queries: Tensor, head_weights: Tensor, key_cache: Tensor) -> Tensor:
         step, ratio = self.step, self.tokens_per_key

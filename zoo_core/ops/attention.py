@@ -78,14 +78,17 @@ def causal_mask(device: torch.device) -> torch.Tensor:
 
 def mask_window(mask: Tile, lead: Index, valid: list[Index]) -> Tile:
     """The mask of a tile whose first query is `lead` positions after its first key."""
-    column = (KEYS_PER_TILE - lead).max(0)
-    return pypto.view(mask, [PREFILL_TOKENS, KEYS_PER_TILE], [0, column], valid_shape=valid)
+    return _mask_from(mask, KEYS_PER_TILE - lead, [PREFILL_TOKENS, KEYS_PER_TILE], valid)
+
+
+def _mask_from(mask: Tile, column: Index, shape: list[int], valid: list[Index]) -> Tile:
+    return pypto.view(mask, shape, [0, column.max(0)], valid_shape=valid)
 
 
 def _too_old(mask: Tile, lead: Index, window: int, shape: list[int], valid: list[Index]) -> Tile:
     """Hides the keys that a query `window` positions earlier would have seen."""
-    column = (KEYS_PER_TILE + window - lead).max(0).min(KEYS_PER_TILE + PREFILL_TOKENS)
-    return pypto.view(mask, shape, [0, column], valid_shape=valid) * -1.0 + MASKED
+    column = (KEYS_PER_TILE + window - lead).min(KEYS_PER_TILE + PREFILL_TOKENS)
+    return _mask_from(mask, column, shape, valid) * -1.0 + MASKED
 
 
 def _first_key(position: Index, window: int | None) -> Index:

@@ -115,7 +115,13 @@ def attention_tile(count: int, visible: int) -> int:
 
 
 def _round_of_candidates(
-    scores: Tile, key_ids: Tile, lengths: Tile, row: Index, start: Index, width: int
+    scores: Tile,
+    key_ids: Tile,
+    lengths: Tile,
+    row: Index,
+    start: Index,
+    width: int,
+    may_see_none: bool,
 ) -> tuple[Tile, Tile]:
     rows = (scores.shape[0] - row).min(VECTOR_ROWS)
     pypto.set_vec_tile_shapes(1, min(width, _TOP_K_TILE))
@@ -124,7 +130,9 @@ def _round_of_candidates(
     ids = pypto.expand_clone(ids, shape, valid_shape=valid)
     last = rows_of(lengths, row, VECTOR_ROWS) - 1.0
     hidden = pypto.gt(ids - last, 0.0)
-    ids = pypto.maximum(pypto.minimum(ids, last), 0.0)  # so that the padding is safe to gather
+    ids = pypto.minimum(ids, last)  # so that the padding is safe to gather
+    if may_see_none:
+        ids = pypto.maximum(ids, 0.0)
     return pypto.where(
         hidden, MASKED, pypto.view(scores, shape, [row, start], valid_shape=valid)
     ), ids
@@ -143,12 +151,13 @@ def _joined(kept: Tile, new: Tile) -> Tile:
 
 
 @op
-def top_keys(count: int) -> Op:
+def top_keys(count: int, *, may_see_none: bool = True) -> Op:
     """Scores [tokens, keys], key ids [1, keys], visible counts [tokens, 1] -> the best keys.
 
     The inputs are FP32, and the ids count from 0. The result is [tokens, padded_count(count)],
     best first, and padded with the last visible key. PyPTO's topk has a fixed width, so each round
-    merges one more stretch of keys with the best so far.
+    merges one more stretch of keys with the best so far. Unless a token `may_see_none`, every count
+    must be at least 1.
     """
     width, kept = keys_per_round(count), padded_count(count)
 
@@ -163,7 +172,7 @@ def top_keys(count: int) -> Op:
             kept_ids = pypto.tensor([VECTOR_ROWS, kept], DT_FP32, "kept_ids")
             for stretch in pypto.loop(scores.shape[1] // width):
                 values, ids = _round_of_candidates(
-                    scores, key_ids, lengths, row, stretch * width, width
+                    scores, key_ids, lengths, row, stretch * width, width, may_see_none
                 )
                 if is_first(stretch):
                     kept_values[:], kept_ids[:] = _best(values, ids, kept)

@@ -74,7 +74,11 @@ class Rope:
     def frequencies(self) -> torch.Tensor:
         """Radians a position for each pair: a blend of the plain and the slowed frequency."""
         exponents = torch.arange(0, self.dim, 2, dtype=torch.float32) / self.dim
-        plain: torch.Tensor = 1.0 / self.settings.rope_theta**exponents
+        plain: torch.Tensor = 1.0 / (periods := self.settings.rope_theta**exponents)
+        if self.settings.rope_type == "yarn":
+            # Rounded as YaRN's own code rounds it: a last bit here is a visible angle later on.
+            kept = 1 - self._slowed_share(plain)
+            return plain * kept + 1.0 / (self.settings.factor * periods) * (1 - kept)  # type: ignore[no-any-return]
         if self.settings.rope_type == "longrope":
             if len(factors := self.settings.short_factor) != len(plain):
                 raise ZooError(f"config.json: short_factor must have {len(plain)} entries")

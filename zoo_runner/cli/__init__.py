@@ -1,5 +1,6 @@
 """The `zoo` command. Heavy modules are imported inside the commands that need them."""
 
+import gc
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ from zoo_runner.cli import terminal
 from zoo_runner.cli.commands import app
 
 _COULD_NOT_RUN = 2
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # graphs are many small objects, which all stay alive
 
 
 def main() -> None:
@@ -21,6 +23,7 @@ def main() -> None:
         os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # Unwind, so that children are stopped and scratch folders removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

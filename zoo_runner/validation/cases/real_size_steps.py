@@ -37,6 +37,7 @@ STEPS: list[StepShape] = [
     [(STEP_TOKENS - 1, STEP_TOKENS - 1), (1, 700)],
 ]
 _OWN_PAGES, _SLOTS = 16, 6
+_HEAD_ROWS = 65  # the fewest that take the tallest tile, since the head is the largest matrix
 _PERIOD = 1_000_003  # a prime, so that no two rows of a matrix or a cache are equal
 _WEIGHT_STD, _CODE_STD = 0.02, 3.0
 _SHIFT, _SHIFTS = 256, 1024  # elements between two weights' starts, which keeps them aligned
@@ -108,7 +109,8 @@ class RandomModel:
         elif target.stage == "embedding":
             runner.embed(self._weights_of("embedding"), step)
         elif target.stage == "head":
-            runner.pick(runner.logits(hidden, self._weights_of("head")), runner.config.vocab_size)
+            logits = runner.logits(hidden[:_HEAD_ROWS], self._weights_of("head"))
+            runner.pick(logits, runner.config.vocab_size)
         else:
             runner.draft_input(hidden, self._weights_of("draft"), step)
 

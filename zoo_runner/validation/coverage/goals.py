@@ -90,10 +90,12 @@ def branch_goal(graph: Graph, loop: Loop, branch: Branch) -> Goal:
 
 def body_goals(graph: Graph, body: Body) -> Iterator[ScalarGoal]:
     names = _argument_names(graph, body)
+    # A paged gather looks up single entries of its block table, however many are valid.
+    tables = {op.inputs[2] for op in body.ops if op.opcode in ("GATHER_IN_UB", "GATHER_IN_L1")}
     for op in body.ops:
         for expr in (*op.offsets, op.attrs.get("DYN_SCALAR", 0)):
             yield from _thresholds(graph, op.location, expr)
-        if op.opcode != "VIEW" or op.attrs.get("IS_GLOBAL_INPUT"):
+        if op.opcode != "VIEW" or op.attrs.get("IS_GLOBAL_INPUT") or op.outputs[0] in tables:
             continue
         tile = op.outputs[0]
         name = f"tile of {names[op.inputs[0].id]}" if op.inputs[0].id in names else "tile"

@@ -12,7 +12,7 @@ from zoo_core.ops.attention import OnlineSoftmax, is_first, is_last, scores_of
 from zoo_core.ops.kv_cache import gather_rows, naive_gather, write_rows
 from zoo_core.ops.norm import rms_normalize
 from zoo_core.ops.rope import ROPE_TILE_ELEMENTS, naive_rotate, rotate
-from zoo_core.ops.selection import padded_count
+from zoo_core.ops.selection import attention_tile, padded_count
 from zoo_core.ops.tiles import (
     VECTOR_ROWS,
     columns_of,
@@ -126,11 +126,12 @@ def sparse_attention(config: DeepseekV32Config, heads: int, dtype: torch.dtype) 
     """Queries [tokens * heads, rank + rope] -> mixed latents [tokens * heads, rank].
 
     Between them come the cache, the block table, `Step.visible_keys` and the selected positions.
-    Only the selected rows of the cache are read.
+    Only the selected rows of the cache are read. `tile` is the step's `attention_tile`.
     """
     element, kv_rank = pypto_dtype(dtype), config.kv_lora_rank
     width, top_k, scale = kv_rank + config.qk_rope_head_dim, config.index_topk, config.softmax_scale
     context = config.context_limit
+    is_one_tile = attention_tile(top_k, context) >= min(top_k, context)
 
     def emit(
         queries: pypto.Tensor([DYNAMIC, width], element),
@@ -144,7 +145,7 @@ def sparse_attention(config: DeepseekV32Config, heads: int, dtype: torch.dtype) 
         for token in pypto.loop(visible.shape[0]):
             count = visible[token, 1].min(top_k)
             softmax = OnlineSoftmax(heads, kv_rank, heads)
-            for block in pypto.loop(pypto.ceildiv(count, tile)):
+            for block in [0] if is_one_tile else pypto.loop(pypto.ceildiv(count, tile)):
                 length = (count - block * tile).min(tile)
                 positions = pypto.view(
                     selected, [1, tile], [token, block * tile], valid_shape=[1, tile]
@@ -153,8 +154,8 @@ def sparse_attention(config: DeepseekV32Config, heads: int, dtype: torch.dtype) 
                 keys = with_rows(keys, length)
                 scores = scores_of(whole_rows(queries, token * heads, heads), keys, scale)
                 values = pypto.view(keys, [tile, kv_rank], [0, 0], valid_shape=[length, kv_rank])
-                mix, total = softmax.add(scores, values, is_first(block))
-                if is_last(block):
+                mix, total = softmax.add(scores, values, is_one_tile or is_first(block))
+                if is_one_tile or is_last(block):
                     out[token * heads :, 0:] = pypto.cast(mix / total, element)
 
     def naive(a: Arguments) -> None:
