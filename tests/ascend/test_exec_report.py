@@ -31,8 +31,8 @@ with pypto.function("doubled", x, out):
     for _ in pypto.loop(1):
         pypto.set_vec_tile_shapes(16, 64)
         out.move(x * 2.0)
-given = [pypto.from_torch(t) for t in torch.ones(2, 32, 64)]
-pypto.runtime._device_run_once_data_from_host(*given)
+given = torch.ones(32, 64), torch.ones(32, 64)
+pypto.runtime._device_run_once_data_from_host(*map(pypto.from_torch, given))
 """
 
 
@@ -73,3 +73,30 @@ def test_a_script_that_fails_still_gets_its_report(tmp_path):
 def test_the_function_form_is_timed(tmp_path):
     (kernel,) = reported(tmp_path, FUNCTION, "--profile")[0]["kernels"]
     assert kernel["microseconds"] > kernel["floor_microseconds"] > 0
+
+
+CUSTOM_OP = """
+library = torch.library.Library("mine", "FRAGMENT")
+library.define("scaled(Tensor x) -> Tensor")
+library.impl("scaled", lambda x: torch.empty_like(x), "Meta")
+
+@torch.library.impl(library, "scaled", "NPU")
+def launch(x):
+    scaled(x, out := torch.empty_like(x))
+    return out
+
+import torchair
+from torchair.configs.compiler_config import CompilerConfig
+
+config = CompilerConfig()
+config.mode = "reduce-overhead"
+backend = torchair.get_npu_backend(compiler_config=config)
+compiled = torch.compile(lambda x: torch.ops.mine.scaled(x) + 1, fullgraph=True, backend=backend)
+torch.testing.assert_close(compiled(x).cpu(), x.cpu().exp() * 2 + 1)
+"""
+
+
+@pytest.mark.slow
+def test_a_scripts_own_torch_op_runs_under_torchair(tmp_path):
+    report, _ = reported(tmp_path, SCRIPT.format(end="x.shape[0]") + CUSTOM_OP, "--checks")
+    assert (report["status"], report["kernels"][0]["launches"]) == (0, 3)

@@ -228,4 +228,4 @@ def test_their_kernels_agree_with_sim_and_compile(sandwich):
     for _, call in captured_calls(network, sandwich, [130, 3]):
         assert_sound(call)
     compiled = {kernel.name for kernel in compile_model(source, Build())}
-    assert compiled == {"attention", "mlp", *network.launch.kernels}
+    assert compiled == {"attention+mlp", *network.launch.kernels}

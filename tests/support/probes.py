@@ -46,7 +46,7 @@ def _with_a_rare_race(source, card):
 
     def racing(call, checks=False):
         run(call, checks)
-        if isinstance(call.kernel, FusedKernel) and next(fused) == 15:  # the fourth run's last
+        if isinstance(call.kernel, FusedKernel) and next(fused) == 7:  # the fourth run's last
             for written in trace(call).written_arguments():
                 call.tensors[written][5].zero_()
 

@@ -7,7 +7,7 @@ stays for the process.
 
 import os
 
-from zoo_ascend.stand_in import hccl, memory, torch_npu
+from zoo_ascend.stand_in import hccl, memory, torch_npu, torchair
 from zoo_ascend.stand_in.launches import KernelLog, Launches
 from zoo_ascend.stand_in.stream import STREAM
 
@@ -18,6 +18,7 @@ def install(checks: bool = False) -> Launches:
     """With `checks`, every launch looks for what would go wrong on a real card."""
     launches = Launches(checks)
     memory.register_device(torch_npu.register_modules(launches))
+    torchair.register()
     hccl.register_backend()
     os.environ.setdefault("TILE_FWK_DEVICE_ID", "0")  # where PyPTO's scripts look for their card
     launches.intercept()

@@ -144,9 +144,10 @@ def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
     # In inference mode, ops such as `to` and `item` arrive whole, and would hide their copies.
     if tensors and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result
-    if op.namespace == "zoo":  # a kernel from `torch_op`, which finds its platform by the device
-        keys = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
-        return op.redispatch(keys, *args, **kwargs)
+    # A script's own op for the card launches its kernel on these very tensors.
+    key = torch._C.DispatchKey.PrivateUse1
+    if op.namespace == "zoo" or (op.namespace != "aten" and op.has_kernel_for_dispatch_key(key)):
+        return op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
     if op.overloadpacket not in _TAKE_HOST_TENSORS:
         _require_one_device(op, tensors)
     elif tensors[0].device.type == "npu":

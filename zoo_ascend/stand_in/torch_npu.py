@@ -159,13 +159,13 @@ _DEVICE_CALLS = {
 
 def register_modules(launches: object) -> ModuleType:
     """Make `torch_npu` importable, and return its `npu`."""
-    npu = _register("torch_npu.npu", {**_DEVICE_CALLS, "zoo_stand_in": launches})
+    npu = register_module("torch_npu.npu", {**_DEVICE_CALLS, "zoo_stand_in": launches})
     others = {"Format": ops.Format, "npu": npu, "npu_fusion_attention": npu_fusion_attention}
-    _register("torch_npu", {**ops.OPS, **others})
+    register_module("torch_npu", {**ops.OPS, **others})
     return npu
 
 
-def _register(name: str, members: dict[str, Any]) -> ModuleType:
+def register_module(name: str, members: dict[str, Any]) -> ModuleType:
     module = sys.modules[name] = _Module(name)
     vars(module).update(members, __spec__=ModuleSpec(name, None), __path__=[])
     return module

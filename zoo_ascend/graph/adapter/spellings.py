@@ -51,6 +51,7 @@ def accept_later_spellings() -> None:
         _accept_options()
         _accept_front_end_options()
     _accept_new_front_end_syntax()
+    _replace_op("ceil", _also_dividing)
 
 
 def note(spelling: str, cann: str) -> None:
@@ -67,6 +68,16 @@ def _replace_op(name: str, change: Callable[[Function], Function]) -> None:
             setattr(module, name, changed)
     if method := getattr(pypto.Tensor, name, None):
         setattr(pypto.Tensor, name, wraps(method)(change(method)))
+
+
+def _also_dividing(ceil: Function) -> Function:
+    def call(*args: object, **kwargs: object) -> object:
+        if len(args) != 2:
+            return ceil(*args, **kwargs)
+        note("`pypto.ceil` of two scalars, which is now `pypto.ceildiv`", history.OLD_JIT)
+        return pypto.ceildiv(*args)
+
+    return call
 
 
 def _accept_keywords() -> None:
