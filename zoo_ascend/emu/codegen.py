@@ -92,7 +92,10 @@ class Generator:
             return str(expr)
         if isinstance(expr, str):
             if expr not in self.symbols:
-                raise ZooError(f"kernel {self.graph.name}, {self.location}: {expr} is not defined")
+                raise ZooError(
+                    f"kernel {self.graph.name}, {self.location}: the symbolic scalar {expr} has no "
+                    "value. Only a loop's index, a size or an element of a table has one"
+                )
             return self.symbols[expr]
         if any(computed_scalars(expr)):
             raise ZooError(

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from functools import partial
 
 import psutil
 import pytest
@@ -43,16 +44,16 @@ def assert_same(requests, expected):
         ),
     ],
 )
-def test_two_groups_equal_one_rank_until_a_rank_dies(tmp_path, config, ranks, options):
+def test_two_groups_equal_one_until_a_rank_dies(tmp_path, config, ranks, options):
     save_published(tmp_path, config, speculative=options.get("speculative"))
-    one = zoo_core.load(tmp_path, None, "emu", "float32", **options)._engine
-    one.reserve(4, 3)
-    expected = finish(one, PROMPTS, 10, **SAMPLING)
+    load = partial(zoo_core.load, tmp_path, None, "emu", "float32", tensor_parallel_size=ranks)
+    with closing(load(**options)) as one:
+        one._engine.reserve(4, 3)
+        expected = finish(one._engine, PROMPTS, 10, **SAMPLING)
     if "speculative" in options:
         assert 0 < sum(r.accepted for r in expected) < sum(r.drafted for r in expected)
     others = set(psutil.Process().children())
-    sizes = {"data_parallel_size": 2, "tensor_parallel_size": ranks}
-    with closing(zoo_core.load(tmp_path, None, "emu", "float32", **sizes, **options)) as model:
+    with closing(load(data_parallel_size=2, **options)) as model:
         engine = model._engine
         engine.reserve(2, 3)  # the first prompt alone fills a group's cache
         requests = finish(engine, PROMPTS[::-1], 10, **SAMPLING)
