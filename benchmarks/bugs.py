@@ -125,8 +125,8 @@ KERNELS = [
     Bug(
         "the delta rule's decode finds a slot's state by the heads of one body",
         "delta-net",
-        "home = (slot * count + head) * key_dim with one_task():",
-        "home = (slot * together + head) * key_dim\n" + " " * 20 + "with one_task():",
+        "whole_rows(states, (slot * count + head) * key_dim, key_dim)",
+        "whole_rows(states, (slot * together + head) * key_dim, key_dim)",
     ),
     Bug(
         "a row's INT8 scale comes from its maximum, not its magnitude",

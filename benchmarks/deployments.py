@@ -15,7 +15,8 @@ from zoo_core.ops.chip import CYCLES_PER_MICROSECOND
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.dry_run import Phase, dry_network
 from zoo_runner.execution.source import resolve
-from zoo_runner.profiling.profiling import Profile, Workload, profile_steps
+from zoo_runner.profiling.layouts import Layouts
+from zoo_runner.profiling.profiling import Profile, Workload, profile_steps, sweep_of
 
 BASELINE = Path(__file__).with_name("baseline.json")
 
@@ -33,13 +34,17 @@ class Deployment(NamedTuple):
         kind = "W8A8" if self.quantization else "BF16"
         return f"{self.model}, {kind}, {self.cards} x 910B, {self.batch} x {self.context:,}"
 
-    def profile(self) -> Profile:
-        build = Build(quantization=self.quantization, tensor_parallel_size=self.cards)
+    @property
+    def workload(self) -> Workload:
         sizes = self.stage, self.batch, self.context
-        workload = Workload(
+        return Workload(
             self.model, *sizes, "bfloat16", self.quantization, self.cards, position=self.position
         )
-        return profile_steps(dry_network(resolve(self.model), build, routed=True), [workload])[0]
+
+    def profile(self) -> Profile:
+        build = Build(quantization=self.quantization, tensor_parallel_size=self.cards)
+        network = dry_network(resolve(self.model), build, routed=True)
+        return profile_steps(network, [self.workload])[0]
 
 
 DEPLOYMENTS = [
@@ -53,6 +58,7 @@ DEPLOYMENTS = [
     Deployment("deepseek-v4-flash", "w8a8", 8, 32, 4100),
     Deployment("deepseek-v3.2", "w8a8", 16, 32, 4100),
 ]
+SWEPT = [DEPLOYMENTS[1], DEPLOYMENTS[3]]
 # Milliseconds a token on A3 dies, from models/qwen/README.md of hicann/cann-recipes-infer.
 VENDOR = {(None, 1): 15.48, ("w8a8", 1): 10.46, (None, 2): 10.35, ("w8a8", 2): 7.90}
 PREFILLS = [
@@ -105,6 +111,26 @@ def decode() -> None:
         print(
             f"Over the {name}: geometric mean {geometric_mean(ratios):.2f}, worst {max(ratios):.2f}"
         )
+
+
+def sweep() -> None:
+    """A whole step over its floor, at each point of `zoo profile --sweep` that fits the cards."""
+    for row in SWEPT:
+        source, build = resolve(row.model), Build(tensor_parallel_size=row.cards)
+        network, room = (
+            dry_network(source, build, routed=True),
+            Layouts(source, build, 64).room(build),
+        )
+        grid = sweep_of(row.workload, None, None, network.config.context_limit)
+        fitting = [point for point in grid if point.batch <= room.sequences(point.context)]
+        ratios = []
+        for profile in profile_steps(network, fitting):
+            ratios.append(profile.step_cycles / profile.step_floor_cycles)
+            point = row._replace(batch=profile.workload.batch, context=profile.workload.context)
+            print(
+                f"{point}: {milliseconds(profile.step_cycles):.1f} ms, {ratios[-1]:.2f} x its floor"
+            )
+        print(f"Geometric mean {geometric_mean(ratios):.2f}, worst {max(ratios):.2f}", flush=True)
 
 
 def against_the_vendor() -> None:

@@ -15,6 +15,7 @@ from zoo_runner.execution.source import resolve
 from zoo_runner.validation.mutation.campaign import run_campaign
 
 FAMILIES = ["qwen3-14b", "smollm2-135m", "qwen3.5-4b", "deepseek-v3.2", "deepseek-v4-flash"]
+FAMILIES += ["deepseek-v3", "glm-5.2", "gpt-oss-20b"]
 
 
 def measure(cache: Path, model: str, *options: str) -> None:

@@ -78,7 +78,7 @@ class Rope:
         if self.settings.rope_type == "yarn":
             # Rounded as YaRN's own code rounds it: a last bit here is a visible angle later on.
             kept = 1 - self._slowed_share(plain)
-            return plain * kept + 1.0 / (self.settings.factor * periods) * (1 - kept)  # type: ignore[no-any-return]
+            return plain * kept + 1.0 / (self.settings.factor * periods) * (1 - kept)
         if self.settings.rope_type == "longrope":
             if len(factors := self.settings.short_factor) != len(plain):
                 raise ZooError(f"config.json: short_factor must have {len(plain)} entries")

@@ -47,8 +47,8 @@ class StoredMatrix:
             if any(weight._coded):
                 return weight._by_stored_types(x)
             pieces = (piece for name in weight._names for piece in weight._tensors.pieces(name))
-            rounding = {"int8": weight._int8, "shards": weight._shards}
-            return rounded_product(x, pieces, *bias, **kwargs or {}, **rounding)
+            own = bias[0] if bias else (kwargs or {}).get("bias")
+            return rounded_product(x, pieces, own, int8=weight._int8, shards=weight._shards)
         if function is torch.addmm:  # transformers' Conv1D, whose weight is [inputs, outputs]
             bias, x, weight = args
             return rounded_product(
