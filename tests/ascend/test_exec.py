@@ -79,10 +79,10 @@ def test_a_profile_ends_with_each_kernels_simulated_time(zoo_exec):
     status, out, _ = zoo_exec("--profile", "script.py", script=script)
     assert status == 5
     assert "Simulated" in out
-    name, source, launches, mean, total, bound = out.splitlines()[-1].split()
+    name, source, launches, mean, floor, total, bound = out.splitlines()[-1].split()
     assert (name, Path(source).name, launches, bound) == ("double", "script.py:3", "3", "launch")
     assert float(total) == pytest.approx(3 * float(mean), abs=0.2)
-    assert float(mean) > LAUNCH_CYCLES / CYCLES_PER_MICROSECOND
+    assert float(mean) > LAUNCH_CYCLES / CYCLES_PER_MICROSECOND > float(floor)
 
 
 def test_a_pytest_suite_runs(zoo_exec):

@@ -101,7 +101,7 @@ def test_compile_only_and_the_profile_show_a_race(zoo, tmp_path, monkeypatch):
     assert status == 1
     assert "would race on a card" in out
     status, out, _ = zoo("profile", folder, "--kernel", "mlp", "--context", 9)
-    assert (status, "mlp (races)" in out) == (0, True)
+    assert (status, "since the launch races. mlp: read after write" in out) == (0, True)
 
 
 def test_the_verdict_says_what_it_checked_or_why_it_did_not(zoo, tmp_path, monkeypatch):

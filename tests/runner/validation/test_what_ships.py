@@ -13,6 +13,7 @@ import zoo_core
 import zoo_qwen3.model  # noqa: F401  (so that planted bugs reach its imports)
 from zoo_ascend.platforms import Emu
 from zoo_core.layers import QuantMethod
+from zoo_core.plugin import Step
 from zoo_core.plugin.config import flattened
 from zoo_core.reference import through_int8
 from zoo_core.testing import synthetic_checkpoint
@@ -134,10 +135,6 @@ def test_a_noisy_row_does_not_hide_that_scale(monkeypatch, tmp_path):
             ("zoo_core.ops.rope:rope_angles", "[step.positions]", "[step.positions % 2**16]"),
         ),
         (
-            ONE_LAYER,
-            ("zoo_core.plugin.step:Step", "table([slots])", "table([[s % 2**20 for s in slots]])"),
-        ),
-        (
             TINY_QWEN3_MOE | {"num_hidden_layers": 1, "num_experts": 64},
             (
                 "zoo_core.ops.expert_matmuls:_blocks",
@@ -146,13 +143,20 @@ def test_a_noisy_row_does_not_hide_that_scale(monkeypatch, tmp_path):
             ),
         ),
     ],
-    ids=["a late position", "a high page", "a crowded expert"],
+    ids=["a late position", "a crowded expert"],
 )
 def test_what_is_right_only_below_some_size(zoo, monkeypatch, tmp_path, config, edit):
     folder = synthetic_checkpoint(tmp_path / "model", config)
     plant(monkeypatch, tmp_path, *edit)
     assert zoo_core.validate(folder, **SHORT).verdict == "pass"
     assert failure_of(zoo, folder)[0]
+
+
+def test_a_slot_that_is_right_only_in_a_low_page(zoo, monkeypatch, tmp_path):
+    folder, right = synthetic_checkpoint(tmp_path, ONE_LAYER), Step.slot_mapping.fget
+    monkeypatch.setattr(Step, "slot_mapping", property(lambda step: right(step) % 2**24))
+    assert zoo_core.validate(folder, **SHORT).verdict == "pass"
+    assert failure_of(zoo, folder)[0]["stage"] == "tables"
 
 
 def test_the_pass_says_how_much_ran_in_int8(zoo, monkeypatch, tmp_path):

@@ -146,7 +146,7 @@ def sparse_attention(config: DeepseekV32Config, heads: int, dtype: torch.dtype) 
             count = visible[token, 1].min(top_k)
             softmax = OnlineSoftmax(heads, kv_rank, heads)
             for block in [0] if is_one_tile else pypto.loop(pypto.ceildiv(count, tile)):
-                length = (count - block * tile).min(tile)
+                length = count if is_one_tile else (count - block * tile).min(tile)
                 positions = pypto.view(
                     selected, [1, tile], [token, block * tile], valid_shape=[1, tile]
                 )
