@@ -66,19 +66,24 @@ class _Effects:
         )
 
 
-def fuse_stages(stages: Sequence[str], launches: Sequence[Launch]) -> list[Launch]:
-    """The fewest launches that do what these do in turn. None writes a table that steers it.
-
-    `stages` has each launch's stage. A fused launch is named after those that it holds.
-    """
+def launch_starts(launches: Sequence[Launch]) -> list[int]:
+    """Where each fused launch must begin, so that none writes a table that steers it."""
     trace_ahead(call for _, call in launches)
     effects, starts = [_Effects.of(call) for _, call in launches], [0]
     for number, own in enumerate(effects):
         earlier = effects[starts[-1] : number]
         if any(own.steered_by & e.writes or own.writes & e.steered_by for e in earlier):
             starts.append(number)
+    return starts
+
+
+def fuse_stages(stages: Sequence[str], launches: Sequence[Launch]) -> list[Launch]:
+    """The fewest launches that do what these do in turn.
+
+    `stages` has each launch's stage. A fused launch is named after those that it holds.
+    """
     fused = []
-    for start, end in pairwise([*starts, len(launches)]):
+    for start, end in pairwise([*launch_starts(launches), len(launches)]):
         name, group = "+".join(dict.fromkeys(stages[start:end])), launches[start:end]
         fused.append(group[0] if len(group) == 1 else (name, fuse(name, group)))
     return fused

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.recording import trace
 from zoo_core.plugin.ranks import Ranks, all_reduce_
-from zoo_runner.execution.fusion import Launch, fuse_stages, parts_of
+from zoo_runner.execution.fusion import Launch, fuse_stages, launch_starts, parts_of
 
 _MOST_OPS = 48  # bounds a compile, and the weights that queued launches keep in memory
 
@@ -187,15 +187,20 @@ class Recorder(TorchFunctionMode):
                 self.flush()
                 self._run(name, call)
                 return
-            if len(self._queue) == _MOST_OPS or any(_repeats(call, c) for _, c in self._queue):
+            if any(_repeats(call, c) for _, c in self._queue):
                 self.flush()
+            elif len(self._queue) == _MOST_OPS:
+                # A cut among the experts would begin a launch with a loop bound, which races.
+                self.flush(launch_starts(self._queue)[-1] or None)
             self._queue.append((name, call))
             self._queued_stages.append(self._stage)
             self._queued_buffers.update(tensor.untyped_storage() for tensor in call.tensors)
 
-    def flush(self) -> None:
-        queue, stages = self._queue, self._queued_stages
-        self._queue, self._queued_stages, self._queued_buffers = [], [], set()
+    def flush(self, count: int | None = None) -> None:
+        """Run the first `count` launches of the queue, or all."""
+        queue, stages = self._queue[:count], self._queued_stages[:count]
+        del self._queue[:count], self._queued_stages[:count]
+        self._queued_buffers = {t.untyped_storage() for _, c in self._queue for t in c.tensors}
         if queue:
             with DisableTorchFunction():
                 for launch in fuse_stages(stages, queue):

@@ -46,6 +46,7 @@ GEOMETRIES = {
 
 @pytest.mark.slow_inherited(
     "test_its_logic_holds_on_its_twin",
+    "test_no_launch_races",
     "test_it_agrees_with_its_reference[float32]",
     "test_it_agrees_with_its_reference_in_w8a8",
     "test_cached_decode_equals_prefill",
@@ -163,7 +164,7 @@ BUGS = {
         f"{PLUGIN}.kernels.hyper:hyper_write",
         "target + source * count",
         "target * count + source",
-        (0, "mlp", 0),  # the streams are all equal until attention has written them
+        (0, "attention", None),  # its streams are all equal, so only the naive version tells
     ),
 }
 

@@ -50,6 +50,7 @@ def test_two_groups_equal_one_until_a_rank_dies(tmp_path, config, ranks, options
     with closing(load(**options)) as one:
         one._engine.reserve(4, 3)
         expected = finish(one._engine, PROMPTS, 10, **SAMPLING)
+        logits = one.logits(PROMPTS[1])
     if "speculative" in options:
         assert 0 < sum(r.accepted for r in expected) < sum(r.drafted for r in expected)
     others = set(psutil.Process().children())
@@ -66,9 +67,7 @@ def test_two_groups_equal_one_until_a_rank_dies(tmp_path, config, ranks, options
         (again,), (alone,) = (finish(engine, [p], 10, **SAMPLING) for p in PROMPTS[:2])
         assert_same([again, alone], expected[:2])
         assert (again.group, again.reused, alone.group) == (1, 128, 0)
-        torch.testing.assert_close(
-            model.logits(PROMPTS[1]), one.logits(PROMPTS[1]), atol=1e-4, rtol=0
-        )
+        torch.testing.assert_close(model.logits(PROMPTS[1]), logits, atol=1e-4, rtol=0)
         last = max(set(psutil.Process().children()) - others, key=lambda p: p.cmdline()[-1])
         last.kill()
         with pytest.raises(zoo_core.ZooError, match=f"rank {2 * ranks - 1} of {2 * ranks} died"):

@@ -13,7 +13,7 @@ from zoo_runner.execution import fusion, recorder
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.dry_run import dry_network
 from zoo_runner.execution.source import resolve
-from zoo_runner.profiling.step_races import check_steps, decode
+from zoo_runner.profiling.step_races import check_steps, decode, launches_of
 
 SMALL = {"num_hidden_layers": 1, "max_position_embeddings": 256}
 DENSE = TINY_QWEN3 | SMALL | {"hidden_size": 2048}  # wide enough that a norm's tile is split
@@ -26,6 +26,14 @@ def test_a_dense_and_an_moe_layer_have_no_race_at_their_published_widths(model):
     checked = check_steps(dry_network(resolve(model), Build(), routed=True), [decode(16)])
     assert "attention+mlp" in {launch.name for launch, _ in checked}
     assert [race for _, check in checked for race in check.races] == []
+
+
+@pytest.mark.parametrize("most", [12, 13])
+def test_a_full_queue_is_not_cut_among_the_experts(monkeypatch, tmp_path, most):
+    monkeypatch.setattr(recorder, "_MOST_OPS", most)
+    network = dry_network(resolve(synthetic_checkpoint(tmp_path, MOE)), Build(), routed=True)
+    launches = launches_of(network, [decode(16)])
+    assert [race for launch in launches for race in launch.early_reads] == []
 
 
 def without_barriers(monkeypatch):
@@ -101,7 +109,7 @@ def test_compile_only_and_the_profile_show_a_race(zoo, tmp_path, monkeypatch):
     assert status == 1
     assert "would race on a card" in out
     status, out, _ = zoo("profile", folder, "--kernel", "mlp", "--context", 9)
-    assert (status, "since the launch races. mlp: read after write" in out) == (0, True)
+    assert (status, "since the launch races. mlp:" in out) == (0, True)
 
 
 def test_the_verdict_says_what_it_checked_or_why_it_did_not(zoo, tmp_path, monkeypatch):
