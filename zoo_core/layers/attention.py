@@ -123,7 +123,7 @@ class PagedAttention(InlineModule):
         sinks: bool = False,
     ) -> None:
         own, dtype = heads.shard(spec), spec.dtype
-        self.sinks = None
+        self.sinks, self.longest_decode = None, 1 + spec.drafting
         if sinks:
             stored = Stored(shape=(heads.query,))
             self.sinks = weight(stored, prepare=lambda whole: spec.ranks.shard(whole)[:, None])
@@ -151,11 +151,12 @@ class PagedAttention(InlineModule):
         caches = self.keys, self.values
         self.write_cache(keys.flatten(1), qkv.flatten(1), step.slot_mapping, *caches)
         paged, mask = (*caches, step.block_table), causal_mask(step.device)
-        if (tiles := step.prefill_tiles(PREFILL_TOKENS)).numel():
-            inputs = queries.flatten(1), *paged, tiles, mask
+        decodes, prefills = step.query_tiles(PREFILL_TOKENS, self.longest_decode)
+        if prefills.numel():
+            inputs = queries.flatten(1), *paged, prefills, mask
             self.prefill_attention(*inputs, self.sinks, out.flatten(1))
-        if (tiles := step.decode_tiles).numel():
-            rest = tiles, mask if self.ring_pages else None, self.sinks
+        if decodes.numel():
+            rest = decodes, mask if self.ring_pages else None, self.sinks
             self.decode_attention(queries.flatten(0, 1), *paged, *rest, out.flatten(0, 1))
 
 

@@ -153,6 +153,15 @@ class Step(StepCompat):
         key = ("prefill_tiles", tile_tokens)
         return self.derived(key, lambda: self._tiles(tile_tokens, lambda tokens: tokens > 1))
 
+    def query_tiles(self, tile_tokens: int, longest_decode: int) -> tuple[Tensor, Tensor]:
+        """Both kinds of tile, where each token of a short chunk, such as a draft, is a decode."""
+
+        def make() -> tuple[Tensor, Tensor]:
+            decodes = self._tiles(1, lambda tokens: tokens <= longest_decode)
+            return decodes, self._tiles(tile_tokens, lambda tokens: tokens > longest_decode)
+
+        return self.derived(("query_tiles", tile_tokens, longest_decode), make)
+
     def _with(self, chunks: Sequence[Chunk]) -> "Step":
         return Step(chunks, self.device)
 

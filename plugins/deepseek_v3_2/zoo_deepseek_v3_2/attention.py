@@ -96,28 +96,14 @@ class DenseLatentAttention(LatentAttention):
     def mix(self, queries: Tensor, x: Tensor, q_latent: Tensor) -> Tensor:
         step, width = self.step, self.latents.shape[1]
         out = self.launch.blank([len(queries), self.heads * self.rank], queries.dtype)
-        tokens, tiles = step.derived("mla tiles", self._tiles)
+        # Prefill reads the cache once for each head, which pays only for many tokens.
+        tokens, tiles = step.query_tiles(PREFILL_TOKENS, _LONGEST_DECODE)
         paged = self.latents, step.block_table
         if len(tiles):
             self.mla_prefill(queries, *paged, tiles, causal_mask(step.device), out)
         if len(tokens):
             self.mla_decode(queries.view(-1, width), *paged, tokens, out.view(-1, self.rank))
         return out
-
-    def _tiles(self) -> tuple[Tensor, Tensor]:
-        """As `Step.decode_tiles` and `Step.prefill_tiles`, but a draft counts as a decode too.
-
-        Prefill reads the cache once for each head, which pays only for many tokens.
-        """
-        step = self.step
-        tiles: dict[int, list[tuple[int, ...]]] = {1: [], PREFILL_TOKENS: []}
-        for number, (chunk, row) in enumerate(zip(step.chunks, step.first_rows, strict=True)):
-            size = 1 if len(chunk.token_ids) <= _LONGEST_DECODE else PREFILL_TOKENS
-            tiles[size] += [
-                (row + position - chunk.start, min(size, chunk.end - position), number, position)
-                for position in range(chunk.start, chunk.end, size)
-            ]
-        return step.table(tiles[1]), step.table(tiles[PREFILL_TOKENS])
 
 
 class SparseLatentAttention(LatentAttention):

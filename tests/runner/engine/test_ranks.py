@@ -42,6 +42,13 @@ def test_generation_and_then_a_rank_that_dies(tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_default_validation_passes_on_two_ranks(tiny):
+    report = zoo_core.validate(tiny, None, "emu", tensor_parallel_size=2)
+    assert (report.verdict, report.races) == ("pass", [])
+    assert report.engine.replayed_steps > 0
+
+
+@pytest.mark.slow
 def test_w8a8_across_ranks_equals_a_reference_that_rounds_each_shard(tiny):
     def errors():
         report = zoo_core.validate(tiny, None, "emu", "float32", **options, tensor_parallel_size=2)

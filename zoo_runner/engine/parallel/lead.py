@@ -68,6 +68,7 @@ class LeadNetwork(Network):
             folder=folder.absolute(),
             streaming=streaming,
         )
+        self._released = deque()  # these ranks never held what earlier ones did
         self._team, self._ended = Team(assignment, self.platform), None
         self._stop = weakref.finalize(self, _dismiss, self._team)
         return checkpoint
