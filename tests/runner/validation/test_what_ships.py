@@ -152,6 +152,16 @@ def test_what_is_right_only_below_some_size(zoo, monkeypatch, tmp_path, config, 
     assert failure_of(zoo, folder)[0]
 
 
+@slow
+def test_a_window_that_loses_its_oldest_key_at_a_pages_edge(zoo, monkeypatch, tmp_path):
+    window = {"use_sliding_window": True, "sliding_window": 500, "max_window_layers": 0}
+    folder = synthetic_checkpoint(tmp_path / "model", ONE_LAYER | window)
+    edit = "position + 1 - window", "position + 2 - window"
+    plant(monkeypatch, tmp_path, "zoo_core.ops.attention:_first_key", *edit)
+    failure, _ = failure_of(zoo, folder)
+    assert (failure["twin"], failure["position"]) == ("logic", 500 + 126)
+
+
 def test_a_slot_that_is_right_only_in_a_low_page(zoo, monkeypatch, tmp_path):
     folder, right = synthetic_checkpoint(tmp_path, ONE_LAYER), Step.slot_mapping.fget
     monkeypatch.setattr(Step, "slot_mapping", property(lambda step: right(step) % 2**24))

@@ -1,7 +1,7 @@
 """The twin's workloads. Short sequences come first, so that a replay meets most faults early."""
 
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate, pairwise
 
 from zoo_core.host.tokens import random_tokens
 from zoo_core.plugin.step import PAGE_SIZE
@@ -34,14 +34,16 @@ _DECODES = (1, 1, 1, 1)
 _ENDING = (LAST_CHUNK - 11, 2, *[1] * 8)
 
 
-def edge_workload(context: int, vocabulary: int, seed: int) -> Workload:
+def edge_workload(
+    context: int, vocabulary: int, seed: int, windows: Collection[int] = ()
+) -> Workload:
     """Every size of chunk and batch at which kernels tend to go wrong."""
     batched = [
         (_BATCH_PROMPTS[n % len(_BATCH_PROMPTS)], *(int(n < batch) for batch in _BATCHES))
         for n in range(_LARGEST_BATCH)
     ]
     short = [*batched, *((0, *[0] * len(_BATCHES), *sizes) for sizes in _CHUNKS)]
-    longest = _page_by_page(context)
+    longest = _page_by_page(context, windows)
     # Its last steps have a short sequence on each side.
     beside = (*[0] * (len(longest) - len(_ENDING)), 5, *_ENDING[1:])
     texts = [n % _SHORT_TEXTS for n in range(len(short))] + [0, _SHORT_TEXTS, 1, _SHORT_TEXTS, 2]
@@ -50,7 +52,9 @@ def edge_workload(context: int, vocabulary: int, seed: int) -> Workload:
     return _workload(phases, texts, context, vocabulary, seed)
 
 
-def long_workload(context: int, vocabulary: int, seed: int) -> Workload:
+def long_workload(
+    context: int, vocabulary: int, seed: int, windows: Collection[int] = ()
+) -> Workload:
     """Few steps, which reach a long context."""
     half = (context - len(_DECODES)) // 2
     short = [(PAGE_SIZE - 2, *_DECODES), (5, *_DECODES)]
@@ -75,12 +79,17 @@ def _workload(
     return Workload(random_tokens(lengths, vocabulary, seed), schedules, seed)
 
 
-def _page_by_page(context: int) -> list[int]:
+def _page_by_page(context: int, windows: Collection[int]) -> list[int]:
     """Decode the last token of each page and the first of the next: any tile ends at one.
 
+    It does the same with the tokens whose window starts on each side of a page's edge.
     The last edge is crossed by a chunk instead, so that one step has rows on both sides of it.
     """
     pages = max(0, (context - LAST_CHUNK) // PAGE_SIZE - 1)
     sizes = [1, *[PAGE_SIZE - 2, 1, 1] * pages]
     spare = context - sum(sizes) - sum(_ENDING)
-    return [*sizes, max(1, _ENDING[0] + spare), *_ENDING[1:]]
+    cuts = {*accumulate(sizes, initial=0)}
+    late = {window + PAGE_SIZE - back for window in windows for back in range(3)}
+    cuts |= {cut for cut in late if cut < sum(sizes)}
+    parts = [end - start for start, end in pairwise(sorted(cuts))]
+    return [*parts, max(1, _ENDING[0] + spare), *_ENDING[1:]]

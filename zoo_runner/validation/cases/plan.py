@@ -1,6 +1,6 @@
 """The kinds of run that a validation makes. A plan says all that sets one kind apart."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,7 +28,7 @@ class Plan:
     small_blocks: bool = False
     """Whether projections are tiled so that even a thin one has several blocks."""
     stress_weights: bool = False
-    workload: Callable[[int, int, int], Workload] = edge_workload
+    workload: Callable[[int, int, int, Collection[int]], Workload] = edge_workload
     """From a twin's context, its vocabulary and the seed."""
     context: int | None = None
     """A twin's longest sequence. By default it is as long as the kernels need."""
