@@ -76,12 +76,26 @@ def test_padding_that_writes_to_page_0(zoo, monkeypatch, tmp_path):
     assert (failure["stage"], failure["twin"]) == ("generate", "engine")
 
 
+def test_a_reused_page_that_answers_to_its_old_prefix(zoo, monkeypatch, tmp_path):
+    right, wrong = "del self._pages[self._keys.pop(page)]", "self._keys.pop(page)"
+    plant(monkeypatch, tmp_path, "zoo_runner.engine.pages:PagePool", right, wrong)
+    folder = synthetic_checkpoint(tmp_path / "model", ONE_LAYER)
+    assert "evicted" in failure_of(zoo, folder, "--twin", "engine")[0]["metric"]
+
+
 @slow
-def test_decoding_that_keeps_a_rejected_drafts_row(zoo, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("decoding:Decoding", "if not (right and request.ready):", "if not request.ready:"),
+        ("scheduler:Scheduler", "int(drafting)", "0"),
+    ],
+    ids=["a rejected draft's row is kept", "a page's key lacks the next token"],
+)
+def test_a_bug_in_drafting(zoo, monkeypatch, tmp_path, edit):
     config = TINY_V32 | {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}
     folder = synthetic_checkpoint(tmp_path / "model", config, speculative="mtp")
-    right, wrong = "if not (right and request.ready):", "if not request.ready:"
-    plant(monkeypatch, tmp_path, "zoo_runner.engine.decoding:Decoding", right, wrong)
+    plant(monkeypatch, tmp_path, f"zoo_runner.engine.{edit[0]}", *edit[1:])
     failure, _ = failure_of(zoo, folder, "--twin", "engine", "--speculative", "mtp")
     assert failure["stage"] == "generate"
 
@@ -155,6 +169,7 @@ def test_what_is_right_only_below_some_size(zoo, monkeypatch, tmp_path, config, 
 @slow
 def test_a_window_that_loses_its_oldest_key_at_a_pages_edge(zoo, monkeypatch, tmp_path):
     window = {"use_sliding_window": True, "sliding_window": 500, "max_window_layers": 0}
+    window["max_position_embeddings"] = 2048
     folder = synthetic_checkpoint(tmp_path / "model", ONE_LAYER | window)
     edit = "position + 1 - window", "position + 2 - window"
     plant(monkeypatch, tmp_path, "zoo_core.ops.attention:_first_key", *edit)
