@@ -29,21 +29,27 @@ class Deployment(NamedTuple):
     context: int
     stage: Phase = "decode"
     position: int = 0
+    groups: int = 1  # of data parallelism, which share the cards and the batch
 
     def __str__(self) -> str:
         kind = "W8A8" if self.quantization else "BF16"
         return f"{self.model}, {kind}, {self.cards} x 910B, {self.batch} x {self.context:,}"
 
     @property
+    def build(self) -> Build:
+        sizes = {
+            "tensor_parallel_size": self.cards // self.groups,
+            "data_parallel_size": self.groups,
+        }
+        return Build(quantization=self.quantization, **sizes)
+
+    @property
     def workload(self) -> Workload:
-        sizes = self.stage, self.batch, self.context
-        return Workload(
-            self.model, *sizes, "bfloat16", self.quantization, self.cards, position=self.position
-        )
+        sizes = self.stage, self.batch // self.groups, self.context
+        return Workload(self.model, *sizes, "bfloat16", position=self.position)
 
     def profile(self) -> Profile:
-        build = Build(quantization=self.quantization, tensor_parallel_size=self.cards)
-        network = dry_network(resolve(self.model), build, routed=True)
+        network = dry_network(resolve(self.model), self.build, routed=True)
         return profile_steps(network, [self.workload])[0]
 
 
@@ -67,14 +73,11 @@ PREFILLS = [
 ]
 # In W8A8, each on the fewest cards that `zoo info` gives for this load.
 NEW_FAMILIES = [
-    Deployment(model, "w8a8", cards, 32, 4100)
-    for model, cards in [
-        ("gpt-oss-20b", 1),
-        ("gpt-oss-120b", 4),
-        ("deepseek-v3", 32),
-        ("glm-5", 32),
-        ("glm-5.2", 32),
-    ]
+    Deployment("gpt-oss-20b", "w8a8", 1, 32, 4100),
+    Deployment("gpt-oss-120b", "w8a8", 4, 32, 4100),
+    Deployment("deepseek-v3", "w8a8", 16, 32, 4100, groups=2),
+    Deployment("glm-5", "w8a8", 32, 32, 4100),
+    Deployment("glm-5.2", "w8a8", 32, 32, 4100),
 ]
 
 
@@ -116,7 +119,7 @@ def decode() -> None:
 def sweep() -> None:
     """A whole step over its floor, at each point of `zoo profile --sweep` that fits the cards."""
     for row in SWEPT:
-        source, build = resolve(row.model), Build(tensor_parallel_size=row.cards)
+        source, build = resolve(row.model), row.build
         network, room = (
             dry_network(source, build, routed=True),
             Layouts(source, build, 64).room(build),

@@ -96,6 +96,9 @@ def op(define: Callable[OpParameters, Op]) -> Callable[OpParameters, Kernel]:
 
         def described() -> Op:
             made = define(*args, **kwargs)
+            # A copy of another op's record may offer tilings that this function does not take.
+            own = {name: values for name, values in made.tilings.items() if name in sizes.arguments}
+            made = replace(made, tilings=own)
             return replace(made, name=define.__name__, sizes=sizes.arguments, kernel_for=kernel_for)
 
         return _kernel(_Definition(cache_key(define, sizes.arguments), described))

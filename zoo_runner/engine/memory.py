@@ -12,7 +12,7 @@ from zoo_runner.engine.parallel import ranks_on_this_host
 from zoo_runner.engine.scheduler import STEP_TOKENS
 from zoo_runner.execution.network import Network
 
-WORKSPACE_BYTES = 1_250_000_000
+WORKSPACE_BYTES = 1_700_000_000
 """The most that one launch should take through torch. benchmarks/races.py holds the listed models
 to it, and a validation warns of any launch that takes more."""
 _METADATA_BYTES = 40 * 35_000_000  # outside torch, for each of a server's compiled variants

@@ -125,12 +125,12 @@ def test_info_counts_cards_for_what_it_is_told_to_assume(zoo):
     def cards(*arguments):
         return json.loads(zoo("info", "qwen3-0.6b", *arguments, "--json")[1])["cards"]
 
-    # The weights take 1.19 GB, and 1,024 tokens take 0.117 GB, of 90% of a card less 3.9 GB.
-    small = "--context=1024", "--card-gb=6.35"
+    # The weights take 1.19 GB, and 1,024 tokens take 0.117 GB, of 90% of a card less 4.8 GB.
+    small = "--context=1024", "--card-gb=7.35"
     assert [cards(*small, f"--sequences={n}") for n in (5, 6, 10**4)] == [1, 2, None]
     out = " ".join(zoo("info", "qwen3-0.6b", *small, "--sequences=6")[1].split())
     assert "assumed 6 sequences of 1,024 tokens, in 90% of each card" in out
-    assert "6.35 GB cards needed 2" in out
+    assert "7.35 GB cards needed 2" in out
     assert "room on 1 card 5 sequences" in out
     for bad in ("--context=40961", "--sequences=0", "--card-gb=nan", "--card-gb=0"):
         status, _, err = zoo("info", "qwen3-0.6b", bad)

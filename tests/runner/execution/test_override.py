@@ -22,6 +22,21 @@ def test_each_edit_gets_its_own_verdict(tiny, tmp_path):
     assert [verdict("mlp_swiglu", 1.0), verdict("swiglu", 1.5)] == ["pass", "fail"]
 
 
+COPY = """
+from dataclasses import replace
+from zoo_core.ops import linear, op
+
+@op
+def swiglu(inputs, outputs, dtype):
+    return replace(linear.swiglu(inputs, outputs, dtype).op)
+"""
+
+
+def test_a_variant_may_copy_an_op_without_taking_its_tilings(tiny, tmp_path):
+    (file := tmp_path / "copied.py").write_text(COPY)
+    assert zoo_core.validate(tiny, override=f"swiglu={file}:swiglu", **SIZES).verdict == "pass"
+
+
 def test_the_profile_is_the_variants_and_names_it(zoo, tiny, tmp_path):
     text = f"mlp_swiglu={save_variant(tmp_path / 'mine.py')}:swiglu"
     step = json.loads(
