@@ -5,17 +5,17 @@ import sys
 from pkgutil import resolve_name
 
 BENCHMARKS = {
-    "cycles": "cycles:cycles",
-    "sweep": "cycles:sweep",
     "silicon": "silicon:calibration",
     "held_out": "silicon:held_out",
     "deployments": "deployments:decode",
+    "sweep": "deployments:sweep",
     "vendor": "deployments:against_the_vendor",
     "prefill": "deployments:prefill",
     "new_families": "deployments:new_families",
     "peers": "peers:against_the_makers",
-    "profile": "cycles:profile_time",
-    "edit": "cycles:edit_loop",
+    "profile": "waiting:whole_models",
+    "edit": "waiting:in_a_model",
+    "report": "waiting:in_a_script",
     "emulator": "emulator:against_transformers",
     "sim": "emulator:against_sim",
     "serving": "serving:serving",

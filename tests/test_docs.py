@@ -15,7 +15,7 @@ COMMANDS = typer.main.get_command(app).commands
 PRINTED = {
     "usage.md": "Paris",
     "validation.md": "PASS for 0:mlp alone",
-    "kernels.md": "out[32, 0] was never written",
+    "kernels.md": "Simulated times on a 910B",
     "platforms.md": "zoo.rms_norm.default is right",
     "races.md": "read after write doubled [0:1, 0:64]",
     "performance.md": "Not measured on hardware",
