@@ -37,11 +37,11 @@ class Deployment(NamedTuple):
 
     @property
     def build(self) -> Build:
-        sizes = {
-            "tensor_parallel_size": self.cards // self.groups,
-            "data_parallel_size": self.groups,
-        }
-        return Build(quantization=self.quantization, **sizes)
+        return Build(
+            quantization=self.quantization,
+            tensor_parallel_size=self.cards // self.groups,
+            data_parallel_size=self.groups,
+        )
 
     @property
     def workload(self) -> Workload:

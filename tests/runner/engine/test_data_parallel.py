@@ -13,6 +13,7 @@ from support.serving import finish, in_a_process
 
 import zoo_core
 from zoo_runner.engine.groups import Schedulers
+from zoo_runner.engine.memory import PYPTO_BYTES, USABLE_SHARE
 from zoo_runner.engine.request import Request
 from zoo_runner.engine.sampling import Sampling
 from zoo_runner.engine.scheduler import Scheduler
@@ -104,7 +105,8 @@ def test_requests_go_to_the_group_with_the_least_work():
 
 def test_info_shows_the_room_gained(zoo, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(V4))
-    model, groups = ("info", tmp_path, "--card-gb=4.44"), "--data-parallel-size=2"
+    card_gb = (PYPTO_BYTES + 0.2e9) / USABLE_SHARE / 1e9  # a small cache, so that it is the limit
+    model, groups = ("info", tmp_path, f"--card-gb={card_gb}"), "--data-parallel-size=2"
     whole, split = (
         json.loads(zoo(*model, size, "--json")[1]) for size in ("--tensor-parallel-size=2", groups)
     )

@@ -133,8 +133,8 @@ def test_shipped_tiles_reach_the_launches_of_their_height_alone(tmp_path):
 def test_every_tiling_that_a_plugin_ships_is_launched():
     """An entry that no longer fits its op would be passed over in silence."""
     used = {}
-    for source in map(resolve, ("qwen3-14b", "qwen3-32b")):
-        network = dry_network(source, Build())
+    for model, ranks in [("qwen3-14b", 1), ("qwen3-32b", 1), ("qwen3-32b", 4)]:
+        network = dry_network(resolve(model), Build(tensor_parallel_size=ranks))
         for shape in [("decode", 1, 9), ("decode", 64, 9), ("prefill", 1, 128)]:
             for _, call in DryStep(network, *shape).layer(3):
                 used[TilingKey.of(call.kernel, len(call.tensors[0]))] = call.kernel.op.sizes
