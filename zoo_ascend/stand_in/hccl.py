@@ -39,13 +39,20 @@ class ProcessGroupHCCL(dist.ProcessGroup):  # type: ignore[misc]
     def broadcast(self, tensors: Tensor | Sequence[Tensor], *root: Any) -> _Queued:
         return _queue(self._gloo.broadcast, tensors, root)
 
+    def alltoall_base(self, out: Tensor, rows: Tensor, *splits_and_options: Any) -> _Queued:
+        return _queue(
+            lambda both: self._gloo.alltoall_base(*both, *splits_and_options), [out, rows]
+        )
+
     def barrier(self, *_: object, **__: object) -> _Queued:
         STREAM.submit_unawaited(lambda: self._gloo.barrier().wait())
         STREAM.synchronise("a barrier")
         return _Queued()
 
 
-def _queue(start: Callable[..., Any], tensors: Tensor | Sequence[Tensor], rest: Any) -> _Queued:
+def _queue(
+    start: Callable[..., Any], tensors: Tensor | Sequence[Tensor], rest: Any = ()
+) -> _Queued:
     listed = [tensors] if isinstance(tensors, Tensor) else tensors
     if not all(isinstance(tensor, CardTensor) for tensor in listed):
         raise RuntimeError("HCCL takes only tensors that are on npu")

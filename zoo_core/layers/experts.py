@@ -67,6 +67,8 @@ class RoutedExperts(Module):
         self.dispatch = grouping.dispatch(width, chosen, spec.dtype)
         self.mlp = GroupedMLP(self._parts, spec, self._gating)
         self.combine = grouping.combine(width, chosen)
+        if (groups := spec.ranks.groups.count) > 1:
+            self.combine_groups = grouping.combine(width, groups)
 
     def with_quant_config(self, config: QuantConfig, prefix: str) -> Self:
         own = super().with_quant_config(config, prefix)
@@ -86,12 +88,12 @@ class RoutedExperts(Module):
         base = ranks.on_first(base) if self.adds_residual else base
         if groups.count == 1:
             part = self._own_part(x, base, picks, weights)
-            return ranks.all_reduce(part) if self.reduce else part
-        # In data parallelism, each rank's experts serve the tokens of all the groups.
-        x, picks, weights = map(ranks.gather, (x, picks, weights))
-        part = self._own_part(x, groups.spread(base), picks, weights)
-        whole = groups.own(ranks.everyone.all_reduce(part))
-        return whole if self.reduce else ranks.on_first(whole)
+        else:
+            assert groups.dispatch
+            x, picks, weights, send_back = groups.dispatch(ranks, self.count, x, picks, weights)
+            served = self._own_part(x, base.new_zeros(x.shape), picks, weights)
+            part = self.combine_groups(base, *send_back(served))
+        return ranks.all_reduce(part) if self.reduce else part
 
     def _own_part(self, x: Tensor, base: Tensor, picks: Tensor, weights: Tensor) -> Tensor:
         rows, extents = self.sort_by_expert(picks.view(-1, 1), *self.tables)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,16 @@ def _alone(tensor: Tensor, how: Literal["sum", "max"]) -> None:
     """There is no other rank to hear from."""
 
 
+class Dispatched(NamedTuple):
+    """The tokens of all the groups that this rank's experts serve, and then padding."""
+
+    x: Tensor
+    picks: Tensor
+    weights: Tensor
+    send_back: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
+    """Their outputs -> those for this group's tokens, with the rows and weights for `combine`."""
+
+
 @dataclass(eq=False)
 class Groups:
     """This rank's group among the `count` that each run their own requests in data parallelism."""
@@ -38,6 +48,10 @@ class Groups:
     """Across the ranks of all the groups."""
     rows: Sequence[int] = ()
     """How many tokens each group has in the step that is running."""
+    capturable: bool = False
+    """Whether that step may be captured in a graph, so that nothing may be read on the host."""
+    dispatch: "Callable[[Ranks, int, Tensor, Tensor, Tensor], Dispatched] | None" = None
+    """An all-to-all. It takes the ranks, the number of experts, x, the picks and their weights."""
 
     def own(self, everyones: Tensor) -> Tensor:
         """This group's rows, out of all the groups'."""

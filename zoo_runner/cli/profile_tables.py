@@ -125,7 +125,7 @@ def _time(part: LayerProfile) -> str:
 def _show_part(part: LayerProfile, changes: list[float | None] | None) -> None:
     kernels, blanks = part.kernels, [""] * len(part.collectives)
     items: list[KernelProfile | CollectiveProfile | LayerProfile] = [*part.items, part]
-    collectives = [f"all-reduce ({collective.op})" for collective in part.collectives]
+    collectives = [collective.name for collective in part.collectives]
     columns = {
         "kernel": [*(k.name for k in kernels), *collectives, "whole"],
         "estimate": [f"{item.estimate_cycles:,}" for item in items],

@@ -8,7 +8,13 @@ from itertools import accumulate
 from torch import Tensor
 
 from zoo_core.plugin.step import Chunk
-from zoo_runner.execution.forward_batch import ForwardBatch, bucket, pad_rows, pad_sequences
+from zoo_runner.execution.forward_batch import (
+    ForwardBatch,
+    bucket,
+    is_decode,
+    pad_rows,
+    pad_sequences,
+)
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.worker import Outputs
 
@@ -48,7 +54,7 @@ class Batcher(ABC):
             places.append((group, filled[group]))
             filled[group] += len(chunk.token_ids)
             groups[group].append(chunk)
-        decodes = all(c.start and len(c.token_ids) <= 1 + network.spec.drafting for _, c in chunks)
+        decodes = all(is_decode(chunk, network.spec.drafting) for _, chunk in chunks)
         capturable = decodes and replay and self.replay
         if self.pads and decodes:
             pad_sequences(groups, self.padding)

@@ -19,12 +19,13 @@ from zoo_core.plugin.ranks import Groups, Ranks
 from zoo_core.plugin.step import Chunk, Tensors, pages_for
 from zoo_runner.checkpoint.reader import ShapesOnly
 from zoo_runner.execution.build import Build
-from zoo_runner.execution.forward_batch import ForwardBatch
+from zoo_runner.execution.forward_batch import ForwardBatch, is_decode
 from zoo_runner.execution.forward_trace import ForwardTrace
 from zoo_runner.execution.fusion import Launch, parts_of
 from zoo_runner.execution.network import Network
 from zoo_runner.execution.recorder import Collective, collectives_in, launches_in
 from zoo_runner.execution.source import Source
+from zoo_runner.execution.token_dispatcher import TokenDispatcher, among_equal_groups
 from zoo_runner.execution.worker import Worker
 
 Phase = Literal["decode", "prefill"]
@@ -79,7 +80,8 @@ def dry_network(source: Source, build: Build, *, routed: bool = False) -> Networ
         """The recorder notes a collective, and there is no value to reduce."""
 
     across_groups = partial(reduce)  # another object, by which the recorder tells the two apart
-    size, groups = build.tensor_parallel_size, Groups(0, build.data_parallel_size, across_groups)
+    size, dispatch = build.tensor_parallel_size, TokenDispatcher(among_equal_groups)
+    groups = Groups(0, build.data_parallel_size, across_groups, dispatch=dispatch)
     ranks = Ranks(0, size, reduce, groups) if size > 1 else Ranks(groups=groups)
     return Network(source.plugin, source.config, build, DryPlatform(routed), ranks)
 
@@ -121,7 +123,8 @@ class DryRun:
         self._network, self._chunks = network, chunks
         self._trace = partial(ForwardTrace, fused=fused, joined=joined)
         groups = [chunks, *(other_groups or [chunks] * (network.build.data_parallel_size - 1))]
-        self._batch = ForwardBatch(groups, (), network.config.vocab_size)
+        decodes = all(is_decode(chunk, network.spec.drafting) for chunk in chunks)
+        self._batch = ForwardBatch(groups, (), network.config.vocab_size, capturable=decodes)
         self._weights: dict[Part, Tensors] = {}
         self._collectives: list[Collective] = []
         self._hidden: Tensor | None = None

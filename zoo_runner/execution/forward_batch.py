@@ -40,6 +40,10 @@ def tokens_in(chunks: Sequence[Chunk]) -> int:
     return sum(len(chunk.token_ids) for chunk in chunks)
 
 
+def is_decode(chunk: Chunk, drafting: bool) -> bool:
+    return chunk.start > 0 and len(chunk.token_ids) <= 1 + drafting
+
+
 def bucket(count: int) -> int:
     """The next of 0, 1, 2, 4, 8, 16, 24, 32 and so on."""
     if count <= _BUCKET_STEP:

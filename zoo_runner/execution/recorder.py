@@ -14,7 +14,9 @@ from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.recording import trace
 from zoo_core.plugin.ranks import Ranks, all_reduce_
 from zoo_runner.execution.fusion import Launch, fuse_stages, launch_starts, parts_of
+from zoo_runner.execution.token_dispatcher import all_to_all_, among_equal_groups
 
+ALL_TO_ALL = "all-to-all"
 _MOST_OPS = 48  # bounds a compile, and the weights that queued launches keep in memory
 
 _READS_NO_VALUE = {
@@ -33,7 +35,7 @@ _RESHAPES_IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "
 
 @dataclass
 class TorchCall:
-    """A call of a torch function. An all-reduce across the ranks is one, of `all_reduce_`."""
+    """A call of a torch function. A collective is one, of `all_reduce_` or `all_to_all_`."""
 
     function: Callable[..., Any]
     args: Sequence[Any]
@@ -93,11 +95,12 @@ Event = Launch | TorchCall
 
 @dataclass(frozen=True)
 class Collective:
-    """An all-reduce across the ranks."""
+    """An all-reduce or an all-to-all."""
 
-    op: str  # sum or max
-    bytes: int  # of one rank's tensor
+    op: str  # sum, max or all-to-all
+    bytes: int  # of one rank's tensor; or that it sends to the others or receives, if that is more
     ranks: int
+    stride: int = 1  # between the numbers of those ranks
 
 
 def launches_in(events: Iterable[Event]) -> list[Launch]:
@@ -105,13 +108,18 @@ def launches_in(events: Iterable[Event]) -> list[Launch]:
 
 
 def collectives_in(events: Iterable[Event], ranks: Ranks) -> list[Collective]:
-    calls = (e for e in events if isinstance(e, TorchCall) and e.function is all_reduce_)
-    return [
-        Collective(
-            how, tensor.nbytes, (ranks.everyone if by is ranks.groups.reduce else ranks).count
-        )
-        for tensor, how, by in (call.args for call in calls)
-    ]
+    collectives, groups = [], ranks.groups
+    for call in (event for event in events if isinstance(event, TorchCall)):
+        if call.function is all_reduce_:
+            tensor, how, by = call.args
+            among = ranks.everyone if by is groups.reduce else ranks
+            collectives.append(Collective(how, tensor.nbytes, among.count))
+        elif call.function is all_to_all_:
+            out, _, *splits, _ = call.args
+            rows = max(sum(own) - own[groups.index] for own in splits)
+            size = rows * out.shape[1:].numel() * out.element_size()
+            collectives.append(Collective(ALL_TO_ALL, size, groups.count, ranks.count))
+    return collectives
 
 
 def variants_in(events: Iterable[Event]) -> set[Hashable]:
@@ -215,7 +223,9 @@ class Recorder(TorchFunctionMode):
         call = TorchCall(function, args, kwargs or {})
         if self._queue and self._needs_the_queue(call):
             self.flush()
-        if not (function is all_reduce_ and self._skips_collectives):
+        if function is all_to_all_ and self._skips_collectives:
+            among_equal_groups(*args[:-1])
+        elif not (function is all_reduce_ and self._skips_collectives):
             call.result = call.run()
         if self._listener:
             self._listener(call)

@@ -62,7 +62,7 @@ class Worker:
         `begin` hears of each part of the model before it runs.
         """
         runner, ranks = self.network.runner, self.network.spec.ranks
-        ranks.groups.rows = batch.rows
+        ranks.groups.rows, ranks.groups.capturable = batch.rows, batch.capturable
         begin("embedding" if batch.sources is None else "draft")
         if ranks.everyone.index:
             hidden = runner.launch.blank([sum(batch.rows), *batch.row_shape], torch.float32).zero_()

@@ -1,19 +1,23 @@
 """`zoo profile`: every launch of a model's step, layer by layer."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from zoo_ascend.platforms import Npu
-from zoo_ascend.timing.collectives import all_reduce_cycles, collective_floor_cycles
+from zoo_ascend.timing.collectives import (
+    all_reduce_cycles,
+    all_to_all_cycles,
+    collective_floor_cycles,
+)
 from zoo_ascend.timing.stitches import HOST_MICROSECONDS_PER_LAUNCH
 from zoo_core.errors import ZooError
 from zoo_core.host import progress
 from zoo_runner.execution.dry_run import DryRun, DryStep, Phase
 from zoo_runner.execution.fusion import Launch, parts_of
 from zoo_runner.execution.network import Network
-from zoo_runner.execution.recorder import Collective
+from zoo_runner.execution.recorder import ALL_TO_ALL, Collective
 from zoo_runner.profiling.kernels import KernelProfile, profile_calls
 from zoo_runner.profiling.outputs import prepare_folder
 from zoo_runner.profiling.traces import write_traces
@@ -36,8 +40,16 @@ class CollectiveProfile:
 
     @classmethod
     def of(cls, collective: Collective) -> "CollectiveProfile":
-        size = collective.bytes, collective.ranks
-        return cls(collective.op, *size, all_reduce_cycles(*size), collective_floor_cycles(*size))
+        op, size, ranks, stride = astuple(collective)
+        if op == ALL_TO_ALL:
+            cycles = all_to_all_cycles(size, ranks, stride)
+        else:
+            cycles = all_reduce_cycles(size, ranks)
+        return cls(op, size, ranks, cycles, collective_floor_cycles(size, ranks, stride))
+
+    @property
+    def name(self) -> str:
+        return self.op if self.op == ALL_TO_ALL else f"all-reduce ({self.op})"
 
 
 @dataclass(frozen=True)

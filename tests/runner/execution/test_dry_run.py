@@ -42,8 +42,12 @@ def test_experts_are_routed_across_data_parallel_groups(tmp_path):
     dry, row = DryRun(network, MIXED), 4 * network.config.hidden_size
     assert dry.take_collectives() == [Collective("sum", 2 * 23 * row, 4)]
     calls = {call.signature.name: call for _, call in dry.layer(network.layers[-1])}
-    collectives = dry.take_collectives()
-    assert (collectives[0].bytes, collectives[-1].bytes) == (23 * row, 2 * 23 * row)
+    attention, *all_to_alls, experts = dry.take_collectives()
+    assert attention == experts == Collective("sum", 23 * row, 2)
+    assert {(one.op, one.ranks, one.stride) for one in all_to_alls} == {("all-to-all", 2, 2)}
+    counts, x, *_, outputs = (one.bytes for one in all_to_alls)
+    assert (counts, outputs) == (4, 2 * x)
+    assert 0 < outputs < 23 * row  # only some tokens have an expert on the other group's rank
     assert any(not t.is_meta and t.any() for t in calls["dispatch"].tensors)
 
 

@@ -15,6 +15,7 @@ from zoo_ascend.platform import Platform
 from zoo_core.errors import ZooError, first_line
 from zoo_core.plugin.ranks import Groups, Ranks
 from zoo_runner.execution.build import Build
+from zoo_runner.execution.token_dispatcher import Splits, TokenDispatcher
 
 _IDLE = timedelta(days=3650)  # a server may wait this long for its next request
 _COLLECTIVE = timedelta(minutes=30)  # another rank may still be loading its weights
@@ -75,6 +76,7 @@ class Link:
                 "hccl", store=store, rank=index, world_size=len(world), timeout=_COLLECTIVE
             )
             self._tensors = dist.group.WORLD
+        self._peers, self._world = world[index % size :: size], world
         own = index // size
         if len(groups) == 1 or size == 1:  # a rank that is alone in its group never reduces in it
             self._group = self._tensors
@@ -99,6 +101,12 @@ class Link:
     def reduce_everywhere(self, tensor: Tensor, how: Literal["sum", "max"]) -> None:
         _finish(lambda: self._tensors.allreduce([tensor], _OPERATIONS[how]))
 
+    def all_to_all(self, out: Tensor, rows: Tensor, received: Splits, sent: Splits) -> None:
+        """With the rank that has this one's place in each group."""
+        by_rank = (dict(zip(self._peers, own, strict=True)) for own in (received, sent))
+        splits = [[own.get(rank, 0) for rank in self._world] for own in by_rank]
+        _finish(lambda: self._tensors.alltoall_base(out, rows, *splits, dist.AllToAllOptions()))
+
     def copy_from_lead(self, tensor: Tensor) -> None:
         _finish(lambda: self._tensors.broadcast(tensor, 0))
 
@@ -120,6 +128,7 @@ def ranks_of(index: int, build: Build, link: Callable[[], Link]) -> Ranks:
     """A network is built before its ranks connect, so the link is looked up at each use."""
     group, within = divmod(index, size := build.tensor_parallel_size)
     groups = Groups(group, build.data_parallel_size, lambda *a: link().reduce_everywhere(*a))
+    groups.dispatch = TokenDispatcher(lambda *a: link().all_to_all(*a))
     if size == 1:
         return Ranks(groups=groups)
     return Ranks(within, size, lambda tensor, how: link().reduce(tensor, how), groups)
