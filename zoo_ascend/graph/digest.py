@@ -8,10 +8,15 @@ from itertools import count
 
 from zoo_ascend.graph.ir import Graph, Port, Value
 
+_PLACES = {"location", "source", "settings"}  # the settings' digest counts lines
 
-@lru_cache(maxsize=64)
-def digest_of(graph: Graph) -> str:
-    """PyPTO numbers tensors and slots through a whole process, so they are numbered afresh."""
+
+@lru_cache(maxsize=1024)
+def digest_of(graph: Graph, *, located: bool = True) -> str:
+    """PyPTO numbers tensors and slots through a whole process, so they are numbered afresh.
+
+    Unless it is `located`, it is the same wherever the kernel's source lies.
+    """
     values: dict[Value, int] = defaultdict(count().__next__)
     slots: dict[int, int] = defaultdict(count().__next__)
 
@@ -24,9 +29,11 @@ def digest_of(graph: Graph) -> str:
         if isinstance(part, Port):
             return plain(part.value), [slots[slot] for slot in part.slots]
         if is_dataclass(part):
-            return [plain(getattr(part, field.name)) for field in fields(part)]
+            names = (field.name for field in fields(part))
+            return [plain(getattr(part, name)) for name in names if located or name not in _PLACES]
         return [plain(item) for item in part] if isinstance(part, tuple) else part
 
     arguments = [(slots[slot], index) for slot, index in graph.argument_slots.items()]
-    content = graph.name, graph.source, graph.arguments, arguments, graph.settings
+    place = (graph.source, graph.settings) if located else ()
+    content = graph.name, graph.arguments, arguments, place
     return hashlib.sha256(repr((content, plain(graph.nodes))).encode()).hexdigest()

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from zoo_ascend.platform import Platform
     from zoo_runner.execution.build import Build
     from zoo_runner.execution.source import Source
+    from zoo_runner.tuning.edges import TunedLaunch
     from zoo_runner.tuning.model import Tuned
 
 # For each height of tile, batches and prompts whose prefill and decode steps launch it.
@@ -26,6 +27,13 @@ def tune(
     model: options.Model,
     kernel: Annotated[
         str | None, Option(metavar="NAME", help="Only this kernel, as `zoo info` names it.")
+    ] = None,
+    edges: Annotated[
+        int | None,
+        Option(
+            metavar="BATCH",
+            help="Search a decode step of this batch for barriers that edges can replace.",
+        ),
     ] = None,
     output: Annotated[
         Path | None,
@@ -41,8 +49,11 @@ def tune(
     from zoo_runner.execution.dry_run import dry_network
     from zoo_runner.execution.kernels import with_tiles
     from zoo_runner.execution.tiles import Tiles, tiles_file
+    from zoo_runner.tuning.edges import tune_edges
     from zoo_runner.tuning.model import tune_model
 
+    if kernel and edges is not None:
+        raise ZooError("--edges searches whole launches, so it takes no --kernel")
     source, build, target = choose(model, **model_options)
     if model_options["override"] and not output:
         raise ZooError("with --override, give --output: the plugin does not ship your kernel")
@@ -51,21 +62,39 @@ def tune(
     (destination := OutputFile(file, "--output", signature=b"")).check()
     shipped = Tiles.read(file if file.exists() else tiles_file(source.plugin))
     card = target if isinstance(target, Npu) else None
+    results: list[Tuned] = []
+    launches: list[TunedLaunch] = []
     with terminal.showing_progress():
-        plain = replace(source, plugin=with_tiles(source.plugin, Tiles()))
-        results = tune_model(dry_network(plain, build, routed=True), kernel, card)
-        tiles = Tiles({**shipped.by_case, **{one.case: one.tiling for one in results}})
-        tuned = replace(source, plugin=with_tiles(source.plugin, tiles))
-        _validate(tuned, build, target, results)
+        if edges is None:
+            plain = replace(source, plugin=with_tiles(source.plugin, Tiles()))
+            results = tune_model(dry_network(plain, build, routed=True), kernel, card)
+            found = {one.case: one.tiling for one in results}
+            tiles = replace(shipped, by_case={**shipped.by_case, **found})
+            tuned = replace(source, plugin=with_tiles(source.plugin, tiles))
+            _validate(tuned, build, target, results)
+        else:
+            tiled = replace(source, plugin=with_tiles(source.plugin, Tiles(shipped.by_case)))
+            launches = tune_edges(dry_network(tiled, build, routed=True), edges, card)
+            chosen = {one.key: one.edges for one in launches}
+            tiles = replace(shipped, edges={**shipped.edges, **chosen})
     changed = tiles.to_json() != shipped.to_json() or output is not None
     if changed:
         destination.write(tiles.to_json().encode())
     if json:
-        found = [{**vars(one), "case": vars(one.case)} for one in results]
-        written = str(file) if changed else None
-        terminal.print_json({"format_version": 1, "written": written, "kernels": found})
+        report = {
+            "format_version": 1,
+            "written": str(file) if changed else None,
+            "kernels": [{**vars(one), "case": vars(one.case)} for one in results],
+            "launches": [{**vars(one), "key": one.key._asdict()} for one in launches],
+        }
+        terminal.print_json(report)
         return
-    _show(results, simulated=target.name != "npu")
+    if target.name != "npu":
+        terminal.say("Simulated µs of a 910B, with the launch. Not measured on hardware.", "yellow")
+    if edges is None:
+        _show(results)
+    else:
+        _show_edges(launches)
     terminal.say(f"Wrote {file}" if changed else f"Nothing beats {file}, so it stays as it is.")
 
 
@@ -88,11 +117,20 @@ def _validate(
             raise typer.Exit(1)
 
 
-def _show(results: "list[Tuned]", *, simulated: bool) -> None:
+def _show_edges(launches: "list[TunedLaunch]") -> None:
+    rows = (
+        [
+            *(one.key.launch, ", ".join(one.ops) or "none"),
+            *(f"{one.before:,.1f}", f"{one.after:,.1f}", str(one.tried), str(one.refused)),
+        ]
+        for one in launches
+    )
+    terminal.table(["launch", "edges into", "µs before", "µs after", "tried", "refused"], rows)
+
+
+def _show(results: "list[Tuned]") -> None:
     from zoo_runner.tuning.search import described
 
-    if simulated:
-        terminal.say("Simulated µs of a 910B, with the launch. Not measured on hardware.", "yellow")
     rows = (
         [
             *(one.kernel, str(one.case.rows), described(one.tiling) or "the op's own"),

@@ -3,19 +3,22 @@
 Every tensor stays an argument, so the kernel computes exactly what its ops would, one by one. An
 op that shares a buffer with an earlier one, where either writes it, starts a new stitch. That is
 PyPTO's barrier: within a stitch its edges miss dynamic axes, and two views of one buffer.
+`zoo tune --edges` finds where those edges are enough, and quicker.
 """
 
+import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import pypto
 from torch import Tensor
 
 from zoo_ascend.graph.call import Call, Parameter
+from zoo_ascend.graph.digest import digest_of
 from zoo_ascend.graph.ir import Graph
 from zoo_ascend.graph.recording import trace, trace_ahead
 from zoo_core.ops.definition import entry_point
@@ -48,6 +51,32 @@ class FusedKernel(Kernel):
     ops: tuple[FusedOp, ...] = ()
 
 
+class FusionKey(NamedTuple):
+    """A fused launch at one batch. The digest changes with anything that its edges depend on."""
+
+    launch: str
+    rows: int
+    digest: str
+
+    @classmethod
+    def of(cls, name: str, launches: Sequence[Launch]) -> "FusionKey":
+        buffers: dict[object, int] = {}
+        content = []
+        for _, call in launches:
+            graph, op = trace(call), call.kernel.op
+            assert op
+            wiring = [buffers.setdefault(t.untyped_storage(), len(buffers)) for t in call.tensors]
+            regular = _is_regular(graph)
+            shapes = [call.tensors[at].shape for at in graph.written_arguments() if regular]
+            code = (digest_of(graph, located=False), op.jit_options) if regular else op.name
+            content.append((code, wiring, shapes))
+        return cls(name, _rows(launches), hashlib.sha256(repr(content).encode()).hexdigest()[:16])
+
+
+Edges = Mapping[FusionKey, Sequence[int]]
+"""For some launches, the numbers of the ops that wait for edges in place of a barrier."""
+
+
 @dataclass(frozen=True)
 class _Effects:
     """The buffers that a launch touches."""
@@ -77,7 +106,7 @@ def launch_starts(launches: Sequence[Launch]) -> list[int]:
     return starts
 
 
-def fuse_stages(stages: Sequence[str], launches: Sequence[Launch]) -> list[Launch]:
+def fuse_stages(stages: Sequence[str], launches: Sequence[Launch], edges: Edges) -> list[Launch]:
     """The fewest launches that do what these do in turn.
 
     `stages` has each launch's stage. A fused launch is named after those that it holds.
@@ -85,20 +114,32 @@ def fuse_stages(stages: Sequence[str], launches: Sequence[Launch]) -> list[Launc
     fused = []
     for start, end in pairwise([*launch_starts(launches), len(launches)]):
         name, group = "+".join(dict.fromkeys(stages[start:end])), launches[start:end]
-        fused.append(group[0] if len(group) == 1 else (name, fuse(name, group)))
+        tuned = any((key.launch, key.rows) == (name, _rows(group)) for key in edges)
+        own = edges.get(FusionKey.of(name, group), ()) if tuned else ()
+        fused.append(group[0] if len(group) == 1 else (name, fuse(name, group, own)))
     return fused
 
 
-def fuse(name: str, launches: Sequence[Launch]) -> Call:
-    """One call that does what these do in turn. Each must be of a kernel that `op` made."""
+def _rows(launches: Sequence[Launch]) -> int:
+    return len(launches[0][1].tensors[0])
+
+
+def fuse(name: str, launches: Sequence[Launch], edges: Collection[int] = ()) -> Call:
+    """One call that does what these do in turn. Each must be of a kernel that `op` made.
+
+    The ops whose numbers are in `edges` wait for PyPTO's edges in place of a barrier. What they
+    wait for then has a static shape, and only the race check can tell whether that is enough.
+    """
     places: dict[object, int] = {}
     tensors: list[Tensor] = []
     parameters, ops = [], []
     trace_ahead(calls := [call for _, call in launches])
-    for (label, call), stitch in zip(launches, _stitch_numbers(calls), strict=True):
+    stitches, static = _stitches(calls, edges)
+    for (label, call), stitch in zip(launches, stitches, strict=True):
         arguments = []
         for parameter, tensor in zip(call.signature.tensors, call.tensors, strict=True):
-            buffer = tensor.untyped_storage()
+            if (buffer := tensor.untyped_storage()) in static and _is_regular(trace(call)):
+                parameter = replace(parameter, sizes=(*tensor.shape,), dynamic_axes=frozenset())
             view = buffer, tensor.storage_offset(), tensor.shape, parameter.dynamic_axes
             # An op that takes one tensor twice does so to keep PyPTO from seeing a cycle.
             if view not in places or places[view] in arguments:
@@ -121,22 +162,39 @@ def parts_of(name: str, call: Call) -> list[Launch]:
     ]
 
 
-def _stitch_numbers(calls: Sequence[Call]) -> list[int]:
-    """The earliest stitch that each op can join."""
+def possible_edges(launches: Sequence[Launch]) -> list[int]:
+    """The ops that would join an earlier stitch if they waited for edges."""
+    calls = [call for _, call in launches]
+    return [n for n in range(len(calls)) if _stitches(calls, [n]) != _stitches(calls, ())]
+
+
+def _stitches(calls: Sequence[Call], edges: Collection[int]) -> tuple[list[int], set[object]]:
+    """The earliest stitch that each op can join, and the buffers that pass within a stitch."""
     effects = [_Effects.of(call) for call in calls]
-    numbers: list[int] = []
-    for later in effects:
-        before = zip(effects, numbers, strict=False)
-        awaited = (n for e, n in before if e.writes & later.uses or e.uses & later.writes)
-        numbers.append(max(awaited, default=-1) + 1)
-    return numbers
+    stitches: list[int] = []
+    within: set[object] = set()
+    for number, own in enumerate(effects):
+        shared = (e.writes & own.uses | e.uses & own.writes for e in effects[:number])
+        awaited = {earlier: buffers for earlier, buffers in enumerate(shared) if buffers}
+        may_join = number in edges and _is_regular(trace(calls[number]))
+        joined = [n for n in awaited if may_join and _is_regular(trace(calls[n]))]
+        stitches.append(max((stitches[n] + (n not in joined) for n in awaited), default=0))
+        within.update(*(awaited[n] for n in joined if stitches[n] == stitches[number]))
+    return stitches, within
+
+
+@lru_cache(_MOST_KERNELS)
+def _is_regular(graph: Graph) -> bool:
+    """Whether its shapes alone decide its tasks, so that one race check holds for every step."""
+    scatters = any(op.opcode == "INDEX_OUTCAST" for body in graph.bodies() for op in body.ops)
+    return not (scatters or graph.steering_arguments())
 
 
 @lru_cache(_MOST_KERNELS)
 def _is_rowwise(graph: Graph) -> bool:
     """Whether it is vector work alone, on tiles that do not depend on each other."""
-    opcodes = {op.opcode for body in graph.bodies() for op in body.ops}
-    return not (opcodes & {"A_MUL_B", "INDEX_OUTCAST"} or graph.steering_arguments())
+    multiplies = any(op.opcode == "A_MUL_B" for body in graph.bodies() for op in body.ops)
+    return _is_regular(graph) and not multiplies
 
 
 def _vector_batch(call: Call) -> int:

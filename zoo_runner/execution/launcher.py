@@ -59,7 +59,7 @@ class BoundKernels:
         self._observer = Observer()
         self._known: dict[object, tuple[Call, list[_Output]]] = {}
         self._unchecked: dict[int, tuple[Signature, Parameter, Tensor]] = {}
-        self.recorder = Recorder(self._run, skips_collectives=platform.is_dry)
+        self.recorder = Recorder(self._run, self.tiles.edges, skips_collectives=platform.is_dry)
 
     @property
     def observer(self) -> Observer:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.recording import trace
 from zoo_core.plugin.ranks import Ranks, all_reduce_
-from zoo_runner.execution.fusion import Launch, fuse_stages, launch_starts, parts_of
+from zoo_runner.execution.fusion import Edges, Launch, fuse_stages, launch_starts, parts_of
 from zoo_runner.execution.token_dispatcher import all_to_all_, among_equal_groups
 
 ALL_TO_ALL = "all-to-all"
@@ -142,9 +142,12 @@ class Recorder(TorchFunctionMode):
     In a fused stage, launches wait in a queue until its layer ends or a torch call needs them.
     """
 
-    def __init__(self, execute: Callable[[str, Call], None], *, skips_collectives: bool) -> None:
+    def __init__(
+        self, execute: Callable[[str, Call], None], edges: Edges, *, skips_collectives: bool
+    ) -> None:
         super().__init__()
         self._execute, self._skips_collectives = execute, skips_collectives
+        self._edges = edges
         self._listener: Callable[[Event], None] | None = None
         self._stage: str | None = None
         self._joins_stages = False
@@ -211,7 +214,7 @@ class Recorder(TorchFunctionMode):
         self._queued_buffers = {t.untyped_storage() for _, c in self._queue for t in c.tensors}
         if queue:
             with DisableTorchFunction():
-                for launch in fuse_stages(stages, queue):
+                for launch in fuse_stages(stages, queue, self._edges):
                     self._run(*launch)
 
     def _run(self, name: str, call: Call) -> None:

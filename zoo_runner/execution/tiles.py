@@ -17,6 +17,7 @@ from zoo_core.errors import ZooError
 from zoo_core.ops.tiles import tile_rows_for
 from zoo_core.plugin.kernel import Kernel
 from zoo_runner.checkpoint.files import read_json
+from zoo_runner.execution.fusion import Edges, FusionKey
 
 Tiling = Mapping[str, int]
 
@@ -48,31 +49,43 @@ class _Entry(pydantic.BaseModel):
     tiling: dict[str, pydantic.PositiveInt]
 
 
+class _EdgesEntry(pydantic.BaseModel):
+    launch: str
+    rows: int
+    digest: str
+    ops: list[pydantic.PositiveInt]
+
+
 class _File(pydantic.BaseModel):
-    format_version: Literal[1]
+    format_version: Literal[1, 2]  # 2 only if it has edges, so that earlier releases read the rest
     tiles: list[_Entry]
+    edges: list[_EdgesEntry] = []
 
 
 @dataclass(frozen=True)
 class Tiles:
     by_case: Mapping[TilingKey, Tiling] = field(default_factory=dict)
+    edges: Edges = field(default_factory=dict)
 
     @classmethod
     def read(cls, file: Path) -> "Tiles":
         if not file.exists():
             return cls()
         try:
-            entries = _File.model_validate(read_json(file)).tiles
+            stored = _File.model_validate(read_json(file))
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             key = ".".join(map(str, problem["loc"]))
             raise ZooError(f"{file}: {key}: {problem['msg']}. `zoo tune` writes it") from error
-        return cls({entry.case: entry.tiling for entry in entries})
+        edges = {FusionKey(e.launch, e.rows, e.digest): e.ops for e in stored.edges}
+        return cls({entry.case: entry.tiling for entry in stored.tiles}, edges)
 
     def to_json(self) -> str:
         ordered = sorted(self.by_case.items(), key=lambda pair: (*vars(pair[0]).values(),))
         entries = [_Entry(case=case, tiling=dict(tiling)) for case, tiling in ordered if tiling]
-        return _File(format_version=1, tiles=entries).model_dump_json(indent=2) + "\n"
+        edges = [_EdgesEntry(**k._asdict(), ops=[*v]) for k, v in sorted(self.edges.items()) if v]
+        stored = _File(format_version=2 if edges else 1, tiles=entries, edges=edges)
+        return stored.model_dump_json(indent=2, exclude_defaults=True) + "\n"
 
     def applied_to(self, kernel: Kernel, rows: int) -> Kernel:
         """An entry that names a value which the op no longer offers is left out."""

@@ -93,7 +93,7 @@ class _Variants:
         except Exception as error:  # the function may refuse a choice in any way
             return ZooError(f"{type(error).__name__}: {first_line(error)}")
         # One copy of them all keeps any aliases, and leaves the user's tensors as they are.
-        self._inputs = self._inputs or deepcopy([*map(_on_the_host, call.tensors)])
+        self._inputs = self._inputs or deepcopy([*map(on_the_host, call.tensors)])
         return replace(call, tensors=self._inputs)
 
     def _checked(self, choice: Choice, call: Call | ZooError) -> Call | ZooError:
@@ -113,7 +113,7 @@ class _Variants:
         return call
 
 
-def _on_the_host(tensor: Tensor) -> Tensor:
+def on_the_host(tensor: Tensor) -> Tensor:
     """A meta tensor has no values to compare by, so it gets random ones."""
     if not tensor.is_meta:
         return tensor.detach().cpu()

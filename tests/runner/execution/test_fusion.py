@@ -107,7 +107,7 @@ def test_a_fused_stage_that_runs_its_ops_out_of_order_fails_the_validation(
     zoo, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("zoo_runner.validation.judging.comparison.Comparison.run", lambda *_: [])
-    monkeypatch.setattr(fusion, "_stitch_numbers", lambda ops: range(len(ops), 0, -1))
+    monkeypatch.setattr(fusion, "_stitches", lambda ops, _: (range(len(ops), 0, -1), set()))
     folder = synthetic_checkpoint(tmp_path, {**TINY_QWEN3, "max_position_embeddings": 256})
     status, out, _ = zoo("run", folder, "--validate", "--twin", "logic", "--json")
     assert status == 1

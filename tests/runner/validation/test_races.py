@@ -37,29 +37,31 @@ def test_a_full_queue_is_not_cut_among_the_experts(monkeypatch, tmp_path, most):
 
 
 def without_barriers(monkeypatch):
-    monkeypatch.setattr(fusion, "_stitch_numbers", lambda calls: [0] * len(calls))
+    monkeypatch.setattr(fusion, "_stitches", lambda calls, edges: ([0] * len(calls), set()))
 
 
 def with_no_barrier_after_a_norm(monkeypatch):
-    def numbers(calls, honest=fusion._stitch_numbers):
-        return [max(number - 1, 0) for number in honest(calls)]
+    def stitches(calls, edges, honest=fusion._stitches):
+        return [max(number - 1, 0) for number in honest(calls, edges)[0]], set()
 
-    monkeypatch.setattr(fusion, "_stitch_numbers", numbers)
+    monkeypatch.setattr(fusion, "_stitches", stitches)
 
 
 def with_the_routing_in_one_launch(monkeypatch):
-    monkeypatch.setattr(recorder, "fuse_stages", lambda _, ops: [("all", fusion.fuse("all", ops))])
+    monkeypatch.setattr(
+        recorder, "fuse_stages", lambda _, ops, edges: [("all", fusion.fuse("all", ops))]
+    )
 
 
 def with_a_loop_bound_read_first(monkeypatch):
     """`dispatch` moves to the first launch, so the second begins with the experts' loop."""
 
-    def cut(stages, ops, honest=fusion.fuse_stages):
+    def cut(stages, ops, edges, honest=fusion.fuse_stages):
         names = [call.signature.name for _, call in ops]
         if "dispatch" not in names:
-            return honest(stages, ops)
+            return honest(stages, ops, edges)
         after = names.index("dispatch") + 1
-        return [*honest(stages[:after], ops[:after]), *honest(stages[after:], ops[after:])]
+        return [*honest(stages[:after], ops[:after], {}), *honest(stages[after:], ops[after:], {})]
 
     monkeypatch.setattr(recorder, "fuse_stages", cut)
 
