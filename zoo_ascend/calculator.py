@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from zoo_ascend.graph.adapter import process, release
+from zoo_ascend.graph.adapter import history, process, release
 from zoo_ascend.native import torch_library
 
 
@@ -13,7 +13,7 @@ def calculator_library() -> Path:
         *(*map(str, sources), f"-L{process.LIBRARIES}", "-lc_sec"),
     ]
     return torch_library(
-        f"pypto-{release.version()}",
+        f"pypto-{release.version()}-{history.INSTALLED}",
         "libtile_fwk_calculator.so",
         flags,
         what="the calculator for PyPTO's interpreter",

@@ -36,6 +36,11 @@ from zoo_ascend.stand_in.stream import STREAM
 from zoo_core.errors import Finding, KernelError, ZooError
 from zoo_core.plugin.kernel import Jit, Kernel
 
+_NEW_FRONT_END = (
+    "it takes this PyPTO's new front end, which zoo cannot read, so zoo used the old one",
+    "Pass new_ir=False to jit, so that a card runs what was checked.",
+)
+
 
 @dataclass
 class KernelLog:
@@ -105,6 +110,8 @@ class Launches:
     @contextmanager
     def _calling(self, jit: Jit) -> Iterator[None]:
         with self._logging(jit.__name__, source_of(Kernel(jit))):
+            if kernels.use_the_parser(jit):
+                warn(jit.__name__, Finding("trace", source_of(Kernel(jit)), *_NEW_FRONT_END))
             signature_of(jit)  # it names slips in the annotations, which PyPTO would trip over
             yield
 

@@ -13,7 +13,7 @@ import pypto
 
 from zoo_core.ops.cache_key import cache_key
 from zoo_core.ops.tiles import Tile, jit_options
-from zoo_core.plugin.kernel import Kernel
+from zoo_core.plugin.kernel import Jit, Kernel
 
 Arguments: TypeAlias = SimpleNamespace
 """What a naive version is given: each parameter of `emit` as an attribute, None if left out."""
@@ -118,8 +118,14 @@ def _kernel(definition: _Definition) -> Kernel:
     emit, types = defined.emit, defined.parameters
     given = [name if name in types else "None" for name in inspect.signature(emit).parameters]
     function = entry_point(defined.name, types, given, emit, emit.__code__)
-    jit = pypto.frontend.jit(**defined.jit_options)(function)
+    jit = parsed_jit(function, **defined.jit_options)
     return Kernel(jit, defined, defined.run_naive if defined.naive else None)
+
+
+def parsed_jit(function: Callable[..., None], **options: Any) -> Jit:
+    """CANN 9.2's `jit` has a second front end, which cannot run an op's plain Python."""
+    parser = {"new_ir": False} if hasattr(pypto, "pil") else {}
+    return pypto.frontend.jit(**options | parser)(function)
 
 
 def _local(annotation: Any, rows: Any) -> Tile:

@@ -21,7 +21,7 @@ from zoo_ascend.graph.call import Call, Parameter
 from zoo_ascend.graph.digest import digest_of
 from zoo_ascend.graph.ir import Graph
 from zoo_ascend.graph.recording import trace, trace_ahead
-from zoo_core.ops.definition import entry_point
+from zoo_core.ops.definition import entry_point, parsed_jit
 from zoo_core.ops.tiles import VECTOR_ROWS, Tile, jit_options, pypto_dtype, tile_rows_for
 from zoo_core.plugin.kernel import Kernel
 
@@ -224,7 +224,7 @@ def _kernel(name: str, ops: tuple[FusedOp, ...], parameters: tuple[Parameter, ..
     first = ops[0].kernel.op
     assert first
     function = entry_point(identifier, types, list(types), emit, first.emit.__code__)
-    jit = pypto.frontend.jit(runtime_options=jit_options()["runtime_options"])(function)
+    jit = parsed_jit(function, runtime_options=jit_options()["runtime_options"])
     return FusedKernel(jit, ops=ops)
 
 

@@ -1,6 +1,7 @@
 """The inside of what `pypto.frontend.jit` returns."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -12,10 +13,12 @@ from pypto import pypto_impl
 from pypto.frontend.parser.diagnostics import Source
 from pypto.frontend.parser.entry import JitCallableWrapper
 
+from zoo_ascend.graph.adapter import spellings
 from zoo_core.errors import ZooError
 from zoo_core.plugin.kernel import Jit, Kernel
 
 _NEVER_EARLY = 2
+_VERIFYING_MODULES = ("pypto.frontend.parser.entry", "pypto.pil.compile_pipeline")
 
 
 def _needing_no_card(set_run_mode: Callable[[Jit], None]) -> Callable[[Jit], None]:
@@ -78,8 +81,20 @@ def as_pypto_tensors(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> list[py
     return list(kernel.jit._convert_tensors_with_metadata(tensors, annotations_of(kernel)))
 
 
+def use_the_parser(jit: Jit) -> bool:
+    """CANN 9.2's default front end exports a graph without its loops, so zoo takes the other.
+
+    Returns whether the kernel had the new one.
+    """
+    if had_the_new_one := bool(getattr(jit, "_use_new_ir", False)):
+        spellings.accept_new_front_end_syntax()
+        jit._use_new_ir = False
+    return had_the_new_one
+
+
 def stop_at(kernel: Kernel, stage: int, options: Mapping[str, object]) -> None:
     """In a child: have the kernel's next compile need no card, and end after `stage`."""
+    use_the_parser(kernel.jit)
     kernel.jit.kwargs = dict(options)
     off = type(pypto.get_host_options()["compile_monitor_enable"])()  # False, but 0 since 0.2.1
     host_options = {"compile_stage": stage, "compile_monitor_enable": off}
@@ -89,9 +104,14 @@ def stop_at(kernel: Kernel, stage: int, options: Mapping[str, object]) -> None:
         "run_mode": int(pypto.RunMode.SIM),
     }
     kernel.jit._verify_options = None
-    kernel.jit._setup_verify_data = lambda *_, **__: (
-        None
-    )  # the stock one feeds the interpreter zeros
+    # The stock one feeds the interpreter zeros. CANN 9.2 has made it a function.
+    kernel.jit._setup_verify_data = _skip
+    for module in filter(None, map(sys.modules.get, _VERIFYING_MODULES)):
+        vars(module)["setup_verify_data"] = _skip
+
+
+def _skip(*_: object, **__: object) -> None:
+    pass
 
 
 def after_reading_a_source(check: Callable[[Callable[..., object]], None]) -> None:
@@ -134,6 +154,7 @@ def compile_as_a_launch_does(kernel: Kernel, tensors: Sequence[torch.Tensor]) ->
 
 @contextmanager
 def _run_mode(kernel: Kernel, mode: int, **defaults: int) -> Iterator[None]:
+    use_the_parser(kernel.jit)
     own = kernel.jit._runtime_options
     kernel.jit._runtime_options = {**defaults, **own, "run_mode": int(mode)}
     try:

@@ -10,14 +10,14 @@ from typing import Any
 from zoo_core.errors import ZooError, first_line
 from zoo_core.host import versions
 
-TRIED = tuple(pairing.pypto for pairing in versions.PAIRINGS.values())
+TRIED = tuple(dict.fromkeys(pairing.pypto for pairing in versions.PAIRINGS.values()))
 
 _WRAPPER = "frontend.parser.entry.JitCallableWrapper"
 # Where releases differ, any one of the names between bars will do.
 _NEEDED = [
     *(f"{_WRAPPER}.{name}" for name in ("_parse_call_args", "_convert_tensors_with_metadata")),
-    *(f"{_WRAPPER}.{name}" for name in ("_setup_verify_data", "_execute_kernel", "_make_hashable")),
-    f"{_WRAPPER}._set_run_mode",
+    *(f"{_WRAPPER}.{name}" for name in ("_execute_kernel", "_make_hashable", "_set_run_mode")),
+    f"{_WRAPPER}._setup_verify_data|frontend.parser.entry.setup_verify_data",
     *(f"pypto_impl.{name}" for name in ("DeviceInit", "Reset", "ResetLog", "LogTopFolder", "Dump")),
     *(f"pypto_impl.{name}" for name in ("GetVecTile", "GetCubeTile", "Element", "PrintIf")),
     *(f"pypto_impl.{name}" for name in ("ToFile", "Where", "Matmul", "BatchMatmul")),
@@ -51,7 +51,7 @@ def require_usable() -> None:
     if lacks := _first_missing(pypto):
         raise ZooError(
             f"zoo cannot use this {this}, which has no {lacks}. It is written for {tried}, "
-            "the releases for CANN 9.0 and 9.1."
+            "the releases for CANN 9.0 to 9.2."
         )
     if version() not in TRIED:
         logging.getLogger("zoo").warning(

@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from enum import IntEnum
-from functools import reduce, wraps
+from functools import cache, reduce, wraps
 from typing import Any
 
 import pypto
@@ -50,7 +50,7 @@ def accept_later_spellings() -> None:
     if history.lacks("9.2"):
         _accept_options()
         _accept_front_end_options()
-    _accept_new_front_end_syntax()
+    accept_new_front_end_syntax()
     _replace_op("ceil", _also_dividing)
 
 
@@ -198,7 +198,8 @@ def _accept_front_end_options() -> None:
     pypto.frontend.jit = with_later_options
 
 
-def _accept_new_front_end_syntax() -> None:
+@cache
+def accept_new_front_end_syntax() -> None:
     """CANN 9.2's new front end takes more of Python than the parser, which zoo traces with."""
     parse = Parser.parse
 
