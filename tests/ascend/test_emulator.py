@@ -1,5 +1,7 @@
 """Every verdict rests on the emulator, so it is held to PyPTO's own interpreter."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,6 +10,7 @@ from support import op_cases
 from support.op_cases import CASES, F16, F32, I8, I32, p
 
 import zoo_core
+from zoo_ascend.graph.adapter.history import lacks
 from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.recording import trace_ahead
 
@@ -35,16 +38,61 @@ def first_row(case, values):
     return op_cases.run(case, "emu", a)[0, : len(values)].tolist()
 
 
+@pytest.mark.skipif(lacks("9.1"), reason="this PyPTO has none of them")
+def test_ops_that_the_interpreter_cannot_run():
+    values = [-1, 5, 2, -7]
+    assert first_row(lambda a, b: p.argmax(a, -1, True), values)[0] == 1
+    assert first_row(lambda a, b: p.argmin(a, -1, True), values)[0] == 3
+    assert first_row(lambda a, b: p.axpy_(a + 1.0, a, 2.0), values) == [-2, 16, 7, -20]
+
+
+@pytest.mark.skipif(lacks("9.1"), reason="this PyPTO has no dequantize")
+def test_dequantize_takes_away_the_zero_point_before_it_scales():
+    def case(a, b):
+        scales, zero_points = (p.reshape(p.full([1, 8], value, F32), [8]) for value in (3.0, 2.0))
+        return p.dequantize(op_cases.int8(a), scales, F32, -1, zero_points)
+
+    assert first_row(case, [1, -1]) == [(20 - 2) * 3, (-20 - 2) * 3]
+
+
+@pytest.mark.skipif(lacks("9.1"), reason="this PyPTO has no atomic_add")
+def test_atomic_adds_sum_up_and_do_not_race_with_each_other():
+    @p.frontend.jit()
+    def kernel(x: p.Tensor([32, 32], F32), out: p.Tensor([16, 32], F32)):
+        p.set_vec_tile_shapes(8, 32)
+        for row in p.loop(0, 32, 8):
+            p.atomic_add(p.view(x, [8, 32], [row, 0]), [4, 0], out)
+
+    x, out = torch.randn(32, 32), torch.ones(16, 32)
+    zoo_core.launch(kernel, x, out, platform="emu", checks=True)
+    torch.testing.assert_close(out[4:12], 1 + x.view(4, 8, 32).sum(0))
+    assert out[:4].eq(1).all()
+    assert zoo_core.races(kernel, x, out) == []
+
+
+@pytest.mark.skipif(lacks("9.1"), reason="this PyPTO's index_add_ works on a tile")
+def test_index_add_updates_an_argument_in_place():
+    @p.frontend.jit()
+    def kernel(x: p.Tensor([8, 32], F32), at: p.Tensor([8], I32), out: p.Tensor([4, 32], F32)):
+        p.set_vec_tile_shapes(8, 32)
+        p.index_add_(out, 0, at, x)
+
+    x, at, out = torch.randn(8, 32), torch.arange(8).int() % 3, torch.ones(4, 32)
+    zoo_core.launch(kernel, x, at, out, platform="emu", checks=True)
+    torch.testing.assert_close(out, torch.ones(4, 32).index_add(0, at, x))
+
+
 def test_where_the_interpreter_contradicts_the_docs_the_docs_win():
     assert first_row(lambda a, b: p.cast(a, I32), [1.7, -1.7]) == [1, -1]
     rounded = first_row(lambda a, b: p.cast(a, I32, p.CastMode.CAST_ROUND), [0.5, 2.5, -2.5])
     assert rounded == [1, 3, -3]
     for mode, expected in ((p.SaturationMode.ON, 127), (p.SaturationMode.OFF, -126)):
-        assert first_row(lambda a, b, m=mode: p.cast(p.cast(a, F16), I8, satmode=m), [130]) == [
+        to_int8 = partial(p.cast, dtype=I8, satmode=mode)
+        assert first_row(lambda a, b, f=to_int8: p.cast(f(p.cast(a, F16)), F16), [130]) == [
             expected
         ]
-    e4m3 = first_row(lambda a, b: p.cast(a, p.DT_FP8E4M3), [1.125, 448])
-    assert e4m3 == [1.125, 448]
+    if lacks("9.1"):  # later tracers refuse the type on this chip
+        assert first_row(lambda a, b: p.cast(a, p.DT_FP8E4M3), [1.125, 448]) == [1.125, 448]
 
     @p.frontend.jit()
     def count(out: p.Tensor([3, 8], I32)):

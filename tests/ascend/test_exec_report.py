@@ -62,7 +62,7 @@ def test_time_by_source_line_with_a_trace_and_a_plot(tmp_path):
 
 def test_a_script_that_fails_still_gets_its_report(tmp_path):
     report, _ = reported(tmp_path, SCRIPT.format(end="x.shape[0] // 16 * 16"), "--checks")
-    (finding,) = report["kernels"][0]["findings"]
+    finding = next(f for f in report["kernels"][0]["findings"] if f["kind"] == "unwritten")
     assert (report["status"], finding["severity"]) == (1, "error")
     assert finding["source"].endswith("k.py:11")
     assert "out[32, 0] was never written" in finding["message"]

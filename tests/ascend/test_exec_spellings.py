@@ -73,6 +73,17 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+def findings_of(kernel):
+    return [finding for finding in kernel["findings"] if "new_ir" not in finding["remedy"]]
+
+
+@pytest.mark.parametrize("options", ["", "new_ir=False"])
+def test_a_kernel_on_the_new_front_end_runs_and_is_told_how_to_opt_out(run, options):
+    status, err, report = run(SCRIPT.format(**PLAIN | jit(options)), "--checks")
+    is_on_it = not (options or history.lacks("9.2"))
+    assert (status, str(report).count("Pass new_ir=False")) == (0, is_on_it), err
+
+
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_a_later_spelling_runs_and_its_release_is_named_once(run, name):
     cann, parts = SPELLINGS[name]
@@ -111,6 +122,7 @@ def test_an_op_of_a_later_release_gets_one_line_that_names_it(run, name, cann, l
     assert re.fullmatch(rf".*script.py:9: .* has no `{name}`. It came with CANN {cann} .*", said)
 
 
+@pytest.mark.skipif(not history.lacks("9.2"), reason="this PyPTO has it")
 def test_importing_an_op_of_a_later_release_names_it(run):
     status, err, report = run("from pypto import unpack")
     assert status == 1
@@ -175,7 +187,7 @@ def test_bytes_are_taken_for_what_a_card_takes_them(run):
     _, err, report = run(MASKS, "--checks")
     assert report["error"]["message"].endswith("must be torch.bool, not torch.float16"), err
     either, negated = report["kernels"]
-    assert (either["launches"], either["findings"], negated["launches"]) == (1, [], 1)
+    assert (either["launches"], findings_of(either), negated["launches"]) == (1, [], 1)
     assert "argument a is torch.uint8, so its bytes are read as torch.bool" in str(negated)
 
 
@@ -209,7 +221,7 @@ def test_a_slip_gets_its_line_shapes_and_remedy(run, line):
     status, err, report = run(SCRIPT.format(**PLAIN | {"line": line}))
     assert status == 1
     assert all(words in err for words in SLIPS[line]), err
-    ((finding,),) = (kernel["findings"] for kernel in report["kernels"])
+    ((finding,),) = map(findings_of, report["kernels"])
     assert finding["source"].endswith("script.py:9")
     assert SLIPS[line][-1] in finding["remedy"]
 

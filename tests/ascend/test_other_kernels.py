@@ -10,6 +10,7 @@ from support.op_cases import F16, F32, I8, I32, p
 
 import zoo_core
 from zoo_ascend.emu import merging
+from zoo_ascend.graph.adapter.history import lacks
 from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.recording import trace
 from zoo_core import ZooError
@@ -156,8 +157,9 @@ def test_an_output_that_is_only_rebound_is_an_error():
         out = x * 2.0
         other[:] = out + 1.0
 
+    said = "out was never written" if lacks("9.2") else ".*'out' cannot be reassigned"
     for kernel, count in ((alone, 2), (first_of_two, 3)):
-        with pytest.raises(ZooError, match=f"{line_of(kernel, 'out = x')} out was never written"):
+        with pytest.raises(ZooError, match=f"{line_of(kernel, 'out = x')} {said}"):
             launch(kernel, *torch.ones(count, 8, 32))
 
 
@@ -170,8 +172,13 @@ def test_a_write_that_pypto_drops_is_an_error():
             flat[row:, 0:] = p.view(x, [1, 32], [row, 0]) * 2.0
             other[row:, 0:] = p.view(x, [1, 32], [row, 0]) * 3.0
 
+    tensors = torch.ones(4, 32), (out := torch.ones(2, 2, 32)), torch.ones(4, 32)
+    if not lacks("9.2"):  # which keeps the write
+        launch(kernel, *tensors)
+        assert out.eq(2).all()
+        return
     with pytest.raises(ZooError, match=f"{line_of(kernel, 'flat[row')} out was never written"):
-        launch(kernel, torch.ones(4, 32), torch.ones(2, 2, 32), torch.ones(4, 32))
+        launch(kernel, *tensors)
 
 
 def test_a_tensor_passed_twice_may_be_updated_in_part():

@@ -14,21 +14,26 @@ from support import racy, stand_in
 from support.racy import ROWS, WIDTH, jit, matrices, matrix, row, table
 
 import zoo_core
+from zoo_ascend.graph.adapter.history import INSTALLED
 from zoo_ascend.graph.adapter.process import SINCE_0_2_1
 from zoo_ascend.graph.findings import KernelWarning
 from zoo_ascend.races import launches
 from zoo_ascend.races.regions import Region, overlaps
 
-# 0.2.1 adds edges along a dynamic axis, and after a read or a write. It holds 1,024 bodies.
-ORDERED_SINCE_0_2_1 = {
+# CANN 9.1's PyPTO adds edges along a dynamic axis, and after a read or a write. It holds 1,024
+# bodies. 9.2's keeps the edges after a read or a write only for some tensors.
+ORDERED_IN_9_2 = {
     racy.read_along_a_dynamic_axis,
     racy.read_of_a_dynamic_local,
-    racy.write_after_read,
     racy.write_after_write,
-    racy.loops_that_compile_to_the_same_code,
-    racy.iterations_that_write_one_row,
     racy.too_many_bodies_in_a_stitch,
 }
+ORDERED_ONLY_IN_9_1 = {
+    racy.write_after_read,
+    racy.loops_that_compile_to_the_same_code,
+    racy.iterations_that_write_one_row,
+}
+ORDERED = {"9.0": set(), "9.1": ORDERED_IN_9_2 | ORDERED_ONLY_IN_9_1, "9.2": ORDERED_IN_9_2}
 
 
 def marked(function, mark):
@@ -45,7 +50,7 @@ def races_of(kernel, arguments):
 def test_a_racy_kernel_is_refused_and_its_safe_twin_passes(case):
     assert races_of(*case(safe=True)) == []
     found = races_of(*case(safe=False))
-    if SINCE_0_2_1 and case in ORDERED_SINCE_0_2_1:
+    if case in ORDERED[INSTALLED]:
         assert found == []
         return
     (race,) = found
@@ -75,7 +80,7 @@ def test_the_parts_of_a_split_k_matmul_do_not_race_with_each_other(safe):
 
     x, w = torch.empty(16, 1024).half(), torch.empty(1024, 384).half()
     found = zoo_core.races(kernel, x, w, torch.empty(16, 384))
-    assert [race.tensor for race in found] == ([] if safe or SINCE_0_2_1 else ["x"])
+    assert [race.tensor for race in found] == ([] if safe or INSTALLED == "9.1" else ["x"])
 
 
 def test_static_shapes_need_no_barrier():
@@ -91,7 +96,7 @@ def test_two_views_race_only_where_they_overlap(device):
     assert race.region == f"[{ROWS - 1}:{ROWS}, 0:{WIDTH}]"
 
 
-@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("shared", [None, (7, 19), (7, 3), (10, 19), (10, 3)])
 def test_a_transpose_reads_and_writes_just_its_own_tiles(shared):
     def cube(*shape):
         return pypto.Tensor(shape, pypto.DT_FP32)
@@ -106,11 +111,12 @@ def test_a_transpose_reads_and_writes_just_its_own_tiles(shared):
             last[:] = pypto.full([1, 16], 1.0, pypto.DT_FP32)
 
     x = torch.zeros(11, 20, 16)
-    last = x[7, 19:] if shared else torch.zeros(1, 16)
+    last = x[shared][None] if shared else torch.zeros(1, 16)
     found = zoo_core.races(kernel, x, torch.zeros(16, 20, 11), last)
-    assert [race.kind for race in found] == ["write after read"] * shared
+    assert [race.kind for race in found] == ["write after read"] * bool(shared)
 
 
+@pytest.mark.skipif(SINCE_0_2_1, reason="it orders a write after a write")
 def test_the_same_values_written_again_only_warn():
     @jit
     def kernel(x: matrix(), out: matrix(), first: matrix(1)):

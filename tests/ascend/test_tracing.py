@@ -8,6 +8,7 @@ import torch
 
 import zoo_core
 from zoo_ascend.graph import recording
+from zoo_ascend.graph.adapter.history import lacks
 from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.child import run_in_child
 from zoo_ascend.graph.ir import Loop, walk
@@ -72,6 +73,9 @@ def scaled_by(factor):
 def test_a_file_saved_during_a_run_is_never_traced(tmp_path, old, new):
     module = load(path := tmp_path / "k.py", FILE)
     path.write_text(FILE.replace(old, new))
+    if "Tensor" in old and not lacks("9.2"):  # which takes only the names from the annotations
+        assert factor_of(module.make()) == 2
+        return
     with pytest.raises(ZooError, match=rf"^{path} has changed since \w+ was loaded"):
         factor_of(module.make())
     path.write_text(FILE + "# put back, with a comment\n")

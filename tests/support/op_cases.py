@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 import zoo_core.ops
+from zoo_ascend.graph.adapter.history import lacks
 from zoo_ascend.graph.adapter.process import SINCE_0_2_1
 
 # isort: split
@@ -48,9 +49,18 @@ def int8(x):
 
 
 def index_put(a, b, accumulate):
+    return updated(a, lambda target: p.index_put_(target, (ids(4, 2),), b[:4], accumulate))
+
+
+def updated(a, update):
     target = a + 0.0
-    p.index_put_(target, (ids(4, 2),), b[:4], accumulate)
+    update(target)
     return target
+
+
+def by_row(x):
+    """A value for each of 8 rows."""
+    return p.reshape(p.abs(x[:1, :8]) * 9.0, [8])
 
 
 def in_3d(x, shape):
@@ -66,6 +76,7 @@ def back(x, shape=(8, 32)):
 
 
 UNARY = "abs ceil cos exp exp2 expm1 floor neg reciprocal relu round sigmoid sign sin trunc clone"
+UNARY_SINCE_9_1 = "acos asin asinh atan atanh cosh erf erfc sinh tan tanh"
 POSITIVE = "cbrt log log10 log1p log2 rsqrt sqrt"
 BINARY = "add copysign div fmod hypot maximum minimum mul remainder sub"
 WITH_SCALAR = "add div fmod lrelu maximum minimum mul remainder sub"
@@ -154,6 +165,27 @@ CASES = {
     "index_put": lambda a, b: index_put(a, b, False),
     "index_put accumulate": lambda a, b: index_put(a, b, True),
 }
+CASES_SINCE_9_1 = {
+    **{name: lambda a, b, name=name: getattr(p, name)(a * 0.2) for name in UNARY_SINCE_9_1.split()},
+    "acosh": lambda a, b: p.acosh(p.abs(a) + 1.0),
+    "atan2": lambda a, b: p.atan2(a, b),
+    "cumprod": lambda a, b: p.cumprod(a, 1),
+    "floor_div": lambda a, b: p.floor_div(p.cast(a * 9.0, I32, RINT), whole(b, I32)),
+    "floor_div scalar": lambda a, b: p.floor_div(p.cast(a * 9.0, I32, RINT), 3),
+    "index_add_ub": lambda a, b: p.index_add_ub(a, 0, ids(4, 2), b[:4], alpha=2),
+    "permute": lambda a, b: back(p.permute(in_3d(a, [2, 4, 32]), [1, 0, 2])),
+    "permute the last axis": lambda a, b: back(p.permute(in_3d(a, [2, 4, 32]), [2, 0, 1])),
+    "quantize": lambda a, b: p.cast(p.quantize(a * 9.0, by_row(b), I8, -1), F16),
+    "quantize with zero points": lambda a, b: p.cast(
+        p.quantize(a, by_row(b), p.DT_UINT8, -1, by_row(a)), F16
+    ),
+    "dequantize": lambda a, b: p.dequantize(int8(a), by_row(b), F32, -1),
+}
+CASES_SINCE_9_2 = {
+    "isnan": lambda a, b: number(p.isnan(p.sqrt(a))),
+    "pack and unpack": lambda a, b: back(p.unpack(p.pack(a), I32)),
+}
+CASES |= ({} if lacks("9.1") else CASES_SINCE_9_1) | ({} if lacks("9.2") else CASES_SINCE_9_2)
 
 
 @cache  # a kernel is traced once

@@ -10,6 +10,7 @@ from zoo_ascend.graph.parse import producers_needed
 def pruned(graph: Graph) -> Graph:
     read = {slot for body in graph.bodies() for port in body.reads for slot in port.slots}
     wanted = read | graph.argument_slots.keys()
+    wanted |= {slot for slot, owner in graph.memory_owners().items() if owner in wanted}
     return replace(graph, nodes=with_bodies(graph.nodes, lambda body: _pruned(body, wanted)))
 
 

@@ -10,7 +10,8 @@ from zoo_ascend.graph.ir import Body, Graph, Op, Value
 from zoo_core.errors import Finding
 
 # These turn a NaN into an ordinary value, which would hide that padding was used.
-_LAUNDERING = ("CMP", "CMPS", "TOPK", "SORTUB")
+_LAUNDERING = {"CMP", "CMPS", "TOPK", "SORTUB", "ROWARGMAX_SINGLE", "ROWARGMIN_SINGLE"}
+_LAUNDERING |= {"QUANTIZE_SYM", "QUANTIZE_ASYM"}
 
 
 class Tainted(KernelFault):

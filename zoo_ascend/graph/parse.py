@@ -32,6 +32,7 @@ _UNARY = {0: "pos", 1: "neg", 2: "not"}
 _BINARY = dict(
     enumerate(["+", "-", "*", "/", "%", "==", "!=", "<", "<=", ">", ">=", "min", "max"], start=3)
 )
+_SYNONYMS = {"Log1p": "LOG1P", "ATOMIC_RMW": "ASSEMBLE"}  # of later releases
 _COUNTED = {17: "min", 18: "max"}
 _PRINTED_OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "+",
@@ -39,6 +40,8 @@ _PRINTED_OPERATORS: dict[type[ast.AST], str] = {
     ast.Mult: "*",
     ast.Div: "/",
     ast.Mod: "%",
+    ast.Eq: "==",
+    ast.NotEq: "!=",
     ast.Lt: "<",
     ast.LtE: "<=",
     ast.Gt: ">",
@@ -87,10 +90,16 @@ def parse_graph(
         ] or [Branch((), called(*calls))]
         bounds = (parse_expr(loop[key]) for key in ("begin", "end", "step"))
         begin, end, step = bounds
-        location = f"{function['file']}:{function['line']}" if "file" in function else source
+        location = _location(function, source)
         return (Loop(loop["itername"], begin, end, step, tuple(branches), location),)
 
     return Graph(name, source, arguments, slots, nodes_of(_entry(program)))
+
+
+def _location(entry: Json, otherwise: str) -> str:
+    """CANN 9.2 gives the ops that it adds itself a line of its own C++."""
+    file = entry.get("file")
+    return f"{file}:{entry['line']}" if file and not file.endswith(".cpp") else otherwise
 
 
 def parse_expr(flat: Sequence[Any]) -> Expr:
@@ -146,6 +155,8 @@ def _attributes(op: Json) -> Json:
     attributes = {k.removeprefix("op_attr_"): v for k, v in op.get("op_attr", {}).items()}
     if "DYN_SCALAR" in attributes:  # `recovery` found it in the text dump
         attributes["DYN_SCALAR"] = _from_text(attributes["DYN_SCALAR"])
+    if op["opcode"] == "ATOMIC_RMW":  # as a split-K matmul's stores are
+        attributes |= {"atomic_add": True, "dassemble": True}
     if op["opcode"] == "OP_DUMP":  # `printing` put these in its text
         notes = json.loads(attributes.get("format") or attributes["fname"])
         attributes["text"], attributes["condition"] = notes["text"], _from_text(notes["condition"])
@@ -189,12 +200,12 @@ def _body(function: Json, kernel_source: str) -> Body:
     )
     ops = [
         Op(
-            opcode=op["opcode"],
+            opcode=_SYNONYMS.get(op["opcode"], op["opcode"]),
             inputs=tuple(values[magic] for magic in op["ioperands"]),
             outputs=tuple(values[magic] for magic in op["ooperands"]),
             attrs=_attributes(op),
             offsets=_offsets(op),
-            location=f"{op['file']}:{op['line']}" if "file" in op else kernel_source,
+            location=_location(op, kernel_source),
         )
         for op in function["operations"]
     ]
@@ -202,7 +213,7 @@ def _body(function: Json, kernel_source: str) -> Body:
 
 
 def _offsets(op: Json) -> tuple[Expr, ...]:
-    if op["opcode"] not in ("VIEW", "ASSEMBLE", "ASSEMBLE_SSA"):
+    if op["opcode"] not in ("VIEW", "ASSEMBLE", "ASSEMBLE_SSA", "ATOMIC_RMW"):
         return ()
     _memory_type, rank, *rest = op["attr"]
     static, dynamic_rank, dynamic = rest[:rank], rest[rank], rest[rank + 1 :]

@@ -37,7 +37,7 @@ _REMEDIES = {
         "The operands need one rank, and on each axis one size or 1. A reduction drops its axis "
         "unless it has keepdim=True."
     ),
-    r"dtype of input tensors are not same|requires same dtype": (
+    r"dtype of input tensors are not same|requires same dtype|data type inconsistent": (
         "PyPTO converts no type by itself. Use pypto.cast."
     ),
     r"tile shape not set": "Call pypto.set_vec_tile_shapes before this line, in the same loop.",

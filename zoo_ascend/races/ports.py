@@ -113,9 +113,22 @@ class _Leaf(_Dataflow):
             _attribute_in(at): op for op in function["operations"] for at in _offsets(op)
         }
 
+    def _views_of(self, magic: int, writes: bool) -> list[int]:
+        """The tensor, and the views through which ops reach its memory, as a transpose's do."""
+        views, raw = [magic], self._tensors[magic]["rawtensor"]
+        for view in views:
+            for op in (op for op in self.users[view, writes] if op["opcode"] in _MOVES_NOTHING):
+                others = op["ioperands" if writes else "ooperands"]
+                views += [
+                    m for m in others if m not in views and self._tensors[m]["rawtensor"] == raw
+                ]
+        return views
+
     def port(self, number: int, attribute: int) -> Port | None:
         magic, writes = self.operands[number]
-        ops = [op for op in self.users[magic, writes] if op["opcode"] not in _MOVES_NOTHING]
+        views = self._views_of(magic, writes)
+        users = (op for view in views for op in self.users[view, writes])
+        ops = [op for op in users if op["opcode"] not in _MOVES_NOTHING]
         if not writes:
             ops = [op for op in ops if not _only_waits_for_its_operand(op)]
         if not ops:
@@ -134,7 +147,7 @@ class _Leaf(_Dataflow):
             itemsize=torch_dtype(self._dtypes[tensor["rawtensor"]]).itemsize,
             is_atomic=bool(settings.get("atomic_add") or settings.get("accumulate")),
             is_indexed=op["opcode"] in _SCATTERS
-            or (op["opcode"] in _GATHERS and op["ioperands"][0] == magic),
+            or (op["opcode"] in _GATHERS and op["ioperands"][0] in views),
             feeds_indices=any(op["ooperands"][0] in _indices_of(user) for user in consumers),
             computed_offsets=frozenset(n for n, at in enumerate(offsets) if _is_computed(at)),
             unknown_sizes=frozenset(range(len(tensor["shape"]))) - known,

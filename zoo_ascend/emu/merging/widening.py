@@ -104,6 +104,10 @@ class _Widening:
                 return Apply("*", (self.count, tile))
             case Apply("min", (left, right)) if right == tile and moves(left, -tile):
                 return Apply("min", (left, self._total(tile, tile)))
+            case Apply("min", (Apply("max", (left, 0)) as clipped, right)) if (
+                right == tile and moves(left, -tile)  # as CANN 9.2 simplifies the next case
+            ):
+                return Apply("min", (clipped, self._total(tile, tile)))
             case Apply("RUNTIME_GetViewValidShapeDim" as name, (source, start, size)) if (
                 size == tile
             ):

@@ -1,6 +1,6 @@
 """What each opcode computes. Where PyPTO's docs and its interpreter differ, the docs win."""
 
-from zoo_ascend.emu.opcodes import casts, elementwise, indexing, matmul, shapes
+from zoo_ascend.emu.opcodes import casts, elementwise, indexing, matmul, quantization, shapes
 from zoo_ascend.emu.opcodes.elementwise import POINTWISE, REDUCTIONS
 from zoo_ascend.emu.opcodes.table import SHAPED, implementation
 
@@ -13,5 +13,6 @@ __all__ = [
     "implementation",
     "indexing",
     "matmul",
+    "quantization",
     "shapes",
 ]

@@ -51,6 +51,6 @@ def _cast(op: Op) -> Function:
     return run
 
 
-@opcode("VIEW_TYPE")
+@opcode("VIEW_TYPE", "PACK", "UNPACK")
 def _reinterpret(op: Op) -> Function:
     return lambda x: x.contiguous().view(op.outputs[0].dtype)

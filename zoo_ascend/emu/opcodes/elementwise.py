@@ -7,6 +7,7 @@ from zoo_ascend.emu.memory import blank, fit
 from zoo_ascend.emu.opcodes.table import Function, aligned, opcode, scalar_of
 from zoo_ascend.graph.ir import Op
 
+_SINCE_0_2_1 = "acos acosh asin asinh atan atanh cosh erf erfc isnan sinh tan tanh"
 _UNARY: dict[str, Function] = {
     "ABS": torch.abs,
     "BITWISENOT": torch.bitwise_not,
@@ -30,9 +31,11 @@ _UNARY: dict[str, Function] = {
     "SIN": torch.sin,
     "SQRT": torch.sqrt,
     "TRUNC": torch.trunc,
+    **{name.upper(): getattr(torch, name) for name in _SINCE_0_2_1.split()},
 }
 _BINARY: dict[str, Function] = {
     "ADD": torch.add,
+    "ATAN2": torch.atan2,
     "BITWISEAND": torch.bitwise_and,
     "BITWISELEFTSHIFT": torch.bitwise_left_shift,
     "BITWISEOR": torch.bitwise_or,
@@ -41,6 +44,7 @@ _BINARY: dict[str, Function] = {
     "COPYSIGN": torch.copysign,
     "DIV": torch.div,
     "EXPANDEXPDIF": lambda a, b: torch.exp(a - b),
+    "FLOORDIV": torch.floor_divide,
     "GCD": torch.gcd,
     "HYPOT": torch.hypot,
     "LOGICALAND": torch.logical_and,
@@ -62,6 +66,8 @@ _WITH_SCALAR: dict[str, Function] = {
     "SBITWISERIGHTSHIFT": lambda x, value: value >> x,
 }
 REDUCTIONS: dict[str, Function] = {
+    "ROWARGMAX_SINGLE": torch.argmax,
+    "ROWARGMIN_SINGLE": torch.argmin,
     "ROWMAX_SINGLE": torch.amax,
     "ROWMIN_SINGLE": torch.amin,
     "ROWPROD_SINGLE": torch.prod,
@@ -91,6 +97,12 @@ def _with_scalar(op: Op) -> Function:
     if op.attrs.get("reverseOperand"):
         return lambda x: function(value, x)
     return lambda x: function(x, value)
+
+
+@opcode("AXPY")
+def _axpy(op: Op) -> Function:
+    alpha = scalar_of(op)
+    return aligned(op, lambda y, x: y + alpha * x)
 
 
 @opcode(*REDUCTIONS)
@@ -141,7 +153,8 @@ def _prelu(op: Op) -> Function:
     return lambda x, slopes: torch.prelu(x, fit(slopes, x.shape[1:2]))
 
 
-@opcode("CUM_SUM")
-def _cumulative_sum(op: Op) -> Function:
+@opcode("CUM_SUM", "CUM_PROD")
+def _cumulative(op: Op) -> Function:
+    function = torch.cumsum if op.opcode == "CUM_SUM" else torch.cumprod
     axis, dtype = op.attrs["axis"], op.outputs[0].dtype
-    return lambda x: x.cumsum(axis, dtype=dtype)
+    return lambda x: function(x, axis, dtype=dtype)

@@ -102,7 +102,7 @@ def _scatter(op: Op) -> Function:
     return run
 
 
-@opcode("INDEX_ADD")
+@opcode("INDEX_ADD", "INDEX_ADD_UB")
 def _index_add(op: Op) -> Function:
     axis, alpha = op.attrs["axis"], scalar_of(op)
     return lambda x, rows, at: x.index_add(axis, _checked(at, x.shape[axis]), rows, alpha=alpha)

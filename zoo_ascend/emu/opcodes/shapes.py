@@ -43,6 +43,11 @@ def _transpose(op: Op) -> Function:
     return lambda x: x.transpose(first, second)
 
 
+@opcode("PERMUTE", "PERMUTE_ELEMENT")
+def _permute(op: Op) -> Function:
+    return lambda x: x.permute(op.attrs["perm"])
+
+
 @opcode("PAD")
 def _pad(op: Op) -> Function:
     right, bottom, value = op.attrs["pad_right"], op.attrs.get("pad_bottom", 0), scalar_of(op)
