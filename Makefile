@@ -10,7 +10,8 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 TORCH := $(or $(TORCH_$(CANN)),$(error CANN must be 9.0 or 9.1)) numpy pyyaml setuptools --extra-index-url $(TORCH_INDEX)
 EXTRA := dev-base
 else
-VENV ?= .venv
+# PYPTO names a source tree of another release, which gets an environment of its own.
+VENV ?= .venv$(addprefix -,$(notdir $(abspath $(PYPTO))))
 EXTRA := dev
 TORCH := torch==2.13.0
 endif
@@ -67,6 +68,9 @@ $(INSTALLED): pyproject.toml $(PLUGINS:=/pyproject.toml)
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --no-build-isolation --editable '.[$(EXTRA)]' $(addprefix --editable ,$(PLUGINS))
 ifeq ($(PLATFORM),npu)
 	$(BIN)/pip install --quiet --only-binary llguidance 'llguidance>=1.9' || echo 'Only grammars need llguidance, so going on without it.'
+endif
+ifdef PYPTO
+	PYPTO_ALLOW_WHL_BUILD=1 $(BIN)/pip install --quiet --no-deps --force-reinstall '$(abspath $(PYPTO))'
 endif
 	touch $@
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from zoo_ascend.graph.adapter.notes import MARK
+from zoo_ascend.graph.adapter.notes import take_notes
 from zoo_ascend.graph.dtypes import torch_dtype
 
 GLOBAL_MEMORY, VECTOR_BUFFER, L1, L0A, L0B, L0C = 15, 0, 1, 2, 3, 4
@@ -114,7 +114,8 @@ def _sources(ops: Sequence[dict[str, Any]]) -> list[str]:
     def written_at(op: dict[str, Any]) -> str:
         """A move that the compiler inserts has whichever line was traced last."""
         is_a_move = any(word in op["opcode"] for word in ("COPY_IN", "COPY_OUT", "L1_TO_"))
-        file = "" if is_a_move else op.get("file", "").partition(MARK)[0]
+        take_notes(op)
+        file = "" if is_a_move else op.get("file", "")
         return file and f"{file}:{op['line']}"
 
     sources = [*map(written_at, ops)]

@@ -152,7 +152,10 @@ def _write_device_code(call: Call, destination: Path, folder: Path) -> None:
         os.environ.setdefault(variable, os.environ["TILE_FWK_OUTPUT_DIR"])
     sources = list(record(call, "device code").glob("kernel_aicore/*.cpp"))
     if not sources:
-        raise ZooError(f"PyPTO generated no device code for kernel {call.signature.name}")
+        raise ZooError(
+            f"PyPTO generated no device code for kernel {call.signature.name}. One that was built "
+            "from source without CANN never does."
+        )
     destination.mkdir(exist_ok=True)
     for source in sources:
         shutil.copy(source, destination)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import zoo_core
+from zoo_ascend.graph.adapter.process import SINCE_0_2_1
 from zoo_core import ZooError
 from zoo_runner.tuning.search import quickest, search
 
@@ -44,6 +45,7 @@ def test_it_returns_the_quickest_choice_that_is_sound(capsys):
     assert torch.equal(out, 2 * x)
 
 
+@pytest.mark.skipif(SINCE_0_2_1, reason="it orders a write after a write")
 def test_a_choice_that_races_is_dropped():
     x, out = (torch.empty(16, WIDTH, device="meta") for _ in range(2))
     found = zoo_core.tune(doubling, {"twice": [True, False]}, x, out)

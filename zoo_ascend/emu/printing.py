@@ -19,7 +19,13 @@ Indices = dict[str, int]  # of the loops around the op, outermost first
 def printer(op: Op, loops: Sequence[str]) -> Callable[..., None]:
     """The function that runs `op`. It takes the loops' indices, the scalars and the tiles."""
     show = _save if "fname" in op.attrs else _print
-    return lambda indices, *values: show(op, dict(zip(loops, indices, strict=True)), *values)
+    names = [*map(_plain, loops)]
+    return lambda indices, *values: show(op, dict(zip(names, indices, strict=True)), *values)
+
+
+def _plain(index: str) -> str:
+    """CANN 9.2 puts a prefix before a loop's `idx_name`."""
+    return re.sub(r"^loop_idx_(?=\D)", "", index)
 
 
 def _filled(op: Op, scalars: Sequence[int], tiles: Sequence[Tensor] = ()) -> str:
@@ -35,7 +41,7 @@ def _print(op: Op, indices: Indices, scalars: Sequence[int], tiles: Sequence[Ten
 
 def _save(op: Op, indices: Indices, scalars: Sequence[int], tiles: Sequence[Tensor]) -> None:
     """PyPTO's two files. The name gains each index that it lacks, so no iteration's are lost."""
-    named = {symbol for scalar in op.attrs["scalars"] for symbol in symbols_in(scalar)}
+    named = {_plain(name) for scalar in op.attrs["scalars"] for name in symbols_in(scalar)}
     name = _filled(op, scalars) + "".join(f"_{i}" for n, i in indices.items() if n not in named)
     stem = Path(os.environ.get("TILE_FWK_OUTPUT_DIR") or "output", "tensor", name)
     (tile,) = tiles

@@ -97,9 +97,7 @@ def parse_graph(
 
 
 def _location(entry: Json, otherwise: str) -> str:
-    """CANN 9.2 gives the ops that it adds itself a line of its own C++."""
-    file = entry.get("file")
-    return f"{file}:{entry['line']}" if file and not file.endswith(".cpp") else otherwise
+    return f"{entry['file']}:{entry['line']}" if "file" in entry else otherwise
 
 
 def parse_expr(flat: Sequence[Any]) -> Expr:

@@ -105,7 +105,7 @@ def _cann_problems(cann: str | None, torch_npu: str | None) -> Iterator[str]:
         return
     series = ".".join(cann.split(".")[:2])
     if not (pairing := PAIRINGS.get(series)):
-        yield f"zoo is written for CANN {' and '.join(PAIRINGS)}, and this is CANN {cann}."
+        yield f"zoo knows the pairings of CANN {' and '.join(PAIRINGS)}, and this is CANN {cann}."
         return
     if (pypto := pypto_version()) not in (pairing.pypto, UNKNOWN):
         yield (

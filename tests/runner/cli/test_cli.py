@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -129,7 +130,11 @@ def test_doctor_runs_a_kernel_and_gives_each_fix(zoo, monkeypatch):
     monkeypatch.delenv("ASCEND_HOME_PATH", raising=False)
     status, out, _ = zoo("doctor", "--json")
     found = json.loads(out)
-    assert (status, found["versions"]["pypto"], found["versions"]["cann"]) == (0, "0.2.0", None)
+    assert (status, found["versions"]["pypto"], found["versions"]["cann"]) == (
+        0,
+        version("pypto"),
+        None,
+    )
     assert [platform["works"] for platform in found["platforms"].values()] == [True, True, False]
     assert "install CANN" in found["platforms"]["npu"]["fix"]
     monkeypatch.setattr("zoo_ascend.emu.Emu.run_alone", lambda *_: None)

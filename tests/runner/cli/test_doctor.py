@@ -104,8 +104,8 @@ def test_an_untried_pypto_gets_one_line(monkeypatch, caplog):
     release.require_usable()
     (warning,) = caplog.messages
     assert re.fullmatch(f"zoo has not been tried with this {this}, only with .*", warning)
-    monkeypatch.delattr("pypto.frontend.parser.entry.JitCallableWrapper._setup_verify_data")
-    with pytest.raises(ZooError, match=rf"\Azoo cannot use this {this}, .*_setup_verify_data.*\Z"):
+    monkeypatch.delattr("pypto.frontend.parser.entry.JitCallableWrapper._execute_kernel")
+    with pytest.raises(ZooError, match=rf"\Azoo cannot use this {this}, .*_execute_kernel.*\Z"):
         release.require_usable()
 
 
@@ -147,10 +147,8 @@ def test_no_early_launch_on_a_release_that_has_the_option(monkeypatch, later, ow
         def __call__(self):
             self.launched_with = self._runtime_options
 
-    if later:
-        monkeypatch.setattr(
-            "pypto.config.ConfigScope.get_options", lambda *_: {"launch_early_mode": 0}
-        )
+    known = {"launch_early_mode": 0} if later else {}
+    monkeypatch.setattr("pypto.config.ConfigScope.get_options", lambda *_: known)
     monkeypatch.setattr(kernels, "_card_options", kernels._card_options.__wrapped__)
     kernels.launch_on_card(Kernel(jit := Jit()), [], {})
     assert jit.launched_with.get("launch_early_mode") == mode

@@ -125,7 +125,7 @@ def test_shipped_tiles_reach_the_launches_of_their_height_alone(tmp_path):
         assert launches_in(events)[0][1].kernel.op.sizes["task_columns"] == columns
     stale = Tiles({TilingKey.of(kernel, 1): {"task_columns": 7}})
     assert stale.applied_to(kernel, 1) is kernel
-    file.write_text('{"format_version": 2, "tiles": []}')
+    file.write_text('{"format_version": 3, "tiles": []}')
     with pytest.raises(ZooError, match=r"tiles\.json: format_version"):
         Tiles.read(file)
 

@@ -52,8 +52,10 @@ def test_a_tile_that_spills_gets_warnings_and_its_lines_add_up(tmp_path):
     assert "spills" in spills
     assert "times the bytes that the kernel needs" in traffic
     busy = {line.source: line.busy_cycles for line in result.lines}
-    assert busy[line_with("left = ")]["load"] > 0 == busy[line_with("left = ")]["cube"]
-    assert busy[line_with("out[row:")]["vector"] > busy[line_with("left = ")]["vector"]
+    # The two loads compile to the same code, which keeps the line of one.
+    loading = busy.get(line_with("left = ")) or busy[line_with("total = ")]
+    assert loading["load"] > 0 == loading["cube"]
+    assert busy[line_with("out[row:")]["vector"] > loading["vector"]
     write_traces([result, result], tmp_path)
     (trace,) = tmp_path.glob("*.json")
     names = {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}

@@ -13,6 +13,7 @@ import pytest
 from support.checkpoints import TINY_QWEN3
 from support.deepseek import TINY_V4, TINY_V32
 
+from zoo_ascend.graph.adapter.history import INSTALLED
 from zoo_runner.execution.build import Build
 from zoo_runner.execution.dry_run import DryStep, dry_network
 from zoo_runner.execution.source import resolve
@@ -60,6 +61,7 @@ def one_launch_of_each_kind():
     return dict(sorted(kinds.items()))
 
 
+@pytest.mark.skipif(INSTALLED != "9.0", reason="the cycles are those of 0.2.0's compiler")
 def test_no_kind_of_kernel_changes_its_cycles_by_more_than_2_percent():
     profiles = profile_calls(list(one_launch_of_each_kind().items()))
     now = {p.name: [getattr(p, field) for field in GUARDED] for p in profiles}

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -31,7 +32,7 @@ def test_a_pass_reports_what_ran(zoo, tiny, platform):
     assert (status, report["verdict"], report["first_failure"]) == (0, "pass", None)
     assert (report["platform"], report["weights"]) == (platform, str(tiny))
     assert report["reductions"] == [{"key": "num_hidden_layers", "published": 2, "used": 1}]
-    assert report["versions"]["pypto"] == "0.2.0"
+    assert report["versions"]["pypto"] == version("pypto")
     judged = [(c["layer"], c["stage"]) for c in report["checks"] if c["limit"] is not None]
     ends = [(None, "head"), (None, "head"), (None, "pick")]
     assert judged == [(None, "embedding"), (0, "attention"), (0, "mlp"), *ends]

@@ -28,6 +28,8 @@ def take_notes(entry: dict[str, Any]) -> dict[str, Any]:
     """Those of an op or a function in `program.json`, whose file's name is then plain again."""
     if MARK in entry.get("file", ""):
         entry["file"], _, entry["backtrace"] = entry["file"].rpartition(MARK)
+    if entry.get("file", "").endswith(".cpp"):  # CANN 9.2's line for an op that it adds itself
+        del entry["file"]
     return dict(json.loads(entry.get("backtrace") or "{}"))
 
 
