@@ -7,7 +7,6 @@ import torch
 from support.op_cases import F16, F32, I8, I32, kernel_for, p
 
 import zoo_core
-from zoo_ascend.graph.adapter.history import INSTALLED
 from zoo_ascend.graph.adapter.process import SINCE_0_2_1
 from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.findings import KernelWarning
@@ -65,7 +64,7 @@ DOUBTS = {
 
 @pytest.mark.parametrize("message", DOUBTS)
 def test_a_rule_that_kernels_break_on_a_card_is_a_warning(message):
-    if "float16" in message and INSTALLED == "9.2":
+    if "float16" in message and SINCE_0_2_1:
         pytest.skip("its tracer refuses this type itself")
     case, (a, b, out) = DOUBTS[message], torch.randn(3, 8, 32)
     with pytest.warns(KernelWarning, match=message) as caught:

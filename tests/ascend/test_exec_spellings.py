@@ -53,7 +53,7 @@ SPELLINGS = {
     "-> None": ("9.2", {"returns": " -> None"}),
     "return": ("9.2", {"end": "return"}),
     "min": (
-        "9.2",
+        "9.1",
         {
             "line": "n = min(x.shape[0] - row, 8); "
             "y = pypto.view(x, [8, 32], [row, 0], valid_shape=[n, 32]).sqrt()"

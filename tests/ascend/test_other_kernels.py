@@ -157,7 +157,7 @@ def test_an_output_that_is_only_rebound_is_an_error():
         out = x * 2.0
         other[:] = out + 1.0
 
-    said = "out was never written" if lacks("9.2") else ".*'out' cannot be reassigned"
+    said = "out was never written" if lacks("9.1") else ".*'out' cannot be reassigned"
     for kernel, count in ((alone, 2), (first_of_two, 3)):
         with pytest.raises(ZooError, match=f"{line_of(kernel, 'out = x')} {said}"):
             launch(kernel, *torch.ones(count, 8, 32))
@@ -173,7 +173,7 @@ def test_a_write_that_pypto_drops_is_an_error():
             other[row:, 0:] = p.view(x, [1, 32], [row, 0]) * 3.0
 
     tensors = torch.ones(4, 32), (out := torch.ones(2, 2, 32)), torch.ones(4, 32)
-    if not lacks("9.2"):  # which keeps the write
+    if not lacks("9.1"):  # which keeps the write
         launch(kernel, *tensors)
         assert out.eq(2).all()
         return

@@ -20,20 +20,18 @@ from zoo_ascend.graph.findings import KernelWarning
 from zoo_ascend.races import launches
 from zoo_ascend.races.regions import Region, overlaps
 
-# CANN 9.1's PyPTO adds edges along a dynamic axis, and after a read or a write. It holds 1,024
-# bodies. 9.2's keeps the edges after a read or a write only for some tensors.
-ORDERED_IN_9_2 = {
+# 0.2.1 adds edges along a dynamic axis, and between most writes. It holds 1,024 bodies.
+ORDERED_SINCE_9_1 = {
     racy.read_along_a_dynamic_axis,
     racy.read_of_a_dynamic_local,
     racy.write_after_write,
     racy.too_many_bodies_in_a_stitch,
 }
-ORDERED_ONLY_IN_9_1 = {
-    racy.write_after_read,
-    racy.loops_that_compile_to_the_same_code,
-    racy.iterations_that_write_one_row,
+ORDERED = {
+    "9.0": set(),
+    "9.1": {*ORDERED_SINCE_9_1, racy.iterations_that_write_one_row},
+    "9.2": ORDERED_SINCE_9_1,
 }
-ORDERED = {"9.0": set(), "9.1": ORDERED_IN_9_2 | ORDERED_ONLY_IN_9_1, "9.2": ORDERED_IN_9_2}
 
 
 def marked(function, mark):
@@ -80,7 +78,7 @@ def test_the_parts_of_a_split_k_matmul_do_not_race_with_each_other(safe):
 
     x, w = torch.empty(16, 1024).half(), torch.empty(1024, 384).half()
     found = zoo_core.races(kernel, x, w, torch.empty(16, 384))
-    assert [race.tensor for race in found] == ([] if safe or INSTALLED == "9.1" else ["x"])
+    assert [race.tensor for race in found] == ([] if safe else ["x"])
 
 
 def test_static_shapes_need_no_barrier():

@@ -73,7 +73,7 @@ def scaled_by(factor):
 def test_a_file_saved_during_a_run_is_never_traced(tmp_path, old, new):
     module = load(path := tmp_path / "k.py", FILE)
     path.write_text(FILE.replace(old, new))
-    if "Tensor" in old and not lacks("9.2"):  # which takes only the names from the annotations
+    if "Tensor" in old and not lacks("9.1"):  # which takes only the names from the annotations
         assert factor_of(module.make()) == 2
         return
     with pytest.raises(ZooError, match=rf"^{path} has changed since \w+ was loaded"):

@@ -49,6 +49,8 @@ _L0_TILE_BYTES = chip.L0A_BYTES // 2
 _L1_TILE_BYTES = chip.L1_BYTES * 3 // 8
 _ACCUMULATOR_ELEMENTS = chip.L0C_BYTES // 4
 
+# CANN 9.1's PyPTO may copy a concat's pieces in ops that are not part of `one_task`.
+_COPIES_OUTSIDE_A_SCOPE = hasattr(pypto, "tanh") and not hasattr(pypto, "pil")
 _PYPTO_DTYPES = {
     torch.bfloat16: pypto.DT_BF16,
     torch.float32: pypto.DT_FP32,
@@ -214,6 +216,8 @@ def last_axis(tile: Tile, first: int, end: int) -> Tile:
 
 def join(*tiles: Tile) -> Tile:
     """Concatenate on the last axis, keeping the valid rows."""
+    if _COPIES_OUTSIDE_A_SCOPE:  # which makes a cycle, and crashes the compiler
+        pypto.set_pass_options(sg_set_scope=-1)
     return with_rows(pypto.concat(list(tiles), -1), tiles[-1].valid_shape[0])
 
 

@@ -227,7 +227,7 @@ def _is_none(node: ast.AST | None) -> bool:
 def _also_of_symbols(name: str) -> Function:
     def call(*args: Any, **kwargs: object) -> object:
         if any(isinstance(arg, pypto.SymbolicScalar) and not arg.is_concrete() for arg in args):
-            note(f"Python's `{name}` of a symbolic scalar", "9.2")
+            note(f"Python's `{name}` of a symbolic scalar", "9.1")
             return reduce(getattr(pypto, name), args)
         return getattr(builtins, name)(*args, **kwargs)
 
