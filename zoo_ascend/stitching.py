@@ -5,6 +5,7 @@ import hashlib
 import re
 import signal
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,6 +24,7 @@ from zoo_core.errors import ZooError
 Kind = Literal["cube", "vector", "hub"]  # a hub joins dependencies, and runs on no core
 _KINDS: dict[str, Kind] = {"0": "vector", "1": "cube"}
 _STALL_SECONDS = 30.0  # of CPU time
+_FALSE_STARTS = 8
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ def stitch(
     def attempt(most_seconds: float) -> StitchedLaunch:
         failure = ZooError("PyPTO's runtime did not run the launch")
         try:
-            run_in_child(partial(run, most_seconds), "running the launch's control flow")
+            _run_past_a_false_start(partial(run, most_seconds), log)
         except ZooError as error:  # as when it ends early, with all that is needed in the log
             if simulate:
                 raise
@@ -101,6 +103,22 @@ def stitch(
         with suppress(ZooError):
             return attempt(_STALL_SECONDS)
     return attempt(0)
+
+
+def _run_past_a_false_start(job: Callable[[Path], None], log: Path) -> None:
+    """On a host, CANN 9.2's schedulers may start before its control CPU has set up their queue."""
+
+    def run() -> None:
+        run_in_child(job, "running the launch's control flow")
+
+    for _ in range(_FALSE_STARTS):
+        try:
+            return run()
+        except ZooError as error:
+            crashed = "exited with status 1" in str(error) and log.exists()
+            if not crashed or re.search("#funcData|ErrCode", log.read_text(errors="replace")):
+                raise
+    return run()
 
 
 def _read_log(messages: list[str]) -> StitchedLaunch:
