@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -53,6 +54,8 @@ def borrow_dependencies(venv):
     for package in Path(torch.__file__).parent.parent.iterdir():
         # A borrowed package brings no command.
         installed_anew = "zoo" in package.name or package.name.startswith(("pytest", "_pytest"))
+        # pip would replace another release of PyPTO through the link, in this very environment.
+        installed_anew |= package.name.startswith("pypto") and version("pypto") != "0.2.0"
         if not installed_anew and not (own / package.name).exists():
             (own / package.name).symlink_to(package)
 
