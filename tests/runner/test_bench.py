@@ -98,6 +98,7 @@ def test_info_bench_and_the_engine_agree_on_what_fits(zoo, monkeypatch):
     assert min(size.slots, size.pages // 32) == room > 100
 
 
+@pytest.mark.slow
 def test_its_step_times_are_the_profiles(zoo, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(TINY_QWEN3))
     found = bench(zoo, tmp_path, "--concurrency=1", "--input-len=16", "--output-len=2")

@@ -8,6 +8,7 @@ TINY = {"vocab_size": 256, "n_positions": 512, "n_embd": 96, "n_layer": 2, "n_he
 
 @pytest.mark.slow_inherited(
     "test_its_logic_holds_on_its_twin",
+    "test_no_launch_races",
     "test_it_agrees_with_its_reference[float32]",
     "test_it_agrees_with_its_reference_in_w8a8",
     "test_it_agrees_with_its_reference_across_ranks",

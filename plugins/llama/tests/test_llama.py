@@ -32,6 +32,7 @@ LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_positio
 
 @pytest.mark.slow_inherited(
     "test_its_logic_holds_on_its_twin",
+    "test_no_launch_races",
     "test_it_agrees_with_its_reference[float32]",
     "test_it_agrees_with_its_reference_in_w8a8",
     "test_it_agrees_with_its_reference_across_ranks",

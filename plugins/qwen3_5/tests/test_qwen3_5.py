@@ -64,6 +64,7 @@ GEOMETRIES = {
 
 @pytest.mark.slow_inherited(
     "test_its_logic_holds_on_its_twin",
+    "test_no_launch_races",
     "test_it_agrees_with_its_reference_across_ranks",
     "test_every_kernel_keeps_the_hardware_rules_and_agrees_with_sim",
     "test_every_kernel_compiles",
