@@ -44,29 +44,31 @@ class TokenDispatcher:
     ) -> Dispatched:
         groups, everyone, tokens = ranks.groups, ranks.everyone, len(x)
         each = experts // everyone.count
-        # A place is a group's number times `tokens`, plus a token's number.
-        every_place = torch.arange(groups.count * tokens, device=picks.device)
-        sent: Splits
-        if groups.capturable:  # a graph fixes the splits, so each group is sent every token
-            places, sent, received = every_place, [tokens] * groups.count, groups.rows
-        else:
+        # Each group has a copy of the tokens, and `wanted` has the rows of those that it is sent.
+        wanted: Tensor | slice = slice(None)  # a graph fixes the splits, so then it is all
+        sent: Splits = [tokens] * groups.count
+        received = groups.rows
+        if not groups.capturable:
             peers = torch.arange(ranks.index, everyone.count, ranks.count)
-            wanted = (picks.cpu() // each == peers[:, None, None]).any(-1)
-            places, sent = wanted.flatten().nonzero()[:, 0], wanted.sum(1).tolist()
-            places, received = places.to(picks.device), self._received(sent, picks.device)
+            by_group = (picks.cpu() // each == peers[:, None, None]).any(-1)
+            wanted = by_group.flatten().nonzero()[:, 0].to(picks.device)
+            sent = by_group.sum(1).tolist()
+            received = self._received(sent, picks.device)
 
         def exchanged(own: Tensor, padding: int) -> Tensor:
             """Padded to all the groups' rows, so that the routing makes no new shapes."""
             out = own.new_full((sum(groups.rows), own.shape[1]), padding)
-            all_to_all_(out[: sum(received)], own[places % tokens], received, sent, self.all_to_all)
+            rows = own.repeat(groups.count, 1)[wanted]
+            all_to_all_(out[: sum(received)], rows, received, sent, self.all_to_all)
             return out
 
         def send_back(served: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            back = served.new_empty((len(places), served.shape[1]))
+            back = served.new_empty((sum(sent), served.shape[1]))
             all_to_all_(back, served[: sum(received)], sent, received, self.all_to_all)
-            parts = served.new_zeros((len(every_place), served.shape[1]))
-            parts[places] = back
-            rows = every_place.int().view(groups.count, tokens).T.contiguous()
+            parts = served.new_zeros((groups.count * tokens, served.shape[1]))
+            parts[wanted] = back
+            rows = torch.arange(len(parts), dtype=torch.int32, device=picks.device)
+            rows = rows.view(groups.count, tokens).T.contiguous()
             return parts, rows, weights.new_ones(rows.shape)
 
         another_ranks_expert = (everyone.index + 1) * each % experts

@@ -40,6 +40,7 @@ def assert_same(requests, expected):
         pytest.param(QWEN, 1, {}, id="qwen 2x1", marks=slow),
         pytest.param(QWEN, 2, {"quantization": "w8a8"}, id="qwen 2x2 w8a8", marks=slow),
         pytest.param(V4, 1, {"speculative": "mtp"}, id="v4 2x1 mtp", marks=slow),
+        pytest.param(V4, 2, {"speculative": "mtp"}, id="v4 2x2 mtp", marks=slow),
         pytest.param(
             V4, 2, {"speculative": "mtp", "quantization": "w8a8"}, id="v4 2x2 mtp w8a8", marks=slow
         ),

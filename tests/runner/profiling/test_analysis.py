@@ -8,6 +8,7 @@ import torch
 from support.checkpoints import TINY_QWEN3
 
 import zoo_core
+from zoo_ascend.graph.adapter.history import INSTALLED
 from zoo_ascend.graph.adapter.process import SINCE_0_2_1
 from zoo_ascend.graph.call import Call
 from zoo_ascend.graph.recording import trace
@@ -88,8 +89,8 @@ def test_a_tile_is_a_first_touch_again_once_enough_other_data_has_passed(monkeyp
 
 
 def test_first_touches_come_from_memory_and_other_bytes_from_l2():
-    calls = [Call.bind(two_products, *products_of(rows)) for rows in (16, 32, 0, 16)]
-    one, two, none, again = profile_calls([("products", call) for call in calls])
+    calls = [Call.bind(two_products, *products_of(rows)) for rows in (16, 32, 16)]
+    one, two, again = profile_calls([("products", call) for call in calls])
     once = sum(tensor.nbytes for tensor in calls[0].tensors)
     reloaded = one.bytes - once  # every task loads x
     assert reloaded == (one.tasks - 1) * 16 * 2048 * 2
@@ -100,8 +101,13 @@ def test_first_touches_come_from_memory_and_other_bytes_from_l2():
     assert (one.stitches, one.vector_utilisation, one.warnings) == (1, 0, [])
     assert (two.tasks, two.bytes) == (2 * one.tasks, 2 * one.bytes)
     assert two.memory_cycles < 1.35 * one.memory_cycles
-    assert (none.estimate_cycles, none.tasks, none.bound) == (LAUNCH, 0, "launch")
     assert again == one
+
+
+@pytest.mark.skipif(INSTALLED == "9.1", reason="its runtime refuses an empty dynamic axis")
+def test_a_launch_with_no_rows_costs_only_the_launch():
+    none = zoo_core.profile(two_products, *products_of(0))
+    assert (none.estimate_cycles, none.tasks, none.bound) == (LAUNCH, 0, "launch")
 
 
 def test_a_tile_that_cannot_be_double_buffered_gets_a_warning():
