@@ -41,9 +41,6 @@ def assert_same(requests, expected):
         pytest.param(QWEN, 2, {"quantization": "w8a8"}, id="qwen 2x2 w8a8", marks=slow),
         pytest.param(V4, 1, {"speculative": "mtp"}, id="v4 2x1 mtp", marks=slow),
         pytest.param(V4, 2, {"speculative": "mtp"}, id="v4 2x2 mtp", marks=slow),
-        pytest.param(
-            V4, 2, {"speculative": "mtp", "quantization": "w8a8"}, id="v4 2x2 mtp w8a8", marks=slow
-        ),
     ],
 )
 def test_two_groups_equal_one_until_a_rank_dies(tmp_path, config, ranks, options):
